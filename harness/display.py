@@ -1,0 +1,117 @@
+"""What the command line prints. Kernel names and error text are never read as markup."""
+
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from sparsecheck.properties.trial import Trial
+from sparsecheck.properties.wording import describe_recipe
+from sparsecheck.session import Finding, Summary
+from sparsecheck.spec.case import TENSORS
+from sparsecheck.spec.verdict import Status
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Someone else's words, with terminal control codes spelled out."""
+    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style)
+
+
+@contextmanager
+def progress_bar(console: Console, summary: Summary, budget: float) -> Iterator[Callable[[], None]]:
+    """Yields a function that redraws the bar from the summary."""
+    name = TextColumn("{task.description}", markup=False)
+    state = TextColumn("{task.fields[state]}", markup=False)
+    columns = name, BarColumn(), TimeElapsedColumn(), state
+    hidden = not console.is_terminal
+    with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task(plain(summary.ref.name).plain, total=budget, state="starting")
+
+        def redraw() -> None:
+            cases = _count(summary.statuses.total(), "case")
+            bar.update(task, completed=summary.spent, state=f"{cases}, {summary.activity}")
+
+        yield redraw
+
+
+def print_trial(console: Console, kernel: str, trial: Trial) -> None:
+    style = {Status.PASS: "green", Status.NOT_RUN: "yellow"}.get(trial.verdict.status, "red")
+    _line(console, Text.assemble(plain(kernel, "bold"), ": ", plain(trial.symptom, f"bold {style}")))
+    _field(console, "case", describe_recipe(trial.recipe))
+    _field(console, "ran on", str(trial.verdict.backend))
+    for position, line in enumerate(trial.verdict.detail.splitlines()):
+        _field(console, "" if position else "detail", line)
+
+
+def print_finding(console: Console, kernel: str, finding: Finding) -> None:
+    print_trial(console, kernel, finding.trial)
+    _field(console, "replay", f"sparsecheck replay {shlex.quote(str(finding.case_file))}")
+    console.print()
+
+
+def print_summaries(console: Console, summaries: list[Summary]) -> None:
+    numbers = [Column(name, justify="right", no_wrap=True) for name in ("cases", *TENSORS)]
+    table = Table(
+        Column("kernel", overflow="fold"),
+        Column("verdict", no_wrap=True),
+        *numbers,
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        show_edge=False,
+    )
+    for summary in summaries:
+        shares = [_share(summary.worst.get(name)) for name in TENSORS]
+        table.add_row(plain(summary.ref.name), _verdict(summary), f"{summary.judged:,}", *shares)
+    console.print(table)
+    _line(console, Text("Worst error as a share of its budget: above 1 fails, - is unchecked.", "dim"))
+    console.print()
+    for summary in summaries:
+        for note in _notes(summary):
+            _line(console, Text.assemble(plain(summary.ref.name, "bold"), ": ", plain(note)))
+
+
+def _verdict(summary: Summary) -> Text:
+    if summary.findings:
+        return Text(next(iter(summary.findings.values())).trial.verdict.status, "bold red")
+    if summary.judged:
+        return Text(Status.PASS, "green")
+    return Text(Status.REFUSED if summary.statuses[Status.REFUSED] else Status.NOT_RUN, "yellow")
+
+
+def _share(share: float | None) -> Text:
+    if share is None:
+        return Text("-", "dim")
+    return Text(f"{share:.2f}" if share < 100 else f"{share:.0e}", "red" if share > 1 else "")
+
+
+def _notes(summary: Summary) -> Iterator[str]:
+    if summary.judged:
+        ran = "; ".join(f"{count:,} on {backend}" for backend, count in summary.backends.items())
+        yield f"{_count(len(summary.signatures), 'signature')}; {ran}"
+    for symptom, finding in summary.findings.items():
+        yield f"{symptom} in {_count(finding.cases, 'case')}: {finding.case_file}"
+    for status, reason in summary.gaps.items():
+        count, total = summary.statuses[status], summary.statuses.total()
+        share = f" {count:,} of {_count(total, 'case')} ({count / total:.0%}), first" if count else ""
+        lines = reason.strip().splitlines() or [""]
+        yield f"{status}{share}: {lines[0]}" + (f" ... {lines[-1]}" if len(lines) > 1 else "")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _field(console: Console, label: str, text: str) -> None:
+    _line(console, Text.assemble((f"  {label:<8}", "dim"), plain(text)))
+
+
+def _line(console: Console, text: Text) -> None:
+    console.print(text, soft_wrap=True)  # a wrapped command could not be pasted

@@ -1,0 +1,84 @@
+"""The process in which one kernel runs. `isolation` starts it and speaks to it."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
+
+from sparsecheck.spec.errors import InputError, UnavailableError
+from sparsecheck.spec.kernel import KernelRef, Runner
+from sparsecheck.spec.verdict import Status
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(connection: Connection) -> None:
+    """Answer a kernel's name with its claims, and then each case with a launch."""
+    try:
+        runner = _load(*connection.recv())
+    except (InputError, UnavailableError) as error:
+        connection.send(error)
+        return
+    connection.send((runner.claims, runner.device))
+    while True:
+        case = connection.recv()
+        try:
+            launch = runner.launch(case)
+        except InputError as error:
+            connection.send(error)
+            continue
+        is_usable = not isinstance(launch.outcome, Status) or _device_works(runner.device)
+        connection.send((launch, is_usable))
+
+
+def _load(ref: KernelRef, device: str | None) -> Runner:
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import torch
+
+    from sparsecheck.impls.emulation.setup import emulate_gpu
+    from sparsecheck.impls.launching import DirectRunner, classify
+    from sparsecheck.impls.loading import load_kernel
+
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UnavailableError("the device is cuda, and torch sees no GPU")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        emulate_gpu()
+    try:
+        return DirectRunner(*load_kernel(ref), device)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        status, detail = classify(error, device)
+        if status is Status.NOT_RUN:
+            raise UnavailableError(detail) from error
+        raise InputError(f"importing {ref.name} failed: {detail}") from error
+
+
+def _device_works(device: str) -> bool:
+    """An illegal access spoils a CUDA context for good."""
+    import torch
+
+    try:
+        torch.zeros(1, device=device).item()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _die_with_parent(parent: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit()
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    descriptor, parent = map(int, sys.argv[1:])
+    del sys.argv[1:]  # a kernel's file may parse its arguments on import
+    _die_with_parent(parent)
+    serve(Connection(descriptor))

@@ -1,0 +1,91 @@
+"""The common interface: any function from a case to tensors becomes a kernel."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, overload
+
+from sparsecheck.impls.emulation.provenance import NoBfloat16Error, note_stand_in
+from sparsecheck.impls.returns import collect
+from sparsecheck.impls.view import CaseView
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.domain import Domain, narrow
+from sparsecheck.spec.errors import InputError, UnavailableError, invalid
+from sparsecheck.spec.kernel import Claims
+from sparsecheck.spec.verdict import Result
+
+Function = Callable[[Any], Any]
+_REJECTS_AUTOGRAD = re.compile(r"requires? grad")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    function: Function
+    claims: Claims
+
+    def run(self, case: Case, device: str) -> Result:
+        try:
+            return self._run_in(case.dtype, case, device)
+        except NoBfloat16Error as limit:
+            # The inputs are already rounded, so float32 arithmetic answers the same question.
+            note_stand_in("emulator")
+            try:
+                return self._run_in("float32", case, device)
+            except InputError:
+                raise
+            except Exception as error:
+                reason = f"{limit}, and the kernel does not take float32 in its place: {error}"
+                raise UnavailableError(reason) from error
+
+    def _run_in(self, dtype: str, case: Case, device: str) -> Result:
+        view = CaseView(case, device, dtype, requires_grad=case.grad_out is not None)
+        try:
+            returned = self.function(view)
+        except (RuntimeError, BufferError) as error:
+            # numpy and DLPack reject such tensors. The kernel is forward-only, not broken.
+            if case.grad_out is None or not _REJECTS_AUTOGRAD.search(str(error)):
+                raise
+            view = CaseView(case, device, dtype, requires_grad=False)
+            returned = self.function(view)
+        return collect(returned, view, case)
+
+
+@overload
+def adapter(domain: Function, /) -> Adapter: ...
+@overload
+def adapter(
+    domain: Domain | None = None,
+    *,
+    backward: Domain | bool = True,
+    conventions: Conventions | None = None,
+) -> Callable[[Function], Adapter]: ...
+def adapter(
+    domain: Domain | Function | None = None,
+    *,
+    backward: Domain | bool = True,
+    conventions: Conventions | None = None,
+) -> Adapter | Callable[[Function], Adapter]:
+    """Declare a function that calls `case.tensors(layout)` and returns what its kernel gave.
+
+    It returns `out`, `(out, lse)`, or a dict of some of out, lse, dq, dk and dv. Gradients that it
+    does not return are taken by autograd if `out` requires them. `backward` is False for a
+    forward-only kernel, or a `Domain` of the keys in which the backward is narrower.
+    """
+    if callable(domain):
+        return Adapter(domain, Claims(Domain(), Domain()))
+    forward = Domain() if domain is None else domain
+    if not isinstance(forward, Domain):
+        raise invalid("domain", forward, "a sparsecheck.Domain")
+    if not isinstance(backward, Domain | bool):
+        raise invalid("backward", backward, "true, false or a sparsecheck.Domain")
+    if not isinstance(conventions, Conventions | None):
+        raise invalid("conventions", conventions, "a sparsecheck.Conventions")
+    if isinstance(backward, Domain):
+        with_gradients = narrow(forward, backward)
+        if with_gradients is None:
+            raise invalid("backward", backward, f"a part of the forward's {forward}")
+    else:
+        with_gradients = forward if backward else None
+    claims = Claims(forward, with_gradients, conventions or Conventions())
+    return lambda function: Adapter(function, claims)

@@ -1,0 +1,45 @@
+"""Lets an emulator or stand-in say that it took part in a launch."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+INTERPRETER = "Triton interpreter"
+CPU_TARGET = "TileLang CPU target"
+
+
+@dataclass
+class Provenance:
+    emulator: str = ""
+    stand_in: bool = False
+
+
+class NoBfloat16Error(NotImplementedError):
+    """An emulator was given bfloat16, which it would get wrong or fail to compile."""
+
+
+_recording: list[Provenance] = []
+
+
+@contextmanager
+def recording() -> Iterator[Provenance]:
+    _recording.append(Provenance())
+    try:
+        yield _recording[-1]
+    finally:
+        _recording.pop()
+
+
+def note_emulator(name: str) -> None:
+    if _recording:
+        _recording[-1].emulator = name
+
+
+def note_stand_in(emulator: str) -> None:
+    """Goes into the verdict. Outside a check there is none, so the caller is warned."""
+    if _recording:
+        _recording[-1].stand_in = True
+    else:
+        message = f"the {emulator} has no bfloat16: this result comes from a float32 stand-in"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -1,0 +1,40 @@
+"""Make unedited Triton kernels run in Triton's interpreter, and keep bfloat16 out of it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from sparsecheck.impls.emulation.provenance import INTERPRETER, NoBfloat16Error, note_emulator
+
+
+def redirect(triton: Any) -> None:
+    """Patch a Triton that was imported in interpreter mode, for the whole process."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import autotuner, driver, interpreter
+
+    execute = interpreter.GridExecutor.__call__
+
+    @functools.wraps(execute)
+    def checked_execute(self: Any, *args: Any, **kwargs: Any) -> Any:
+        note_emulator(INTERPRETER)
+        # The interpreter multiplies bfloat16 bit patterns as integers, without an error.
+        if any(getattr(a, "dtype", None) is torch.bfloat16 for a in (*args, *kwargs.values())):
+            raise NoBfloat16Error(f"the {INTERPRETER} has no bfloat16")
+        return execute(self, *args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = checked_execute
+    # Kernels ask the driver for their target, and the autotuner asks it for a clock.
+    autotuner.Autotuner._bench = lambda *args, **kwargs: [0.0, 0.0, 0.0]
+    triton.autotune = _without_disk_cache(triton.autotune)
+    hopper = GPUTarget("cuda", 90, 32)
+    driver.set_active(SimpleNamespace(get_current_target=lambda: hopper))
+
+
+def _without_disk_cache(autotune: Callable[..., Any]) -> Callable[..., Any]:
+    def uncached(configs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        return autotune(configs, *args, **{**kwargs, "cache_results": False})
+
+    return uncached

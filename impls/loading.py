@@ -1,0 +1,87 @@
+"""Find a kernel by name."""
+
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+
+from sparsecheck.impls.adapters import Adapter
+from sparsecheck.impls.builtin import load_builtin
+from sparsecheck.impls.presets import PRESETS
+from sparsecheck.spec.catalogue import BUILT_IN
+from sparsecheck.spec.domain import override
+from sparsecheck.spec.errors import InputError, invalid, one_of, require_choice
+from sparsecheck.spec.kernel import Claims, Kernel, KernelRef
+
+
+def load_kernel(ref: KernelRef) -> tuple[Kernel, Claims]:
+    """The kernel, and its claims after the reference's overrides."""
+    if ref.like is not None:
+        require_choice("--like", ref.like, PRESETS)
+    kernel = load_builtin(ref.name) if ref.name in BUILT_IN else _load_named(ref)
+    claims = kernel.claims
+    return kernel, replace(
+        claims,
+        forward=override(claims.forward, ref.domain),
+        backward=claims.backward and override(claims.backward, ref.domain),
+        conventions=claims.conventions.override(ref.conventions),
+    )
+
+
+def import_file(path: str | os.PathLike[str]) -> ModuleType:
+    """Import a Python file once, with its folder on `sys.path` so that it finds its neighbours."""
+    file = Path(path).expanduser().resolve()
+    if not file.is_file() or file.suffix != ".py":
+        raise invalid("path", str(path), "an existing .py file")
+    name = f"{file.stem.replace('.', '_')}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None and spec.loader is not None  # noqa: PT018 - true of any .py file
+        sys.path.insert(0, str(file.parent))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _load_named(ref: KernelRef) -> Kernel:
+    source, _, attribute = ref.name.rpartition(":")
+    if not source or not attribute:
+        raise invalid("kernel", ref.name, f"path.py:name, module:name or {one_of(BUILT_IN, ref.name)}")
+    module = import_file(source) if source.endswith(".py") else _import_module(source)
+    if not hasattr(module, attribute):
+        names = [
+            name
+            for name, value in vars(module).items()
+            if isinstance(value, Adapter) or getattr(value, "__module__", "") == module.__name__
+        ]
+        expected = one_of(names, attribute) if names else "a function that it defines"
+        raise invalid(f"the name in {source}", attribute, expected)
+    found = getattr(module, attribute)
+    if isinstance(found, Adapter):
+        return found
+    if not callable(found):
+        raise invalid(ref.name, found, "a function")
+    if ref.like is None:
+        raise InputError(
+            f"{ref.name} is a plain function; expected one decorated with @sparsecheck.adapter, "
+            f"or a preset such as --like nsa"
+        )
+    return PRESETS[ref.like](found)
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise invalid("module", name, "an importable module or a path ending in .py") from None
+        raise

@@ -1,0 +1,36 @@
+"""Compile the TileLang kernels: for this GPU, for the CPU, or for Hopper without a GPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tilelang
+
+from sparsecheck.impls.emulation.tilelang_cpu import compile_for_cpu
+from sparsecheck.impls.tilelang.backward import key_gradient_kernel, query_gradient_kernel
+from sparsecheck.impls.tilelang.config import Config
+from sparsecheck.impls.tilelang.forward import forward_kernel
+
+# Every load is a masked gather in a one- or two-warp program, which suits neither feature.
+_GPU_PASSES = {"tl.disable_warp_specialized": True, "tl.disable_tma_lower": True}
+
+
+@functools.cache
+def compiled(factory: Callable[[Config], Any], config: Config) -> Any:
+    if config.on_gpu:
+        return tilelang.compile(factory(config), target="cuda", pass_configs=_GPU_PASSES)
+    return compile_for_cpu(factory(config))
+
+
+def compile_for_hopper(dtype: str, head_dim: int, value_dim: int, block_size: int) -> list[str]:
+    """Build each kernel's sm_90a cubin with nvcc, and return its CUDA source."""
+    config = Config(dtype, head_dim, value_dim, block_size, on_gpu=True)
+    return [
+        tilelang.compile(
+            factory(config),
+            target={"kind": "cuda", "arch": "sm_90a"},
+            execution_backend="tvm_ffi",
+            pass_configs=_GPU_PASSES,
+        ).get_kernel_source()
+        for factory in (forward_kernel, query_gradient_kernel, key_gradient_kernel)
+    ]

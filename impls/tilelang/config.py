@@ -1,0 +1,37 @@
+"""What a TileLang kernel is specialised on. Lengths, heads, groups and widths stay dynamic."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from sparsecheck.impls.emulation.tilelang_cpu import serial_loops
+
+HEADS = 16  # query heads in a tile: the fewest rows that T.gemm takes
+LOG2_E = 1.4426950408889634
+LOWEST = -3.0e38  # stands for -inf, which older CPU targets cannot spell
+
+
+@dataclass(frozen=True)
+class Config:
+    dtype: str
+    head_dim: int
+    value_dim: int
+    block_size: int
+    on_gpu: bool
+
+    @property
+    def tiles(self) -> tuple[int, int, int]:
+        """Channels of q, channels of v, and keys in a tile: powers of two from 16."""
+        d_tile, dv_tile, block_tile = (
+            max(16, 1 << (size - 1).bit_length())
+            for size in (self.head_dim, self.value_dim, self.block_size)
+        )
+        return d_tile, dv_tile, min(32, block_tile)
+
+    @property
+    def dialect(self) -> tuple[Any, Any, Any]:
+        """Shared memory, a fragment and a parallel loop. The CPU target has none of the three."""
+        if self.on_gpu:
+            return T.alloc_shared, T.alloc_fragment, T.Parallel
+        return T.alloc_local, T.alloc_local, serial_loops

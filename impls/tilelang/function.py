@@ -1,0 +1,83 @@
+"""The autograd function round the TileLang kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from sparsecheck.impls.emulation.provenance import CPU_TARGET, note_emulator, note_stand_in
+from sparsecheck.impls.packed import CuSeqlens, Packed, dense, pack, require_tileable, unpack
+from sparsecheck.impls.tilelang.backward import key_gradient_kernel, query_gradient_kernel
+from sparsecheck.impls.tilelang.compiler import compiled
+from sparsecheck.impls.tilelang.config import Config
+from sparsecheck.impls.tilelang.forward import forward_kernel
+from sparsecheck.impls.tilelang.tables import block_tables, reach_of_tokens
+
+
+def tilelang_nsa(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor,
+    *,
+    block_size: int,
+    scale: float | None = None,
+    block_counts: Tensor | int | None = None,
+    cu_seqlens: CuSeqlens = None,
+    causal: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Returns out [B, Tq, Hq, Dv] and LSE [B, Tq, Hq]. Arguments as in `Case.from_nsa`."""
+    flat_q, k, v, packed = pack(
+        q, k, v, block_indices, block_size, scale, block_counts, cu_seqlens, causal
+    )
+    require_tileable(q, v)
+    inputs = [flat_q.unflatten(1, (k.shape[1], -1)), k, v]
+    if not q.is_cuda:
+        note_emulator(CPU_TARGET)
+        if q.dtype is torch.bfloat16:
+            note_stand_in(CPU_TARGET)
+            inputs = [tensor.float() for tensor in inputs]
+    with torch.cuda.device_of(q):
+        out, lse = _Attention.apply(*inputs, packed)  # type: ignore[no-untyped-call]
+    return unpack(out, lse, q)
+
+
+class _Attention(torch.autograd.Function):
+    """q: [query tokens, Hkv, group, D]; k: [key tokens, Hkv, D]; v: [key tokens, Hkv, Dv]."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
+        dtype = str(q.dtype).removeprefix("torch.")
+        ctx.config = Config(dtype, q.shape[-1], v.shape[-1], packed.block_size, q.is_cuda)
+        ctx.packed = packed
+        ctx.has_work = len(k) > 0 and packed.indices.numel() > 0  # TileLang rejects empty tensors
+        out = q.new_empty(*q.shape[:3], v.shape[-1])
+        lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+        reach = reach_of_tokens(packed)
+        if ctx.has_work:
+            inputs = q.detach(), k.detach(), v.detach(), packed.indices, packed.counts, reach
+            compiled(forward_kernel, ctx.config)(*inputs, out, lse, packed.scale)
+        else:
+            out.zero_()
+            lse.fill_(-torch.inf)
+        ctx.save_for_backward(q, k, v, out, lse, reach)
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, reach = (tensor.detach() for tensor in ctx.saved_tensors)
+        if not ctx.has_work:
+            return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v), None
+        packed = ctx.packed
+        delta = torch.linalg.vecdot(grad_out.float(), out.float()) - grad_lse
+        inputs = q, k, v, dense(grad_out.detach()), lse, dense(delta), reach
+        grad_q, grad_k, grad_v = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+        compiled(query_gradient_kernel, ctx.config)(
+            *inputs, packed.indices, packed.counts, grad_q, packed.scale
+        )
+        compiled(key_gradient_kernel, ctx.config)(
+            *inputs, *block_tables(packed, reach), grad_k, grad_v, packed.scale
+        )
+        return grad_q, grad_k, grad_v, None

@@ -1,0 +1,133 @@
+"""A case as an adapter sees it: sizes as plain numbers, and torch tensors on request."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.errors import InputError, require_choice
+
+TENSOR_LAYOUTS = ("bthd", "bhtd", "thd")
+_CHANNEL_GAP = 8  # between the rows of a strided tensor; keeps them 16-byte aligned
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """A case's inputs. In "bthd" these are their shapes; "bhtd" and "thd" follow suit.
+
+    q: [B, Tq, Hq, D]; k: [B, Tk, Hkv, D]; v: [B, Tk, Hkv, Dv]; grad_out: [B, Tq, Hq, Dv];
+    block_indices: [B, Tq, Hkv, S]; block_counts: [B, Tq, Hkv]; cu_seqlens: [sequences + 1].
+    A packed case has B = 1. A batched one has no cu_seqlens, except in "thd".
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    grad_out: Tensor | None
+    block_indices: Tensor
+    block_counts: Tensor | int | None
+    cu_seqlens: Tensor | None
+    cu_seqlens_k: Tensor | None
+
+
+class CaseView:
+    """What an adapter receives. `q_len` and `k_len` are those of the longest sequence."""
+
+    def __init__(self, case: Case, device: str, dtype: str, requires_grad: bool) -> None:
+        self.device, self.dtype = torch.device(device), getattr(torch, dtype)
+        self.sequences = len(case.q_lens)
+        self.q_len, self.k_len = max(case.q_lens), max(case.k_lens)
+        self.heads, self.kv_heads, self.group = case.heads, case.kv_heads, case.group
+        self.head_dim, self.value_dim = case.head_dim, case.value_dim
+        self.block_size, self.width = case.selection.block_size, case.width
+        self.scale, self.causal = case.scale, case.causal
+        self._case, self._requires_grad = case, requires_grad
+        self._request: tuple[str, Tensors] | None = None
+
+    def tensors(self, layout: str = "bthd") -> Tensors:
+        """The inputs in one layout, which is also the layout of what the adapter returns."""
+        layout = str(layout).lower()
+        require_choice("layout", layout, TENSOR_LAYOUTS)
+        if self._request is None:
+            self._request = layout, self._make_tensors(layout)
+        if self._request[0] != layout:
+            raise InputError(f"layout is {layout!r}; expected {self._request[0]!r}, as before")
+        return self._request[1]
+
+    def _make_tensors(self, layout: str) -> Tensors:
+        case = self._case
+
+        def arranged(array: "np.typing.NDArray[np.generic]") -> Tensor:
+            return arrange(torch.from_numpy(array), case, layout)
+
+        def values(array: "np.typing.NDArray[np.generic]") -> Tensor:
+            return self._place(arranged(array), layout)
+
+        def ids(array: "np.typing.NDArray[np.generic]") -> Tensor:
+            clamped = arranged(array).clamp(-(2**31), 2**31 - 1)
+            return clamped.to(self.device, torch.int32).contiguous()
+
+        def offsets(lengths: tuple[int, ...]) -> Tensor | None:
+            if case.layout == "batched" and layout != "thd":
+                return None
+            bounds = list(itertools.accumulate(lengths, initial=0))
+            return torch.tensor(bounds, dtype=torch.int32, device=self.device)
+
+        counts = case.selection.counts
+        return Tensors(
+            q=values(case.q).requires_grad_(self._requires_grad),
+            k=values(case.k).requires_grad_(self._requires_grad),
+            v=values(case.v).requires_grad_(self._requires_grad),
+            grad_out=None if case.grad_out is None else values(case.grad_out),
+            block_indices=ids(case.selection.indices),
+            block_counts=ids(counts) if isinstance(counts, np.ndarray) else counts,
+            cu_seqlens=offsets(case.q_lens),
+            cu_seqlens_k=offsets(case.k_lens),
+        )
+
+    def _place(self, values: Tensor, layout: str) -> Tensor:
+        """Copy into the middle of a buffer, so that a read past either end meets known values."""
+        shape = list(values.shape)
+        if self._case.strided:
+            shape = [*shape[:-3], shape[-2], shape[-3], shape[-1] + _CHANNEL_GAP]
+        heads = values.shape[-3 if layout == "bhtd" else -2]
+        margin = 128 * heads * shape[-1]
+        size = int(np.prod(shape))
+        buffer = torch.full(
+            (size + 2 * margin,), self._case.past_end, dtype=self.dtype, device=self.device
+        )
+        placed = buffer[margin : margin + size].view(shape)
+        if self._case.strided:
+            placed = placed.transpose(-3, -2)[..., :-_CHANNEL_GAP]
+        return placed.copy_(values).detach()
+
+
+def request_of(view: CaseView) -> tuple[str, Tensors] | None:
+    """The layout and tensors that the adapter asked for."""
+    return view._request
+
+
+def cu_seqlens_argument(t: Tensors) -> Tensor | tuple[Tensor, Tensor] | None:
+    """One tensor, or a (queries, keys) pair where the two differ."""
+    if t.cu_seqlens is None or t.cu_seqlens_k is None or t.cu_seqlens.equal(t.cu_seqlens_k):
+        return t.cu_seqlens
+    return t.cu_seqlens, t.cu_seqlens_k
+
+
+def arrange(packed: Tensor, case: Case, layout: str) -> Tensor:
+    """[tokens, heads, ...] in the given layout."""
+    if layout == "thd":
+        return packed
+    batch = len(case.q_lens) if case.layout == "batched" else 1
+    batched = packed.reshape(batch, len(packed) // batch, *packed.shape[1:])
+    return batched.transpose(1, 2) if layout == "bhtd" else batched
+
+
+def repack(arranged: Tensor, layout: str) -> Tensor:
+    """The inverse of `arrange`."""
+    if layout == "thd":
+        return arranged
+    return (arranged.transpose(1, 2) if layout == "bhtd" else arranged).flatten(0, 1)

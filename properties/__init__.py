@@ -1,0 +1,1 @@
+"""Hypothesis strategies, the pass rule, and the search that joins them."""

@@ -1,0 +1,84 @@
+"""Strategies for the sequence lengths of a case."""
+
+from hypothesis import strategies as st
+
+from sparsecheck.properties.signatures import Signature
+from sparsecheck.properties.sizes import MIN_BLOCKS, allowed_lengths, at_most
+from sparsecheck.spec.domain import Domain
+
+Lengths = list[tuple[int, int]]  # (Tq, Tk) of each sequence
+
+
+@st.composite
+def lengths(
+    draw: st.DrawFn,
+    domain: Domain,
+    signature: Signature,
+    layout: str,
+    block_size: int,
+    width: int,
+    room: int,
+) -> Lengths:
+    """`room` is the number of blocks that all sequences may hold together."""
+    if "length" in signature:
+        return draw(_fixed_total(domain, signature, layout, block_size))
+    fewest = signature.get("sequences", domain["sequences"][0])
+    wish = draw(st.sampled_from((3, 4, 1, 2, 3, 5, 4, 7, width + 1, width + 2)))
+    blocks = min(wish, max(MIN_BLOCKS, room // fewest))
+    main = draw(_sequence(domain, block_size, blocks))
+
+    fitting = room // blocks if layout == "batched" else 1 + room - blocks
+    counts = at_most(domain["sequences"], max(2, fitting))
+    count = signature.get("sequences") or draw(st.sampled_from(counts))
+    if layout == "batched":
+        return [main] * count
+    most = min(max(2, (room - blocks) // max(1, count - 1)), blocks + 1)
+    others = [draw(_neighbour(domain, block_size, most)) for _ in range(count - 1)]
+    others.insert(draw(st.integers(0, count - 1)), main)
+    return others
+
+
+@st.composite
+def _sequence(draw: st.DrawFn, domain: Domain, block_size: int, blocks: int) -> tuple[int, int]:
+    tail = draw(st.sampled_from((block_size, 1, max(1, block_size - 1), None, None)))
+    wanted = (blocks - 1) * block_size + (tail or draw(st.integers(1, block_size)))
+    k_len = at_most(allowed_lengths(domain, block_size), wanted)[-1]
+    relations = domain["queries"]
+    relation = draw(st.sampled_from((relations[0], *relations)))
+    if relation == "fewer":
+        gap = draw(st.sampled_from((block_size, 1, None, None))) or draw(st.integers(1, k_len))
+        return max(1, k_len - gap), k_len
+    if relation == "more":
+        return k_len + draw(st.integers(1, block_size + 1)), k_len
+    return 1 if relation == "one" else k_len, k_len
+
+
+@st.composite
+def _neighbour(draw: st.DrawFn, domain: Domain, block_size: int, most: int) -> tuple[int, int]:
+    kind = draw(st.sampled_from(("any", "any", "any", "one token", "empty")))
+    if kind == "empty" and True in domain["empty_sequences"]:
+        one_sided = {"fewer": (0, allowed_lengths(domain, block_size)[0]), "more": (3, 0)}
+        allowed = [pair for name, pair in one_sided.items() if name in domain["queries"]]
+        return draw(st.sampled_from([(0, 0), *allowed]))
+    if kind == "one token" and allowed_lengths(domain, block_size)[0] == 1:
+        return (2, 1) if domain["queries"] == ("more",) else (1, 1)
+    return draw(_sequence(domain, block_size, draw(st.integers(1, most))))
+
+
+@st.composite
+def _fixed_total(
+    draw: st.DrawFn, domain: Domain, signature: Signature, layout: str, block_size: int
+) -> Lengths:
+    """The kernel is compiled for one token count. Packed sequences can still divide it unevenly."""
+    k_len, count = signature["length"], signature["sequences"]
+    q_lens = {"same": k_len, "one": 1, "fewer": max(1, k_len // 2), "more": k_len + 5}
+    pairs = [(q_lens[signature["queries"]], k_len)] * count
+    if layout == "packed" and count > 1 and signature["queries"] == "same":
+        allowed = set(allowed_lengths(domain, block_size))
+        if True in domain["empty_sequences"]:
+            allowed.add(0)
+        moves = [move for move in range(k_len + 1) if {k_len - move, k_len + move} <= allowed]
+        move = draw(st.sampled_from(moves))
+        pairs[:2] = (k_len - move, k_len - move), (k_len + move, k_len + move)
+        return list(draw(st.permutations(pairs)))
+    return pairs

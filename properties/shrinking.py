@@ -1,0 +1,114 @@
+"""Make a failing recipe small, within a bound on time and on compiles.
+
+Hypothesis's own shrinker has neither bound, and cannot start from a stored case.
+"""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from sparsecheck.properties.sizes import allowed_lengths, at_most
+from sparsecheck.properties.trial import Trial, run_trial
+from sparsecheck.spec.domain import Domain, compile_key, violations
+from sparsecheck.spec.kernel import Runner
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.verdict import Status
+
+SHRINK_SECONDS = 30.0
+COMPILE_LIMIT = 6  # launches that take long enough to count as a compile
+_SLOW_COMPILE = 1.0
+
+
+def shrink(runner: Runner, failure: Trial, seconds: float = SHRINK_SECONDS) -> Trial:
+    """The simplest trial found that has the same symptom."""
+    if failure.verdict.status is Status.HANG:
+        return failure  # every attempt would cost a whole timeout
+    claims, deadline = runner.claims, time.monotonic() + seconds
+    tried, compiled = {failure.recipe}, {compile_key(claims.forward, failure.recipe)}
+    compiles = 0
+    while True:
+        candidates = [
+            candidate
+            for candidate in _simpler(failure.recipe, claims.forward)
+            if candidate not in tried
+            and not violations(
+                claims.backward if candidate.grad_values and claims.backward else claims.forward,
+                candidate,
+            )
+        ]
+        candidates.sort(key=lambda recipe: compile_key(claims.forward, recipe) not in compiled)
+        for candidate in candidates:
+            key = compile_key(claims.forward, candidate)
+            if time.monotonic() > deadline or (compiles >= COMPILE_LIMIT and key not in compiled):
+                return failure
+            if candidate in tried:
+                continue
+            tried.add(candidate)
+            compiled.add(key)
+            trial = run_trial(runner, candidate)
+            compiles += trial.compile_seconds > _SLOW_COMPILE
+            if trial.symptom == failure.symptom:
+                failure = trial
+                break
+        else:
+            return failure
+
+
+def _simpler(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:
+    """Candidates with the largest savings first."""
+    yield replace(recipe, grad_values=None)
+    for pairs in _shorter(recipe, domain):
+        yield replace(recipe, q_lens=tuple(q for q, _ in pairs), k_lens=tuple(k for _, k in pairs))
+    for key in ("kv_heads", "group"):
+        yield from (replace(recipe, **{key: n}) for n in _smaller(domain, key, getattr(recipe, key)))
+
+    plain = Recipe()
+    for key in ("values", "pattern", "scale", "causal", "dtype"):
+        yield replace(recipe, **{key: getattr(plain, key)})
+    for key in ("empty_rows", "duplicates", "future_blocks", "varied_picks"):
+        yield replace(recipe, **{key: getattr(plain, key)})
+    yield replace(recipe, grad_values=recipe.grad_values and "normal")
+    for key in ("strided", "dead_memory", "holes", "order", "pad", "counts"):
+        yield replace(recipe, encoding=replace(recipe.encoding, **{key: domain[key][0]}))
+    if len(set(zip(recipe.q_lens, recipe.k_lens, strict=True))) == 1:
+        yield replace(recipe, encoding=replace(recipe.encoding, layout="batched"))
+
+    for picks in sorted({1, 2, recipe.picks // 2, recipe.picks - 1}):
+        if 0 < picks < recipe.picks:
+            yield replace(recipe, picks=picks)
+    for width in _smaller(domain, "width", recipe.encoding.width, recipe.picks):
+        encoding = replace(recipe.encoding, width=width)
+        yield replace(recipe, picks=min(width, recipe.picks), encoding=encoding)
+    for dim in _smaller(domain, "head_dim", recipe.head_dim):
+        yield replace(recipe, head_dim=dim, value_dim=min(dim, recipe.value_dim))
+        yield replace(recipe, head_dim=dim)
+    for dim in _smaller(domain, "value_dim", recipe.value_dim, recipe.head_dim):
+        yield replace(recipe, value_dim=dim)
+    for size in _smaller(domain, "block_size", recipe.block_size):
+        q_lens, k_lens = (
+            tuple(-(-length * size // recipe.block_size) for length in lengths)
+            for lengths in (recipe.q_lens, recipe.k_lens)
+        )
+        yield replace(recipe, block_size=size, q_lens=q_lens, k_lens=k_lens)
+
+
+def _smaller(domain: Domain, key: str, value: int, *wishes: int) -> list[Any]:
+    sizes = [option for option in domain[key] if isinstance(option, int)] or [value]
+    nearest = {at_most(sizes, wish)[-1] for wish in (1, 2, value // 2, *wishes)}
+    return sorted(size for size in nearest if size < value)
+
+
+def _shorter(recipe: Recipe, domain: Domain) -> Iterator[list[tuple[int, int]]]:
+    pairs, size = list(zip(recipe.q_lens, recipe.k_lens, strict=True)), recipe.block_size
+    fewer = [[pair] for pair in pairs] + [pairs[:i] + pairs[i + 1 :] for i in range(len(pairs))]
+    yield from (rest for rest in fewer if len(rest) < len(pairs) and any(q and k for q, k in rest))
+
+    allowed = allowed_lengths(domain, size) or (0,)
+    for q_len, k_len in dict.fromkeys(pairs):
+        wishes = 1, 2, size, size + 1, 2 * size, 2 * size + 1, k_len // 2, k_len - size
+        cuts = sorted({at_most(allowed, wish)[-1] for wish in wishes})
+        smaller = [(max(min(1, q_len), q_len - k_len + k), k) for k in cuts if 0 < k < k_len]
+        smaller += [(q, k_len) for q in (k_len, 1) if 0 < q < q_len and q_len != k_len]
+        for pair in smaller:
+            yield [pair if old == (q_len, k_len) else old for old in pairs]

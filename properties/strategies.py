@@ -1,0 +1,124 @@
+"""Hypothesis strategies for recipes. They draw inside a domain and never filter."""
+
+import random
+from typing import Any
+
+from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
+from hypothesis import strategies as st
+
+from sparsecheck.properties.lengths import lengths
+from sparsecheck.properties.signatures import SCALES, Signature
+from sparsecheck.properties.sizes import MIN_BLOCKS, Effort, allowed_block_sizes, at_most
+from sparsecheck.spec.dimensions import DIMENSIONS
+from sparsecheck.spec.domain import Domain
+from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.kernel import Claims
+from sparsecheck.spec.recipe import Recipe
+
+# Extra weight for a key's plainest value. Without it nearly every case would hold some extreme.
+_PLAIN_WEIGHT = {"values": 5, "grad_values": 2, "empty_rows": 2, "duplicates": 2, "strided": 1}
+
+
+@st.composite
+def recipes(
+    draw: st.DrawFn, claims: Claims, signature: Signature, effort: Effort, *, gradients: bool
+) -> Recipe:
+    """Recipes with the signature's values. `gradients` draws from the backward's domain."""
+    domain = claims.backward if gradients and claims.backward else claims.forward
+
+    def pick(key: str, options: Any = None) -> Any:
+        if key in signature:
+            return signature[key]
+        options = tuple(domain[key] if options is None else options)
+        return draw(st.sampled_from(options[:1] * _PLAIN_WEIGHT.get(key, 0) + options))
+
+    block_size = pick("block_size", allowed_block_sizes(domain))
+    least_group = signature.get("group", domain["group"][0])
+    most_heads = effort.room(block_size, 1, least_group) // MIN_BLOCKS
+    kv_heads = pick("kv_heads", at_most(domain["kv_heads"], most_heads))
+    most_group = effort.rows // (block_size * kv_heads * MIN_BLOCKS)
+    group = pick("group", at_most(domain["group"], most_group))
+    head_dim = pick("head_dim")
+    value_dim = pick("value_dim", _half_same(domain))
+
+    keys = "layout", "width", "counts", "pad", "order", "holes", "dead_memory", "strided"
+    encoding = Encoding(**{key: pick(key) for key in keys})
+    room = effort.room(block_size, kv_heads, group)
+    pairs = draw(lengths(domain, signature, encoding.layout, block_size, encoding.width, room))
+    # Fewer picks than blocks make the selection matter; as many as slots fill the lists.
+    blocks = -(-max(k_len for _, k_len in pairs) // block_size)
+    picks = draw(st.sampled_from((encoding.width, blocks - 1, encoding.width, 2, 1, 3, 0)))
+    picks = min(encoding.width, picks or draw(st.integers(1, encoding.width)))
+    scales = [scale for word in domain["scale"] for scale in SCALES[word]]
+    return Recipe(
+        dtype=pick("dtype"),
+        head_dim=head_dim,
+        value_dim=head_dim if value_dim == "same" else value_dim,
+        group=group,
+        kv_heads=kv_heads,
+        block_size=block_size,
+        q_lens=tuple(q_len for q_len, _ in pairs),
+        k_lens=tuple(k_len for _, k_len in pairs),
+        causal=pick("causal"),
+        scale=pick("scale", scales[:1] * 3 + scales),
+        pattern=pick("pattern"),
+        picks=picks,
+        varied_picks=draw(st.booleans()),
+        future_blocks=pick("future_blocks"),
+        duplicates=pick("duplicates"),
+        empty_rows=pick("empty_rows"),
+        values=pick("values"),
+        grad_values=pick("grad_values") if gradients else None,
+        seed=draw(st.integers(0, 2**31 - 1)),
+        encoding=encoding,
+        conventions=claims.conventions,
+    )
+
+
+def draw_recipes(
+    claims: Claims, signature: Signature, effort: Effort, count: int, random_seed: int
+) -> list[Recipe]:
+    """Up to `count` distinct recipes, the plainest first, with gradients wherever they are claimed.
+
+    They are drawn ahead of any launch: Hypothesis has no time budget, and gives up on flaky tests.
+    """
+    drawn: dict[Recipe, None] = {}
+
+    @seed(random_seed)
+    @settings(
+        max_examples=count,
+        phases=[Phase.generate],
+        database=None,
+        deadline=None,
+        derandomize=False,
+        verbosity=Verbosity.quiet,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(_with_gradients_where_claimed(claims, signature, effort))
+    def keep(recipe: Recipe) -> None:
+        drawn[recipe] = None
+
+    keep()
+    plainest, *others = drawn
+    random.Random(random_seed).shuffle(others)  # Hypothesis draws relatives one after another
+    return [plainest, *others]
+
+
+def _with_gradients_where_claimed(
+    claims: Claims, signature: Signature, effort: Effort
+) -> st.SearchStrategy[Recipe]:
+    forward_only = recipes(claims, signature, effort, gradients=False)
+    backward = claims.backward
+    if backward is None or any(
+        value in claims.forward[key] and value not in backward[key]
+        for key, value in signature.items()
+    ):
+        return forward_only
+    both = recipes(claims, signature, effort, gradients=True)
+    is_narrower = any(claims.forward[key] != backward[key] for key in DIMENSIONS.keys() - signature)
+    return st.one_of(both, forward_only) if is_narrower else both
+
+
+def _half_same(domain: Domain) -> tuple[Any, ...]:
+    options = domain["value_dim"]
+    return options[:1] * (len(options) - 2) * (options[0] == "same") + options

@@ -1,0 +1,1 @@
+"""The vocabulary: cases, recipes, domains, results and verdicts. Needs numpy only."""

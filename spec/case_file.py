@@ -1,0 +1,112 @@
+"""The case file: a recipe and its kernel as small, versioned JSON."""
+
+import json
+from dataclasses import MISSING, asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from sparsecheck.spec.build import build_case
+from sparsecheck.spec.case import OPS
+from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.errors import InputError, invalid, require_choice, require_integer
+from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.recipe import Recipe
+
+FORMAT = "sparsecheck-case"
+VERSION = 1
+_KEYS = ("format", "version", "op", "kernel", "finding", "recipe", "sha256")
+
+
+@dataclass(frozen=True)
+class SavedCase:
+    kernel: KernelRef
+    recipe: Recipe
+    finding: str = ""
+
+
+def format_case(saved: SavedCase) -> str:
+    digest = build_case(saved.recipe).digest()
+    values = FORMAT, VERSION, "nsa", asdict(saved.kernel), saved.finding, asdict(saved.recipe), digest
+    return json.dumps(dict(zip(_KEYS, values, strict=True)), indent=2) + "\n"
+
+
+def read_case(path: Path) -> SavedCase:
+    try:
+        return _parse(json.loads(path.read_bytes(), object_pairs_hook=_lower_case_keys))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not a JSON case file: {error}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _lower_case_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key.strip().lower(), value) != value:
+            raise InputError(f"the key {key!r} is given twice, with different values")
+    return found
+
+
+def _parse(document: Any) -> SavedCase:
+    name = document.get("format") if isinstance(document, dict) else None
+    if _word(name) != FORMAT:
+        raise invalid("format", name, repr(FORMAT))
+    if require_integer("version", _word(document.get("version")), 1) > VERSION:
+        expected = f"at most {VERSION}: this {FORMAT} file needs a newer sparsecheck"
+        raise invalid("version", document["version"], expected)
+    for key in document:
+        require_choice("a key of the file", key, _KEYS)
+    require_choice("op", _word(document.get("op")), OPS)
+
+    stored = _words(_section("recipe", document.get("recipe"), Recipe))
+    for key, kind in (("encoding", Encoding), ("conventions", Conventions)):
+        section = _words(_section(key, stored.get(key, {}), kind))
+        if "pad" in section:
+            section["pad"] = str(section["pad"])
+        stored[key] = kind(**section)
+    recipe = Recipe(**stored)
+    digest = document.get("sha256")
+    if digest is not None and str(digest).strip().lower() != build_case(recipe).digest():
+        raise InputError(
+            "the recipe does not give the tensors that sha256 records. "
+            "If you edited the recipe, delete the sha256 key"
+        )
+    return SavedCase(_kernel(document.get("kernel")), recipe, str(document.get("finding", "")))
+
+
+def _kernel(stored: Any) -> KernelRef:
+    section = _section("kernel", stored, KernelRef)
+    if not isinstance(section["name"], str):
+        raise invalid("kernel.name", section["name"], "text")
+    for key in ("domain", "conventions"):
+        if not isinstance(section.get(key, {}), dict):
+            raise invalid(f"kernel.{key}", section[key], "an object")
+    return KernelRef(**{**section, "like": _word(section.get("like"))})
+
+
+def _section(name: str, stored: Any, kind: Any) -> dict[str, Any]:
+    if not isinstance(stored, dict):
+        raise invalid(name, stored, "an object")
+    for key in stored:
+        require_choice(f"a key of {name}", key, [field.name for field in fields(kind)])
+    for field in fields(kind):
+        is_required = field.default is MISSING and field.default_factory is MISSING
+        if is_required and field.name not in stored:
+            raise InputError(f"{name}.{field.name} is missing")
+    return stored
+
+
+def _words(section: dict[str, Any]) -> dict[str, Any]:
+    return {key: _word(value) for key, value in section.items()}
+
+
+def _word(value: Any) -> Any:
+    """Undo what editors and other JSON writers do: letter case, stray spaces, 16.0 for 16."""
+    if isinstance(value, list):
+        return [_word(item) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value.strip().lower() if isinstance(value, str) else value

@@ -1,0 +1,90 @@
+"""The inputs that a kernel claims to handle."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+from sparsecheck.spec.dimensions import DIMENSIONS, Options, format_options
+from sparsecheck.spec.errors import require_choice
+from sparsecheck.spec.recipe import Recipe
+
+_ENCODING_KEYS = ("layout", "width", "counts", "pad", "order", "holes", "dead_memory", "strided")
+
+
+class Domain:
+    """The allowed values for each key, such as `Domain(dtype="fp16", group=(16, 32))`.
+
+    Keys left out keep their defaults, which `sparsecheck list` prints.
+    """
+
+    def __init__(self, **choices: Any) -> None:
+        self._declared: dict[str, Options] = {}
+        for key, given in choices.items():
+            require_choice("domain key", key, DIMENSIONS)
+            self._declared[key] = DIMENSIONS[key].read(key, given)
+
+    def __getitem__(self, key: str) -> Options:
+        return self._declared.get(key, DIMENSIONS[key].default)
+
+    def __repr__(self) -> str:
+        pairs = (f"{key}={format_options(options)!r}" for key, options in self._declared.items())
+        return f"Domain({', '.join(pairs)})"
+
+
+def override(domain: Domain, changes: Mapping[str, Any]) -> Domain:
+    return Domain(**{**domain._declared, **changes})
+
+
+def narrow(domain: Domain, limits: Domain) -> Domain | None:
+    """Keep what both allow in the keys that `limits` declares. None if nothing is left."""
+    shared = {
+        key: tuple(option for option in domain[key] if option in options)
+        for key, options in limits._declared.items()
+        if key != "static"
+    }
+    return override(domain, shared) if all(shared.values()) else None
+
+
+def violations(domain: Domain, recipe: Recipe) -> list[str]:
+    """The keys in which a recipe lies outside the domain."""
+    outside = (key for key, names in _traits(recipe) if not any(n in domain[key] for n in names))
+    return list(dict.fromkeys(outside))
+
+
+def compile_key(domain: Domain, recipe: Recipe) -> Hashable:
+    """Equal for two recipes that one compiled kernel serves."""
+    sizes = {
+        "sequences": len(recipe.k_lens),
+        "length": (sum(recipe.q_lens), sum(recipe.k_lens)),
+        "scale": recipe.effective_scale,
+    }
+    return tuple(sizes[key] if key in sizes else _field(recipe, key) for key in domain["static"])
+
+
+def _field(recipe: Recipe, key: str) -> Any:
+    return getattr(recipe.encoding if key in _ENCODING_KEYS else recipe, key)
+
+
+def _traits(recipe: Recipe) -> Iterator[tuple[str, Options]]:
+    """Pairs of a key and the names that fit the recipe. A domain must allow one of each."""
+    for key in (
+        *("dtype", "head_dim", "group", "kv_heads", "block_size", "causal", "pattern", "values"),
+        *("duplicates", "future_blocks", "empty_rows", *_ENCODING_KEYS),
+    ):
+        yield key, (_field(recipe, key),)
+    if recipe.grad_values:
+        yield "grad_values", (recipe.grad_values,)
+    same = ("same",) if recipe.value_dim == recipe.head_dim else ()
+    yield "value_dim", (recipe.value_dim, *same)
+    sign = "positive" if recipe.effective_scale > 0 else "negative"
+    yield "scale", ("default" if recipe.scale is None else sign,)
+    yield "sequences", (len(recipe.k_lens),)
+    for q_len, k_len in zip(recipe.q_lens, recipe.k_lens, strict=True):
+        if not (q_len and k_len):
+            yield "empty_sequences", (True,)
+        if k_len:
+            yield "length", (k_len,)
+            yield "ragged", (True,) if k_len % recipe.block_size else (False, True)
+        if q_len or k_len:
+            fits = {"same": q_len == k_len, "one": q_len == 1 and k_len > 0}
+            fits |= {"fewer": q_len < k_len or q_len == k_len == 1, "more": q_len > k_len}
+            yield "queries", tuple(name for name, holds in fits.items() if holds)

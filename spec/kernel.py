@@ -1,0 +1,66 @@
+"""The seam between the search and the kernels that it checks."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.domain import Domain
+from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.verdict import Backend, Result, Status
+
+
+@dataclass(frozen=True)
+class KernelRef:
+    """A kernel by name, which is how it crosses processes and enters case files."""
+
+    name: str  # built in, "path.py:function" or "module:function"
+    like: str | None = None
+    domain: dict[str, str] = field(default_factory=dict)  # overrides, as typed
+    conventions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Claims:
+    """What a kernel says of itself."""
+
+    forward: Domain
+    backward: Domain | None  # None: it gives no gradients
+    conventions: Conventions = field(default_factory=Conventions)
+    declared: bool = True  # False under a preset, where a refusal is no finding
+
+    def __post_init__(self) -> None:
+        if True in self.forward["duplicates"] and self.conventions.duplicates == "undefined":
+            expected = "once or twice, since the domain has duplicates"
+            raise invalid("the duplicates convention", "undefined", expected)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One call of a kernel: a result, or the status that took its place."""
+
+    outcome: Result | Status
+    backend: Backend
+    detail: str = ""
+    compile_seconds: float = 0.0  # the whole of a signature's first call, and any start-up
+
+
+class Kernel(Protocol):
+    @property
+    def claims(self) -> Claims: ...
+
+    def run(self, case: Case, device: str) -> Result: ...
+
+
+class Runner(Protocol):
+    """Launches one kernel on one device, and turns whatever goes wrong into a status."""
+
+    @property
+    def claims(self) -> Claims: ...
+
+    @property
+    def device(self) -> str: ...
+
+    def launch(self, case: Case, signature: Hashable = None) -> Launch:
+        """The first launch with each signature is given time to compile."""

@@ -1,0 +1,42 @@
+"""The number formats that a case can have."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.errors import invalid, one_of
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    roundoff: float  # largest relative error of one rounding
+    underflow: float  # largest absolute error of one rounding near zero
+    largest: float
+
+    def round(self, values: Floats) -> Floats:
+        """The nearest values of this format, ties to even, held exactly in float32."""
+        single = np.ascontiguousarray(values, dtype=np.float32)
+        if self.name == "float16":
+            return single.astype(np.float16).astype(np.float32)
+        bits = single.view(np.uint32)
+        rounded = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)
+        return np.where(np.isnan(single), single, rounded.astype(np.uint32).view(np.float32))
+
+
+PRECISIONS = {
+    "float16": Precision("float16", roundoff=2.0**-11, underflow=2.0**-25, largest=65504.0),
+    # bfloat16 shares float32's exponents, and GPUs flush float32 subnormals to zero.
+    "bfloat16": Precision("bfloat16", roundoff=2.0**-8, underflow=2.0**-126, largest=3.3895e38),
+}
+_ALIASES = {"fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16"}
+
+
+def canonical_dtype(dtype: object, field: str = "dtype") -> str:
+    """Read "fp16", "Half", torch.float16 and the like."""
+    name = str(dtype).strip().lower().rpartition(".")[2]
+    name = _ALIASES.get(name, name)
+    if name not in PRECISIONS:
+        raise invalid(field, dtype, one_of(PRECISIONS, name))
+    return name

@@ -1,0 +1,72 @@
+"""A case in a few words. Strategies draw recipes, and case files store them."""
+
+import math
+from dataclasses import dataclass, field
+
+from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.errors import (
+    invalid,
+    require_choice,
+    require_flag,
+    require_integer,
+    require_scale,
+)
+from sparsecheck.spec.patterns import PATTERNS
+from sparsecheck.spec.precision import canonical_dtype
+from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    dtype: str = "float16"
+    head_dim: int = 16
+    value_dim: int = 16
+    group: int = 1
+    kv_heads: int = 1
+    block_size: int = 16
+    q_lens: tuple[int, ...] = (16,)
+    k_lens: tuple[int, ...] = (16,)
+    causal: bool = True
+    scale: float | None = None  # None is head_dim ** -0.5
+    pattern: str = "random"
+    picks: int = 1  # the most blocks that one query selects
+    varied_picks: bool = False  # each query selects from 1 to `picks` blocks
+    future_blocks: bool = False  # lists also name blocks that causality hides
+    duplicates: bool = False
+    empty_rows: bool = False
+    values: str = "normal"
+    grad_values: str | None = None  # None is a forward-only case
+    seed: int = 0
+    encoding: Encoding = field(default_factory=Encoding)
+    conventions: Conventions = field(default_factory=Conventions)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", canonical_dtype(self.dtype))
+        for name in ("head_dim", "value_dim", "group", "kv_heads", "block_size", "picks"):
+            require_integer(name, getattr(self, name), 1)
+        for name in ("causal", "varied_picks", "future_blocks", "duplicates", "empty_rows"):
+            require_flag(name, getattr(self, name))
+        for name in ("q_lens", "k_lens"):
+            lengths = getattr(self, name)
+            if not isinstance(lengths, tuple | list) or not lengths:
+                raise invalid(name, lengths, "a list with one length for each sequence")
+            object.__setattr__(self, name, tuple(require_integer(name, n, 0) for n in lengths))
+        if len(self.q_lens) != len(self.k_lens):
+            raise invalid("k_lens", self.k_lens, f"as many lengths as q_lens, {len(self.q_lens)}")
+        if self.picks > self.encoding.width:
+            raise invalid("picks", self.picks, f"at most the width, {self.encoding.width}")
+        if self.scale is not None:
+            require_scale(self.scale)
+        require_integer("seed", self.seed, 0)
+        require_choice("pattern", self.pattern, PATTERNS)
+        require_choice("values", self.values, VALUE_FAMILIES)
+        require_choice("grad_values", self.grad_values, (None, *GRADIENT_FAMILIES))
+
+    @property
+    def effective_scale(self) -> float:
+        return 1 / math.sqrt(self.head_dim) if self.scale is None else self.scale
+
+    @property
+    def blocks_spanned(self) -> int:
+        return -(-max(self.k_lens) // self.block_size)

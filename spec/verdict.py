@@ -1,0 +1,68 @@
+"""What a kernel returned for a case, and what was made of it."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from sparsecheck.spec.arrays import Floats
+
+
+class Status(StrEnum):
+    PASS = "pass"
+    WRONG = "wrong"
+    CRASH = "crash"
+    HANG = "hang"
+    REFUSED = "refused"
+    NOT_RUN = "not run"
+
+
+@dataclass(frozen=True)
+class Result:
+    """Some of out, lse, dq, dk and dv, shaped as `Case.shape_of` says."""
+
+    tensors: dict[str, Floats]
+    lse_dtype: str = "float32"  # a narrower one adds its own rounding to the budget
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What ran a kernel."""
+
+    device: str
+    emulator: str = ""  # an interpreter or CPU target in place of a GPU
+    stand_in: bool = False  # float32 arithmetic in place of the case's dtype
+
+    def __str__(self) -> str:
+        parts = self.device, self.emulator, "float32 stand-in" if self.stand_in else ""
+        return ", ".join(part for part in parts if part)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor against the oracle, with the element that is furthest out."""
+
+    share: float  # the largest error as a share of its budget; above 1 fails
+    failed: int
+    size: int
+    sequence: int = 0
+    token: int = 0  # counted from the sequence's start
+    head: int = 0
+    channel: int | None = None
+    got: float = 0.0
+    expected: float = 0.0
+    budget: float = 0.0
+
+    def __str__(self) -> str:
+        channel = "" if self.channel is None else f", channel {self.channel}"
+        return (
+            f"{self.failed:,} of {self.size:,} elements are over budget; the worst, at sequence "
+            f"{self.sequence}, token {self.token}, head {self.head}{channel}, is {self.got:.6g}; "
+            f"expected {self.expected:.6g} ± {self.budget:.2g}"
+        )
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    backend: Backend
+    detail: str = ""  # the reason for any status but a pass
+    comparisons: dict[str, Comparison] = field(default_factory=dict)
