@@ -1,11 +1,12 @@
 """Check one kernel: search, record every trial, and shrink and save what fails."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sparsecheck.isolation import COMPILE_TIMEOUT, IsolatedRunner
+from sparsecheck.isolation import COMPILE_TIMEOUT, IsolatedRunner, Sandbox
 from sparsecheck.properties.search import Search
 from sparsecheck.properties.shrinking import SHRINK_SECONDS, shrink
 from sparsecheck.properties.trial import Trial
@@ -24,8 +25,11 @@ class Settings:
     timeout: float | None = None
     compile_timeout: float = COMPILE_TIMEOUT
 
-    def open(self, ref: KernelRef) -> IsolatedRunner:
-        return IsolatedRunner(ref, self.device, self.timeout, self.compile_timeout)
+    @contextmanager
+    def open(self, ref: KernelRef) -> Iterator[IsolatedRunner]:
+        """A worker of its own, so that no kernel can spoil another's verdicts."""
+        with Sandbox(self.device, self.timeout, self.compile_timeout) as sandbox:
+            yield sandbox.runner(ref)
 
 
 @dataclass

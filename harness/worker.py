@@ -1,4 +1,4 @@
-"""The process in which one kernel runs. `isolation` starts it and speaks to it."""
+"""The process in which kernels run. `isolation` starts it and speaks to it."""
 
 import ctypes
 import faulthandler
@@ -15,38 +15,46 @@ _PR_SET_PDEATHSIG = 1
 
 
 def serve(connection: Connection) -> None:
-    """Answer a kernel's name with its claims, and then each case with a launch."""
+    """Greet with the device. Then answer a kernel with its claims, and a case with a launch."""
     try:
-        runner = _load(*connection.recv())
-    except (InputError, UnavailableError) as error:
+        device = _prepare(connection.recv())
+    except UnavailableError as error:
         connection.send(error)
         return
-    connection.send((runner.claims, runner.device))
+    connection.send(device)
+    runners: dict[str, Runner] = {}
     while True:
-        case = connection.recv()
+        ref, case = connection.recv()
         try:
+            runner = runners[repr(ref)] = runners.get(repr(ref)) or _load(ref, device)
+            if case is None:
+                connection.send(runner.claims)
+                continue
             launch = runner.launch(case)
-        except InputError as error:
+            connection.send((launch, not isinstance(launch.outcome, Status) or _device_works(device)))
+        except (InputError, UnavailableError) as error:
             connection.send(error)
-            continue
-        is_usable = not isinstance(launch.outcome, Status) or _device_works(runner.device)
-        connection.send((launch, is_usable))
 
 
-def _load(ref: KernelRef, device: str | None) -> Runner:
+def _prepare(device: str | None) -> str:
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import torch
 
     from sparsecheck.impls.emulation.setup import emulate_gpu
+
+    if torch.cuda.is_available():
+        return "cuda"
+    if device == "cuda":
+        raise UnavailableError("the device is cuda, and torch sees no GPU")
+    emulate_gpu()
+    return "cpu"
+
+
+def _load(ref: KernelRef, device: str) -> Runner:
     from sparsecheck.impls.launching import DirectRunner, classify
     from sparsecheck.impls.loading import load_kernel
 
-    if device == "cuda" and not torch.cuda.is_available():
-        raise UnavailableError("the device is cuda, and torch sees no GPU")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu":
-        emulate_gpu()
     try:
         return DirectRunner(*load_kernel(ref), device)
     except InputError:

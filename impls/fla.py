@@ -4,6 +4,7 @@ from typing import Any
 
 from fla.ops.nsa.parallel import parallel_nsa, parallel_nsa_fwd
 from fla.ops.utils import prepare_token_indices
+from fla.utils import check_shared_mem
 
 from sparsecheck.impls.adapters import adapter
 from sparsecheck.impls.view import CaseView, cu_seqlens_argument
@@ -11,6 +12,7 @@ from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.domain import Domain
 
 _FORWARD = Domain(
+    head_dim="16..256:8" if check_shared_mem("hopper") else "16..128:8",
     group=(16, 32),
     layout=("batched", "packed"),
     queries=("same", "fewer", "one"),

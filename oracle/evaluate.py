@@ -90,7 +90,7 @@ def _evaluate_head(
             variances[name][rows][tile.tokens] = variance.reshape(shape)
 
     if case.grad_out is not None:
-        # Each query head's share may be rounded before the group is summed.
+        # Each query head's share may underflow on its own.
         underflow = case.group * (case.precision.underflow * max(1.0, abs(case.scale))) ** 2
         for name, drift in drifts.items():
             stored = (case.precision.roundoff * values[name][keys]) ** 2 + underflow

@@ -104,7 +104,8 @@ class TileErrors:
         dk = (row_multiplicity * (ds_variance + y.p**2 * delta_variance)).T @ (x.scale * x.q) ** 2
         subnormal_q = self._tiny**2 * (row_multiplicity * z.ds**2).sum(axis=0)
         dk += subnormal_q[:, None]
-        dv = (row_multiplicity * p_variance).T @ z.grad_out**2
+        # Each query head's share of dv may be rounded before the group is summed.
+        dv = (row_multiplicity * (p_variance + (u * y.p) ** 2)).T @ z.grad_out**2
         dv_drift = DRIFT_WEIGHT * (np.sqrt(p_variance).T @ z.grad_out)
         return dq, KeyShare(dk, ds_drift.T @ x.q), KeyShare(dv, dv_drift)
 

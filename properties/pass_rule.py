@@ -15,18 +15,18 @@ from sparsecheck.spec.verdict import Comparison, Result, Status, Verdict
 SIGMAS = 5.0  # an element's budget, in units of its expected rounding error
 
 
-def judge(case: Case, launch: Launch) -> Verdict:
+def judge(case: Case, launch: Launch, truth: Truth | None = None) -> Verdict:
     if isinstance(launch.outcome, Status):
         return Verdict(launch.outcome, launch.backend, launch.detail)
-    comparisons = compare(case, launch.outcome)
+    comparisons = compare(case, launch.outcome, truth)
     failures = describe_failures(comparisons)
     return Verdict(Status.WRONG if failures else Status.PASS, launch.backend, failures, comparisons)
 
 
-def compare(case: Case, result: Result) -> dict[str, Comparison]:
-    """Each tensor of the result against the oracle."""
+def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str, Comparison]:
+    """Each tensor of the result against the oracle. Several results can share one `truth`."""
     has_gradients = any(name in result.tensors for name in GRADIENTS)
-    truth = evaluate(case if has_gradients else replace(case, grad_out=None))
+    truth = truth or evaluate(case if has_gradients else replace(case, grad_out=None))
     return {
         name: _compare(case, name, result.tensors[name], *_expect(case, name, truth, result))
         for name in TENSORS

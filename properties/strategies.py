@@ -1,6 +1,8 @@
 """Hypothesis strategies for recipes. They draw inside a domain and never filter."""
 
 import random
+import zlib
+from dataclasses import replace
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
@@ -32,6 +34,8 @@ def recipes(
         options = tuple(domain[key] if options is None else options)
         return draw(st.sampled_from(options[:1] * _PLAIN_WEIGHT.get(key, 0) + options))
 
+    # Most faults show at any size, so most cases use only part of the effort.
+    effort = effort._replace(rows=effort.rows // draw(st.sampled_from((4, 8, 4, 2, 1))))
     block_size = pick("block_size", allowed_block_sizes(domain))
     least_group = signature.get("group", domain["group"][0])
     most_heads = effort.room(block_size, 1, least_group) // MIN_BLOCKS
@@ -69,7 +73,7 @@ def recipes(
         empty_rows=pick("empty_rows"),
         values=pick("values"),
         grad_values=pick("grad_values") if gradients else None,
-        seed=draw(st.integers(0, 2**31 - 1)),
+        seed=draw(st.integers(0, 2**16)),
         encoding=encoding,
         conventions=claims.conventions,
     )
@@ -96,7 +100,8 @@ def draw_recipes(
     )
     @given(_with_gradients_where_claimed(claims, signature, effort))
     def keep(recipe: Recipe) -> None:
-        drawn[recipe] = None
+        # Hypothesis reuses parts of earlier examples. No two cases should share their tensors.
+        drawn[replace(recipe, seed=zlib.crc32(repr(recipe).encode()))] = None
 
     keep()
     plainest, *others = drawn

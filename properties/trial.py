@@ -1,8 +1,10 @@
 """One recipe, built, launched and judged."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sparsecheck.oracle import evaluate
 from sparsecheck.properties.pass_rule import judge
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.domain import compile_key
@@ -36,7 +38,16 @@ class Trial:
 
 
 def run_trial(runner: Runner, recipe: Recipe) -> Trial:
+    return cross_check([runner], recipe)[0]
+
+
+def cross_check(runners: Sequence[Runner], recipe: Recipe) -> list[Trial]:
+    """One case on several kernels, which share one evaluation of the oracle."""
     case = build_case(recipe)
-    signature = compile_key(runner.claims.forward, recipe), recipe.grad_values is not None
-    launch = runner.launch(case, signature)
-    return Trial(recipe, judge(case, launch), launch.compile_seconds)
+    truth = evaluate(case) if len(runners) > 1 else None
+    trials = []
+    for runner in runners:
+        signature = compile_key(runner.claims.forward, recipe), recipe.grad_values is not None
+        launch = runner.launch(case, signature)
+        trials.append(Trial(recipe, judge(case, launch, truth), launch.compile_seconds))
+    return trials

@@ -8,7 +8,7 @@ from sparsecheck.impls.emulation.provenance import CPU_TARGET, NoBfloat16Error, 
 from sparsecheck.spec.errors import UnavailableError
 
 
-def compile_for_cpu(program: Any, out_idx: Any = None) -> Any:
+def compile_for_cpu(program: Any, out_idx: Any = None, *, add_guards: bool = True) -> Any:
     import tilelang
 
     with tilelang.tvm.target.Target("c"):
@@ -18,7 +18,7 @@ def compile_for_cpu(program: Any, out_idx: Any = None) -> Any:
             target="c",
             target_host="c",
             execution_backend="cython",
-            pass_configs={"tirx.disable_vectorize": True},
+            pass_configs={"tirx.disable_vectorize": True, "tl.disable_safe_memory_legalize": not add_guards},
             compile_flags=["-O2"],
         )
 

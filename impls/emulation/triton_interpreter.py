@@ -29,8 +29,8 @@ def redirect(triton: Any) -> None:
     # Kernels ask the driver for their target, and the autotuner asks it for a clock.
     autotuner.Autotuner._bench = lambda *args, **kwargs: [0.0, 0.0, 0.0]
     triton.autotune = _without_disk_cache(triton.autotune)
-    hopper = GPUTarget("cuda", 90, 32)
-    driver.set_active(SimpleNamespace(get_current_target=lambda: hopper))
+    target = GPUTarget("cpu", 0, 32)
+    driver.set_active(SimpleNamespace(get_current_target=lambda: target))
 
 
 def _without_disk_cache(autotune: Callable[..., Any]) -> Callable[..., Any]:

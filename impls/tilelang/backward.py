@@ -124,6 +124,9 @@ def key_gradient_kernel(config: Config):
             v = shared((KEYS, DV_TILE), dtype)
             q = shared((ROWS, D_TILE), dtype)
             grad_out = shared((ROWS, DV_TILE), dtype)
+            row = shared((ROWS,), "int32")
+            token = shared((ROWS,), "int32")
+            head = shared((ROWS,), "int32")
             lse = shared((ROWS,), "float32")
             delta = shared((ROWS,), "float32")
             seen = shared((ROWS,), "int32")  # how many of this tile's keys a row sees
@@ -147,21 +150,21 @@ def key_gradient_kernel(config: Config):
 
             for step in T.serial(T.ceildiv(rows, ROWS)):
                 # Past the end of the list a tile repeats the last row, which then sees no key.
-                for r, d in parallel(ROWS, D_TILE):
-                    row = T.min(step * ROWS + r, rows - 1)
-                    token = Readers[first_reader + row // group]
-                    q[r, d] = T.if_then_else(d < D, Q[token, kv, row % group, d], 0)
-                for r, d in parallel(ROWS, DV_TILE):
-                    row = T.min(step * ROWS + r, rows - 1)
-                    token = Readers[first_reader + row // group]
-                    grad_out[r, d] = T.if_then_else(d < DV, GradOut[token, kv, row % group, d], 0)
                 for r in parallel(ROWS):
-                    row = T.min(step * ROWS + r, rows - 1)
-                    token = Readers[first_reader + row // group]
-                    lse[r] = Lse[token, kv, row % group]
-                    delta[r] = Delta[token, kv, row % group]
-                    in_reach = T.min(left, Reach[token, 0] + Reach[token, 1] - key)
+                    row[r] = T.min(step * ROWS + r, rows - 1)
+                # Dividing a stored value hides it from the vectoriser, whose proofs take minutes.
+                for r in parallel(ROWS):
+                    token[r] = Readers[first_reader + T.truncdiv(row[r], group)]
+                    head[r] = T.truncmod(row[r], group)
+                for r in parallel(ROWS):
+                    lse[r] = Lse[token[r], kv, head[r]]
+                    delta[r] = Delta[token[r], kv, head[r]]
+                    in_reach = T.min(left, Reach[token[r], 0] + Reach[token[r], 1] - key)
                     seen[r] = T.if_then_else(step * ROWS + r < rows, in_reach, 0)
+                for r, d in parallel(ROWS, D_TILE):
+                    q[r, d] = T.if_then_else(d < D, Q[token[r], kv, head[r], d], 0)
+                for r, d in parallel(ROWS, DV_TILE):
+                    grad_out[r, d] = T.if_then_else(d < DV, GradOut[token[r], kv, head[r], d], 0)
 
                 T.clear(p)
                 T.gemm(k, q, p, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)

@@ -11,15 +11,20 @@ from sparsecheck.impls.tilelang.backward import key_gradient_kernel, query_gradi
 from sparsecheck.impls.tilelang.config import Config
 from sparsecheck.impls.tilelang.forward import forward_kernel
 
-# Every load is a masked gather in a one- or two-warp program, which suits neither feature.
-_GPU_PASSES = {"tl.disable_warp_specialized": True, "tl.disable_tma_lower": True}
+_GPU_PASSES = {
+    # Every load is a masked gather in a one- or two-warp program, which suits neither feature.
+    "tl.disable_warp_specialized": True,
+    "tl.disable_tma_lower": True,
+    # The kernels guard their own accesses, and added guards would hide a missing one.
+    "tl.disable_safe_memory_legalize": True,
+}
 
 
 @functools.cache
 def compiled(factory: Callable[[Config], Any], config: Config) -> Any:
     if config.on_gpu:
         return tilelang.compile(factory(config), target="cuda", pass_configs=_GPU_PASSES)
-    return compile_for_cpu(factory(config))
+    return compile_for_cpu(factory(config), add_guards=False)
 
 
 def compile_for_hopper(dtype: str, head_dim: int, value_dim: int, block_size: int) -> list[str]:

@@ -1,0 +1,78 @@
+"""Start, question and stop one worker process."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Hashable
+from dataclasses import replace
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any, Self
+
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.errors import UnavailableError
+from sparsecheck.spec.kernel import KernelRef, Launch
+from sparsecheck.spec.verdict import Backend, Status
+
+_LOG_TAIL = 1200  # characters
+
+
+class WorkerLostError(Exception):
+    def __init__(self, status: Status, detail: str) -> None:
+        self.status, self.detail = status, detail
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        # Compilers leave temporary files behind, so each worker gets a folder to be deleted.
+        self._folder = tempfile.TemporaryDirectory(prefix="sparsecheck-", ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "output")
+        self._connection, theirs = Pipe()
+        arguments = str(theirs.fileno()), str(os.getpid())
+        with theirs, self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "sparsecheck.worker", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "TMPDIR": self._folder.name},
+                start_new_session=True,  # one kill then reaches its compilers too
+            )
+
+    def ask(self, message: object, timeout: float) -> Any:
+        os.truncate(self._log, 0)
+        try:
+            self._connection.send(message)
+            if not self._connection.poll(timeout):
+                raise WorkerLostError(Status.HANG, f"no result after {timeout:g} s")
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            raise WorkerLostError(Status.CRASH, self._obituary()) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _obituary(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=10)
+        code = self._process.returncode or 0
+        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        output = self._log.read_text(errors="replace").partition("\nExtension modules:")[0].strip()
+        # Python's own report of a fatal signal starts at the innermost frame.
+        _, marker, report = output.partition("Fatal Python error")
+        excerpt = (marker + report)[:_LOG_TAIL] if marker else output[-_LOG_TAIL:]
+        return f"{cause}: the kernel's process died\n{excerpt}".strip()
+
+    def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._connection.close()
+        self._folder.cleanup()
+
+

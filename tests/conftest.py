@@ -1,0 +1,59 @@
+import os
+from collections import Counter, defaultdict
+
+import pytest
+
+# xdist already fills the cores. This must come before numpy or torch is imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from sparsecheck.isolation import Sandbox
+from sparsecheck.spec.case import TENSORS
+
+SLOW_FOLDERS = ("crosscheck", "impls")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cases",
+        type=int,
+        help="generated cases for each kernel and dtype (default: 2000 on a GPU, 16 without)",
+    )
+    parser.addoption("--case-seed", type=int, default=0, help="another seed draws other cases")
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that compile go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    """One kernel process for each xdist worker, on the GPU if there is one."""
+    with Sandbox(compile_timeout=600) as sandbox:
+        yield sandbox
+
+
+def pytest_terminal_summary(terminalreporter):
+    """What the cross-checks really ran, gathered from every worker."""
+    cases, spanning, worst = Counter(), Counter(), defaultdict(dict)
+    for outcome in ("passed", "failed"):
+        for report in terminalreporter.getreports(outcome):
+            for name, tally in report.user_properties:
+                if name == "sparsecheck":
+                    row = tally["kernel"], tally["dtype"], tally["backend"]
+                    cases[row] += tally["cases"]
+                    spanning[row] += tally["spanning"]
+                    for tensor, share in tally["worst"].items():
+                        worst[row][tensor] = max(share, worst[row].get(tensor, 0.0))
+    if not cases:
+        return
+    terminalreporter.section("worst error as a share of its budget")
+    heads = "".join(f"{name:>6}" for name in TENSORS)
+    terminalreporter.line(f"{'kernel':<10}{'dtype':<9}{'cases':>6}{'3+ blocks':>10}{heads}  ran on")
+    for row in sorted(cases):
+        kernel, dtype, backend = row
+        shares = "".join(f"{worst[row][t]:6.2f}" if t in worst[row] else "     -" for t in TENSORS)
+        terminalreporter.line(
+            f"{kernel:<10}{dtype:<9}{cases[row]:>6}{spanning[row]:>10}{shares}  {backend}"
+        )

@@ -1,0 +1,75 @@
+"""Generation finds the known faults of TileLang's NSA examples, through adapters that know none.
+
+Each test then changes one thing in the failing case, to show that it is that fault and no other.
+"""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sparsecheck.properties.pass_rule import judge
+from sparsecheck.properties.search import Search
+from sparsecheck.properties.trial import run_trial
+from sparsecheck.properties.wording import describe_recipe
+from sparsecheck.spec.build import build_case
+from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.verdict import Status
+from support import ROOT
+from support.tally import is_installed
+
+pytestmark = [
+    pytest.mark.skipif(
+        not os.environ.get("SPARSECHECK_UPSTREAM"),
+        reason="set SPARSECHECK_UPSTREAM to the examples/ folder of TileLang (October 2025)",
+    ),
+    pytest.mark.skipif(not is_installed("tilelang"), reason="tilelang is not installed"),
+]
+
+
+def find(sandbox, adapter, symptom):
+    runner = sandbox.runner(KernelRef(f"{ROOT / 'examples' / 'tilelang_nsa.py'}:{adapter}"))
+    search = Search(runner, budget=90, seed=0)
+    for cases, trial in enumerate(search, start=1):
+        if trial.symptom == symptom:
+            print(f"case {cases}, {search.spent:.1f} s: {describe_recipe(trial.recipe)}")
+            print(trial.verdict.detail)
+            return runner, trial
+    pytest.fail(f"no case gave {symptom}")
+
+
+def status_with(runner, trial, **changes):
+    return run_trial(runner, replace(trial.recipe, **changes)).verdict.status
+
+
+def test_decode_never_rescales_its_accumulator(sandbox):
+    runner, trial = find(sandbox, "decode", "wrong out")
+    # With one block, or with equal maxima, there is nothing to rescale.
+    assert status_with(runner, trial, values="normal") is Status.WRONG
+    assert status_with(runner, trial, values="normal", picks=1) is Status.PASS
+    assert status_with(runner, trial, values="zero-q") is Status.PASS
+
+
+def test_forward_overflows_when_a_block_maximum_falls(sandbox):
+    runner, trial = find(sandbox, "forward", "non-finite out")
+    ascending = replace(trial.recipe.encoding, order="ascending")
+    falling = run_trial(runner, replace(trial.recipe, values="falling", encoding=ascending))
+    level = run_trial(runner, replace(trial.recipe, values="negative", encoding=ascending))
+    assert falling.symptom == "non-finite out"
+    assert level.symptom != "non-finite out"
+
+
+@pytest.mark.skipif(not is_installed("fla"), reason="that example imports fla-core")
+def test_varlen_reads_the_counts_of_the_first_sequence(sandbox):
+    runner, trial = find(sandbox, "varlen", "wrong out")
+    assert trial.verdict.comparisons["out"].sequence > 0
+
+    # The same lists with their counts folded in as padding leave no count to misread.
+    case = build_case(trial.recipe)
+    selection = case.selection
+    assert selection.counts.min() < selection.width
+    padded = replace(selection, counts=selection.counts * 0 + selection.width)
+    padded.indices[np.arange(selection.width) >= selection.counts[..., None]] = -1
+    case = replace(case, selection=padded)
+    assert judge(case, runner.launch(case)).status is Status.PASS

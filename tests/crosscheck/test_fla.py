@@ -1,0 +1,22 @@
+"""fla-core, which we did not write, passes inside its domain."""
+
+import pytest
+
+from sparsecheck.properties.signatures import plan_signatures
+from sparsecheck.properties.sizes import EFFORT
+from sparsecheck.spec.kernel import KernelRef
+from support.tally import check_generated, is_installed
+
+SIGNATURES = 10  # fla autotunes each for about a minute
+CASES = {"cuda": 60, "cpu": 1}
+# The interpreter takes its kernels one token at a time.
+INTERPRETED = {"length": "1..40", "block_size": "16", "kv_heads": "1", "sequences": "1,2"}
+
+
+@pytest.mark.skipif(not is_installed("fla"), reason="fla-core is not installed")
+@pytest.mark.parametrize("position", range(SIGNATURES))
+def test_fla_passes_inside_its_domain(position, sandbox, pytestconfig, record_property):
+    runner = sandbox.runner(KernelRef("fla", domain=INTERPRETED if sandbox.device == "cpu" else {}))
+    plan = plan_signatures(runner.claims.forward, EFFORT[sandbox.device], seed=0)
+    seed = 1000 * pytestconfig.getoption("--case-seed") + position
+    check_generated([runner], plan[position], CASES[sandbox.device], seed, record_property)

@@ -1,0 +1,60 @@
+"""Run generated cases on kernels, fail on the first bad verdict, and count what ran."""
+
+import importlib.util
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from sparsecheck.properties.shrinking import shrink
+from sparsecheck.properties.sizes import EFFORT
+from sparsecheck.properties.strategies import draw_recipes
+from sparsecheck.properties.trial import cross_check
+from sparsecheck.properties.wording import describe_recipe
+from sparsecheck.results import OutputFolder
+from sparsecheck.spec.verdict import Status
+
+
+def is_installed(package):
+    return importlib.util.find_spec(package) is not None
+
+
+def name_of(signature):
+    return "-".join(f"{key}={value}" for key, value in signature.items())
+
+
+def check_generated(runners, signature, count, seed, record_property):
+    claims, effort = runners[0].claims, EFFORT[runners[0].device]
+    recipes = draw_recipes(claims, signature, effort, 2 * count + 10, seed)[1 : count + 1]
+    assert len(recipes) == count
+    trials = defaultdict(list)
+    try:
+        for recipe in recipes:
+            for runner, trial in zip(runners, cross_check(runners, recipe), strict=True):
+                if trial.verdict.status is not Status.PASS:
+                    _fail(runner, trial, seed)
+                assert ("dq" in trial.verdict.comparisons) == (recipe.grad_values is not None)
+                trials[runner.ref.name, recipe.dtype, str(trial.verdict.backend)].append(trial)
+    finally:
+        for (kernel, dtype, backend), passed in trials.items():
+            row = {"kernel": kernel, "dtype": dtype, "backend": backend}
+            record_property("sparsecheck", row | _totals(passed))
+
+
+def _totals(trials):
+    worst = defaultdict(float)
+    for trial in trials:
+        for name, comparison in trial.verdict.comparisons.items():
+            worst[name] = max(worst[name], comparison.share)
+    spanning = sum(trial.recipe.blocks_spanned >= 3 for trial in trials)
+    return {"cases": len(trials), "spanning": spanning, "worst": dict(worst)}
+
+
+def _fail(runner, trial, seed):
+    trial = shrink(runner, trial, seconds=10)
+    path = OutputFolder(Path("sparsecheck-out"), seed).save_case(runner.ref, trial)
+    pytest.fail(
+        f"{runner.ref.name}: {trial.symptom} on {describe_recipe(trial.recipe)}\n"
+        f"{trial.verdict.detail}\nsparsecheck replay {path}",
+        pytrace=False,
+    )
