@@ -1,7 +1,7 @@
 """Adapters for the NSA kernels in TileLang's `examples/deepseek_nsa`, loaded unedited.
 
-    export SPARSECHECK_UPSTREAM=path/to/tilelang/examples
-    sparsecheck check examples/tilelang_nsa.py:decode
+export SPARSECHECK_UPSTREAM=path/to/tilelang/examples
+sparsecheck check examples/tilelang_nsa.py:decode
 """
 
 import os
@@ -62,7 +62,9 @@ def forward(case: CaseView) -> torch.Tensor:
 def varlen(case: CaseView) -> torch.Tensor:
     t = case.tensors("thd")
     module = upstream("fwd_varlen")
-    kernel = module.native_sparse_attention_varlen(c_seq_len=len(t.q), is_causal=True, **sizes(case))
+    kernel = module.native_sparse_attention_varlen(
+        c_seq_len=len(t.q), is_causal=True, **sizes(case)
+    )
     tokens = module.prepare_token_indices(t.cu_seqlens).int()
     out = t.q.new_empty(t.q.shape)
     kernel(t.q, t.k, t.v, out, t.block_indices, t.block_counts, t.cu_seqlens, tokens)

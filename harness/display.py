@@ -44,7 +44,9 @@ def progress_bar(console: Console, summary: Summary, budget: float) -> Iterator[
 
 def print_trial(console: Console, kernel: str, trial: Trial) -> None:
     style = {Status.PASS: "green", Status.NOT_RUN: "yellow"}.get(trial.verdict.status, "red")
-    _line(console, Text.assemble(plain(kernel, "bold"), ": ", plain(trial.symptom, f"bold {style}")))
+    _line(
+        console, Text.assemble(plain(kernel, "bold"), ": ", plain(trial.symptom, f"bold {style}"))
+    )
     _field(console, "case", describe_recipe(trial.recipe))
     _field(console, "ran on", str(trial.verdict.backend))
     for position, line in enumerate(trial.verdict.detail.splitlines()):
@@ -71,7 +73,9 @@ def print_summaries(console: Console, summaries: list[Summary]) -> None:
         shares = [_share(summary.worst.get(name)) for name in TENSORS]
         table.add_row(plain(summary.ref.name), _verdict(summary), f"{summary.judged:,}", *shares)
     console.print(table)
-    _line(console, Text("Worst error as a share of its budget: above 1 fails, - is unchecked.", "dim"))
+    _line(
+        console, Text("Worst error as a share of its budget: above 1 fails, - is unchecked.", "dim")
+    )
     console.print()
     for summary in summaries:
         for note in _notes(summary):
@@ -100,7 +104,9 @@ def _notes(summary: Summary) -> Iterator[str]:
         yield f"{symptom} in {_count(finding.cases, 'case')}: {finding.case_file}"
     for status, reason in summary.gaps.items():
         count, total = summary.statuses[status], summary.statuses.total()
-        share = f" {count:,} of {_count(total, 'case')} ({count / total:.0%}), first" if count else ""
+        share = (
+            f" {count:,} of {_count(total, 'case')} ({count / total:.0%}), first" if count else ""
+        )
         lines = reason.strip().splitlines() or [""]
         yield f"{status}{share}: {lines[0]}" + (f" ... {lines[-1]}" if len(lines) > 1 else "")
 

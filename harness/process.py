@@ -6,17 +6,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Hashable
-from dataclasses import replace
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from sparsecheck.spec.case import Case
-from sparsecheck.spec.errors import UnavailableError
-from sparsecheck.spec.kernel import KernelRef, Launch
-from sparsecheck.spec.verdict import Backend, Status
+from sparsecheck.spec.verdict import Status
 
 _LOG_TAIL = 1200  # characters
 
@@ -29,7 +23,9 @@ class WorkerLostError(Exception):
 class WorkerProcess:
     def __init__(self) -> None:
         # Compilers leave temporary files behind, so each worker gets a folder to be deleted.
-        self._folder = tempfile.TemporaryDirectory(prefix="sparsecheck-", ignore_cleanup_errors=True)
+        self._folder = tempfile.TemporaryDirectory(
+            prefix="sparsecheck-", ignore_cleanup_errors=True
+        )
         self._log = Path(self._folder.name, "output")
         self._connection, theirs = Pipe()
         arguments = str(theirs.fileno()), str(os.getpid())
@@ -74,5 +70,3 @@ class WorkerProcess:
         self._process.wait()
         self._connection.close()
         self._folder.cleanup()
-
-

@@ -31,7 +31,9 @@ def serve(connection: Connection) -> None:
                 connection.send(runner.claims)
                 continue
             launch = runner.launch(case)
-            connection.send((launch, not isinstance(launch.outcome, Status) or _device_works(device)))
+            connection.send(
+                (launch, not isinstance(launch.outcome, Status) or _device_works(device))
+            )
         except (InputError, UnavailableError) as error:
             connection.send(error)
 

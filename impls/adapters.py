@@ -1,5 +1,6 @@
 """The common interface: any function from a case to tensors becomes a kernel."""
 
+import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +24,16 @@ _REJECTS_AUTOGRAD = re.compile(r"requires? grad")
 class Adapter:
     function: Function
     claims: Claims
+
+    def __post_init__(self) -> None:
+        signature = inspect.signature(self.function)
+        try:
+            signature.bind(None)
+        except TypeError:
+            taken = ", ".join(signature.parameters)
+            raise InputError(
+                f"the adapter takes ({taken}); expected one parameter, the case"
+            ) from None
 
     def run(self, case: Case, device: str) -> Result:
         try:

@@ -1,5 +1,7 @@
 """Selected-block attention as dense masked attention, in float32, through autograd."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,8 @@ def torch_nsa(
     flat_q, flat_k, flat_v, packed = pack(
         q, k, v, block_indices, block_size, scale, block_counts, cu_seqlens, causal
     )
+    if not packed.q_lens:  # torch.cat rejects an empty batch
+        packed = replace(packed, q_lens=(0,), k_lens=(0,))
     outs, lses = [], []
     for queries, keys, values, indices, counts in zip(
         flat_q.float().split(packed.q_lens),

@@ -54,7 +54,9 @@ def import_file(path: str | os.PathLike[str]) -> ModuleType:
 def _load_named(ref: KernelRef) -> Kernel:
     source, _, attribute = ref.name.rpartition(":")
     if not source or not attribute:
-        raise invalid("kernel", ref.name, f"path.py:name, module:name or {one_of(BUILT_IN, ref.name)}")
+        raise invalid(
+            "kernel", ref.name, f"path.py:name, module:name or {one_of(BUILT_IN, ref.name)}"
+        )
     module = import_file(source) if source.endswith(".py") else _import_module(source)
     if not hasattr(module, attribute):
         names = [

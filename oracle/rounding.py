@@ -80,9 +80,7 @@ class TileErrors:
         variance: Floats = each_key + shared_q + shared_factor + near_ties + float32
         return variance
 
-    def backward(
-        self, z: Backward, row_multiplicity: Floats
-    ) -> tuple[Floats, KeyShare, KeyShare]:
+    def backward(self, z: Backward, row_multiplicity: Floats) -> tuple[Floats, KeyShare, KeyShare]:
         """The variance of dq [n, D], and the shares of dk and dv. row_multiplicity: [n, m]."""
         x, y, u = self._x, self._y, self._u
         # The backward recomputes p from logits and a stored LSE, and need not normalise it.

@@ -13,7 +13,7 @@ TILE_PAIRS = 2**15  # query-key pairs in a tile: its float64 temporaries stay in
 
 
 class Tile(NamedTuple):
-    """Whole softmax rows: some query tokens of one sequence, and every key that one of them sees."""
+    """Whole softmax rows: some query tokens of one sequence, and every key that they see."""
 
     tokens: Integers  # [n], from the sequence's start; each sees at least one key
     keys: Integers  # [m], likewise

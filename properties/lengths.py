@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from sparsecheck.properties.signatures import Signature
+from sparsecheck.properties.signatures import Signature, least
 from sparsecheck.properties.sizes import MIN_BLOCKS, allowed_lengths, at_most
 from sparsecheck.spec.domain import Domain
 
@@ -22,7 +22,7 @@ def lengths(
     """`room` is the number of blocks that all sequences may hold together."""
     if "length" in signature:
         return draw(_fixed_total(domain, signature, layout, block_size))
-    fewest = signature.get("sequences", domain["sequences"][0])
+    fewest = least("sequences", signature, domain)
     wish = draw(st.sampled_from((3, 4, 1, 2, 3, 5, 4, 7, width + 1, width + 2)))
     blocks = min(wish, max(MIN_BLOCKS, room // fewest))
     main = draw(_sequence(domain, block_size, blocks))

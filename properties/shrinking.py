@@ -61,7 +61,9 @@ def _simpler(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:
     for pairs in _shorter(recipe, domain):
         yield replace(recipe, q_lens=tuple(q for q, _ in pairs), k_lens=tuple(k for _, k in pairs))
     for key in ("kv_heads", "group"):
-        yield from (replace(recipe, **{key: n}) for n in _smaller(domain, key, getattr(recipe, key)))
+        yield from (
+            replace(recipe, **{key: n}) for n in _smaller(domain, key, getattr(recipe, key))
+        )
 
     plain = Recipe()
     for key in ("values", "pattern", "scale", "causal", "dtype"):

@@ -52,7 +52,9 @@ def plan_signatures(domain: Domain, effort: Effort, seed: int) -> list[Signature
     uncovered = [pairs_of(signature) for signature in pool]
     plan: list[Signature] = []
     for step in itertools.count():
-        best = step if step < len(openers) else max(range(len(pool)), key=lambda i: len(uncovered[i]))
+        best = (
+            step if step < len(openers) else max(range(len(pool)), key=lambda i: len(uncovered[i]))
+        )
         if plan and not uncovered[best]:
             if step < len(openers):
                 continue
@@ -61,6 +63,11 @@ def plan_signatures(domain: Domain, effort: Effort, seed: int) -> list[Signature
         covered = uncovered[best]
         uncovered = [pairs - covered for pairs in uncovered]
     return plan
+
+
+def least(key: str, signature: Signature, domain: Domain) -> int:
+    """The smallest size that a case with this signature can have."""
+    return int(signature[key] if key in signature else domain[key][0])
 
 
 def pairs_of(signature: Signature) -> set[Hashable]:
@@ -74,8 +81,8 @@ def _pinned_keys(domain: Domain) -> list[str]:
     keys = [key for key in domain["static"] if key != "length"]
     if "length" in domain["static"]:
         keys += ["block_size", "sequences", "queries"]  # these decide the token counts too
-    if "value_dim" in keys and "same" in domain["value_dim"]:
-        keys.append("head_dim")
+    if "scale" in keys or ("value_dim" in keys and "same" in domain["value_dim"]):
+        keys.append("head_dim")  # their defaults follow it
     return list(dict.fromkeys(keys))
 
 
@@ -87,7 +94,7 @@ def _options(domain: Domain, key: str) -> Sequence[Any]:
 
 def _class_of(key: str, value: Any) -> Hashable:
     if key == "scale":
-        return value and value > 0
+        return "default" if value is None else bool(value > 0)
     if type(value) is not int:
         return str(value)
     is_power = value & (value - 1) == 0
@@ -122,7 +129,7 @@ def _nearest(options: Sequence[Any], wish: Any) -> Any:
 
 def _room(signature: Signature, domain: Domain, effort: Effort) -> int:
     keys = "block_size", "kv_heads", "group", "sequences"
-    block_size, kv_heads, group, sequences = (signature.get(key, domain[key][0]) for key in keys)
+    block_size, kv_heads, group, sequences = (least(key, signature, domain) for key in keys)
     return effort.room(block_size, kv_heads, group) // sequences
 
 

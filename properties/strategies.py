@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
 
 from sparsecheck.properties.lengths import lengths
-from sparsecheck.properties.signatures import SCALES, Signature
+from sparsecheck.properties.signatures import SCALES, Signature, least
 from sparsecheck.properties.sizes import MIN_BLOCKS, Effort, allowed_block_sizes, at_most
 from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.domain import Domain
@@ -34,20 +34,21 @@ def recipes(
         options = tuple(domain[key] if options is None else options)
         return draw(st.sampled_from(options[:1] * _PLAIN_WEIGHT.get(key, 0) + options))
 
-    # Most faults show at any size, so most cases use only part of the effort.
-    effort = effort._replace(rows=effort.rows // draw(st.sampled_from((4, 8, 4, 2, 1))))
     block_size = pick("block_size", allowed_block_sizes(domain))
-    least_group = signature.get("group", domain["group"][0])
-    most_heads = effort.room(block_size, 1, least_group) // MIN_BLOCKS
+    # Most faults show at any size, so most cases use only part of the effort.
+    part = effort._replace(rows=effort.rows // draw(st.sampled_from((4, 8, 4, 2, 1))))
+    most_heads = part.room(block_size, 1, least("group", signature, domain)) // MIN_BLOCKS
     kv_heads = pick("kv_heads", at_most(domain["kv_heads"], most_heads))
-    most_group = effort.rows // (block_size * kv_heads * MIN_BLOCKS)
-    group = pick("group", at_most(domain["group"], most_group))
+    rows_for_each = block_size * kv_heads * MIN_BLOCKS
+    groups = tuple(at_most(domain["group"], part.rows // rows_for_each))
+    largest = at_most(domain["group"], effort.rows // rows_for_each)[-1]
+    group = pick("group", groups + (largest,) * (1 + len(groups) // 12))
     head_dim = pick("head_dim")
     value_dim = pick("value_dim", _half_same(domain))
 
     keys = "layout", "width", "counts", "pad", "order", "holes", "dead_memory", "strided"
     encoding = Encoding(**{key: pick(key) for key in keys})
-    room = effort.room(block_size, kv_heads, group)
+    room = part.room(block_size, kv_heads, group)
     pairs = draw(lengths(domain, signature, encoding.layout, block_size, encoding.width, room))
     # Fewer picks than blocks make the selection matter; as many as slots fill the lists.
     blocks = -(-max(k_len for _, k_len in pairs) // block_size)
@@ -126,4 +127,4 @@ def _with_gradients_where_claimed(
 
 def _half_same(domain: Domain) -> tuple[Any, ...]:
     options = domain["value_dim"]
-    return options[:1] * (len(options) - 2) * (options[0] == "same") + options
+    return ("same",) * (len(options) - 2) + options if "same" in options else options

@@ -27,7 +27,15 @@ class SavedCase:
 
 def format_case(saved: SavedCase) -> str:
     digest = build_case(saved.recipe).digest()
-    values = FORMAT, VERSION, "nsa", asdict(saved.kernel), saved.finding, asdict(saved.recipe), digest
+    values = (
+        FORMAT,
+        VERSION,
+        "nsa",
+        asdict(saved.kernel),
+        saved.finding,
+        asdict(saved.recipe),
+        digest,
+    )
     return json.dumps(dict(zip(_KEYS, values, strict=True)), indent=2) + "\n"
 
 

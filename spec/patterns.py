@@ -19,11 +19,13 @@ def _random(draws: Floats, blocks: Integers, own: Integers) -> Floats:
 
 def _nsa(draws: Floats, blocks: Integers, own: Integers) -> Floats:
     """The first, current and previous block, then any: every query selects block 0."""
-    return draws - 3.0 * (blocks == 0) - 2.0 * (blocks == own) - 1.0 * (blocks == own - 1)
+    ranks: Floats = draws - 3.0 * (blocks == 0) - 2.0 * (blocks == own) - (blocks == own - 1)
+    return ranks
 
 
 def _local(draws: Floats, blocks: Integers, own: Integers) -> Floats:
-    return draws + np.abs(blocks - own)
+    ranks: Floats = draws + np.abs(blocks - own)
+    return ranks
 
 
 def _earliest(draws: Floats, blocks: Integers, own: Integers) -> Floats:

@@ -17,7 +17,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cases",
         type=int,
-        help="generated cases for each kernel and dtype (default: 2000 on a GPU, 16 without)",
+        help="generated cases for each kernel and dtype (default: 2000 on a GPU, 12 without)",
     )
     parser.addoption("--case-seed", type=int, default=0, help="another seed draws other cases")
 

@@ -18,7 +18,10 @@ def compile_for_cpu(program: Any, out_idx: Any = None, *, add_guards: bool = Tru
             target="c",
             target_host="c",
             execution_backend="cython",
-            pass_configs={"tirx.disable_vectorize": True, "tl.disable_safe_memory_legalize": not add_guards},
+            pass_configs={
+                "tirx.disable_vectorize": True,
+                "tl.disable_safe_memory_legalize": not add_guards,
+            },
             compile_flags=["-O2"],
         )
 

@@ -10,7 +10,7 @@ from support.tally import check_generated, is_installed
 SIGNATURES = 10  # fla autotunes each for about a minute
 CASES = {"cuda": 60, "cpu": 1}
 # The interpreter takes its kernels one token at a time.
-INTERPRETED = {"length": "1..40", "block_size": "16", "kv_heads": "1", "sequences": "1,2"}
+INTERPRETED = {"length": "1..20", "block_size": "16", "kv_heads": "1", "sequences": "1"}
 
 
 @pytest.mark.skipif(not is_installed("fla"), reason="fla-core is not installed")

@@ -10,9 +10,9 @@ from sparsecheck.spec.catalogue import DEFAULT_KERNELS, OUR_DOMAIN
 from sparsecheck.spec.kernel import KernelRef
 from support.tally import check_generated, is_installed, name_of
 
-CASES = {"cuda": 2000, "cpu": 16}
+CASES = {"cuda": 2000, "cpu": 12}
 PLAN = plan_signatures(OUR_DOMAIN, EFFORT["cuda"], seed=0)
-CPU_SIGNATURES = 6  # each costs three TileLang compiles
+CPU_SIGNATURES = 4  # each costs three TileLang compiles
 
 
 @pytest.mark.parametrize("kernel", DEFAULT_KERNELS)

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# The install links each source file, so it is redone when one is added or removed.
+SOURCES := $(sort $(shell find spec oracle impls properties harness -name '*.py'))
+INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
+
+.PHONY: check test lint install clean
+
+check: install
+	$(BIN)/sparsecheck check $(ARGS)
+
+test: install
+	$(BIN)/pytest -n auto $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p sparsecheck
+	$(BIN)/lint-imports
+
+install: $(INSTALLED)
+
+$(VENV)/pinned: requirements.lock
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile -r requirements.lock
+	touch $@
+
+$(INSTALLED): $(VENV)/pinned pyproject.toml $(if $(wildcard build/__editable__*),,relink)
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e . \
+		--config-settings editable_mode=strict
+	rm -f $(VENV)/installed-*
+	touch $@
+
+.PHONY: relink
+relink:
+
+clean:
+	rm -rf $(VENV) build *.egg-info

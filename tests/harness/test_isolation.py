@@ -1,0 +1,61 @@
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from sparsecheck.isolation import Sandbox
+from sparsecheck.properties.trial import run_trial
+from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.verdict import Status
+from support import KERNELS
+
+LONG = Recipe(q_lens=(50,), k_lens=(50,))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "status", "detail"),
+    [
+        ("segfaults_on_long_input", Status.CRASH, "Segmentation fault"),
+        ("hangs_on_long_input", Status.HANG, "no result after 3 s"),
+    ],
+)
+def test_a_lost_worker_is_a_verdict_and_is_replaced(kernel, status, detail):
+    with Sandbox(timeout=3) as sandbox:
+        runner = sandbox.runner(KernelRef(f"{KERNELS / 'plain.py'}:{kernel}", like="nsa"))
+        verdicts = [run_trial(runner, recipe).verdict for recipe in (Recipe(), LONG, Recipe())]
+    assert [verdict.status for verdict in verdicts] == [Status.PASS, status, Status.PASS]
+    assert detail in verdicts[1].detail
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def is_running(pid):
+    try:
+        return "(zombie)" not in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_a_run_leaves_no_process_behind(tmp_path, monkeypatch, signal_number):
+    pid_file = tmp_path / "pid"
+    monkeypatch.setenv("PID_FILE", str(pid_file))
+    kernel = f"{KERNELS / 'plain.py'}:hangs_on_long_input"
+    run = subprocess.Popen(
+        [sys.executable, "-m", "sparsecheck", "check", kernel, "--like", "nsa"],
+        cwd=tmp_path,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    wait_until(lambda: pid_file.exists() and pid_file.read_text())
+    run.send_signal(signal_number)
+    assert run.wait(timeout=30) == (130 if signal_number == signal.SIGINT else -signal.SIGKILL)
+    wait_until(lambda: not is_running(pid_file.read_text()), seconds=20)

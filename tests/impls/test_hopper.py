@@ -1,0 +1,35 @@
+"""The kernels compile for sm_90a and use its tensor cores. No GPU is needed."""
+
+import shutil
+
+import pytest
+
+from support import python
+from support.tally import is_installed
+
+SIGNATURES = [("float16", 64, 64, 64), ("bfloat16", 100, 24, 48)]
+
+
+def listings(module, signature):
+    """In a process of its own: one that has used Triton's interpreter cannot compile."""
+    program = (
+        f"from sparsecheck.impls.{module} import compile_for_hopper\n"
+        f"print('', *compile_for_hopper(*{signature}), sep='<kernel>')"
+    )
+    run = python("-c", program, TRITON_INTERPRET="0")
+    assert run.returncode == 0, run.stderr
+    return run.stdout.split("<kernel>")[1:]
+
+
+@pytest.mark.skipif(not is_installed("triton"), reason="triton is not installed")
+@pytest.mark.parametrize("signature", SIGNATURES, ids=str)
+def test_triton_compiles(signature):
+    kernels = listings("triton.offline", signature)
+    assert [".target sm_90a" in ptx and "wgmma.mma_async" in ptx for ptx in kernels] == [True] * 3
+
+
+@pytest.mark.skipif(not is_installed("tilelang"), reason="tilelang is not installed")
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
+def test_tilelang_compiles():
+    signature = ("bfloat16", 24, 32, 48)  # nvcc is slow, so one signature with some padding
+    assert ["mma_sync" in cuda for cuda in listings("tilelang.compiler", signature)] == [True] * 3

@@ -1,0 +1,20 @@
+"""A user's Triton code, which knows nothing of running without a GPU."""
+
+import torch
+import triton
+import triton.language as tl
+from plain import right
+
+
+@triton.autotune([triton.Config({"TILE": size}) for size in (1024, 4096)], key=[])
+@triton.jit
+def _double(source, target, size, TILE: tl.constexpr):
+    offsets = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    values = tl.load(source + offsets, mask=offsets < size)
+    tl.store(target + offsets, values + values, mask=offsets < size)
+
+
+def doubles_q_in_triton(q, k, v, block_indices, block_size, scale):
+    doubled = torch.empty_like(q)
+    _double[lambda meta: (triton.cdiv(q.numel(), meta["TILE"]),)](q, doubled, q.numel())
+    return right(doubled, k.detach(), v.detach(), block_indices, block_size, scale / 2)

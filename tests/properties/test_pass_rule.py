@@ -1,0 +1,102 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sparsecheck import Conventions
+from sparsecheck.oracle import evaluate
+from sparsecheck.properties.pass_rule import compare
+from sparsecheck.spec.build import build_case
+from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
+from sparsecheck.spec.verdict import Result
+from support.frozen import BASE
+from support.models import STYLES, simulate, visible
+
+LONG = Recipe(
+    head_dim=32,
+    value_dim=32,
+    group=3,
+    block_size=32,
+    q_lens=(200,),
+    k_lens=(200,),
+    picks=5,
+    grad_values="normal",
+    encoding=Encoding(width=5),
+)
+
+
+def failing(case, result):
+    return [name for name, comparison in compare(case, result).items() if comparison.failed]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("values", VALUE_FAMILIES)
+def test_right_kernels_pass_however_they_round(values, dtype):
+    for grad_values, causal in zip(GRADIENT_FAMILIES, (True, False, True), strict=True):
+        recipe = replace(LONG, dtype=dtype, values=values, grad_values=grad_values, causal=causal)
+        case = build_case(recipe)
+        truth = evaluate(case)
+        for style, rounding in STYLES.items():
+            for name, comparison in compare(case, simulate(case, rounding), truth).items():
+                assert not comparison.failed, f"{style}, dO {grad_values}, {name}: {comparison}"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_one_key_dropped_from_one_token_is_caught_and_located(dtype):
+    def drops_a_key(case, span, kv_head):
+        mask = visible(case, span, kv_head)
+        mask[150, np.flatnonzero(mask[150])[-1]] = False
+        return mask
+
+    case = build_case(replace(LONG, dtype=dtype))
+    out = compare(case, simulate(case, mask_of=drops_a_key))["out"]
+    assert out.failed
+    assert out.token == 150
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 50.0])
+@pytest.mark.parametrize("name", ["out", "lse", "dq", "dk", "dv"])
+def test_one_bad_element_fails_its_tensor_and_no_other(name, bad):
+    case = build_case(BASE)
+    result = simulate(case)
+    result.tensors[name][-1, -1] = bad
+    assert failing(case, result) == [name]
+    worst = compare(case, result)[name]
+    assert (worst.sequence, worst.token) == (2, 2 if name in ("dk", "dv") else 4)
+
+
+def test_an_unselected_key_s_gradient_must_be_exactly_zero():
+    case = build_case(replace(BASE, pattern="earliest"))
+    result = simulate(case)
+    result.tensors["dk"][80, 0, 0] = 1e-30
+    assert failing(case, result) == ["dk"]
+
+
+@pytest.mark.parametrize(
+    ("conventions", "name", "change"),
+    [
+        (Conventions(lse_base=2), "lse", lambda lse, empty: lse / np.log(2)),
+        (Conventions(empty_lse=0), "lse", lambda lse, empty: np.where(empty, 0, lse)),
+        (Conventions(empty_lse="any"), "lse", lambda lse, empty: np.where(empty, np.nan, lse)),
+        (
+            Conventions(empty_out="nan"),
+            "out",
+            lambda o, empty: np.where(empty[..., None], np.nan, o),
+        ),
+    ],
+)
+def test_a_rival_convention_passes_only_when_declared(conventions, name, change):
+    case = build_case(replace(BASE, empty_rows=True))
+    tensors = simulate(case).tensors
+    result = Result({name: change(tensors[name], tensors["lse"] == -np.inf)})
+    assert failing(case, result) == [name]
+    assert failing(replace(case, conventions=conventions), result) == []
+
+
+def test_an_lse_stored_in_half_precision_is_allowed_that_rounding():
+    case = build_case(replace(LONG, values="zero-q"))
+    tensors = {"lse": case.precision.round(simulate(case).tensors["lse"])}
+    assert failing(case, Result(tensors)) == ["lse"]
+    assert failing(case, Result(tensors, lse_dtype="float16")) == []

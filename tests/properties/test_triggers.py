@@ -1,0 +1,29 @@
+"""The strategies reach each input that has exposed a fault in a public kernel.
+
+Triggers are read off the built tensors, so a recipe that only claims one does not count.
+"""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+
+from sparsecheck.spec.build import build_case
+from support import OUR_CLAIMS, generated
+from support.triggers import CROSSED, TRIGGERS, triggers_of
+
+
+def test_every_trigger_is_reached_alone_and_crossed_with_the_others():
+    recipes = generated(OUR_CLAIMS, each=30)
+    found = [triggers_of(build_case(recipe)) for recipe in recipes]
+    counts = Counter(itertools.chain(*found))
+    assert {name: counts[name] for name in TRIGGERS if counts[name] < 2} == {}
+
+    crossings = {pair for names in found for pair in itertools.permutations(names & CROSSED, 2)}
+    assert set(itertools.permutations(CROSSED, 2)) - crossings == set()
+    for name in CROSSED:
+        assert any(name not in names for names in found)
+
+    assert len(set(recipes)) == len(recipes)
+    assert np.mean([recipe.blocks_spanned >= 3 for recipe in recipes]) >= 0.5
+    assert {recipe.group for recipe in recipes} >= {1, 2, 3, 5, 7, 16, 17, 32}

@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+from sparsecheck import InputError
+from sparsecheck.spec.case_file import SavedCase, format_case, read_case
+from sparsecheck.spec.kernel import KernelRef
+from support import OUR_CLAIMS, ROOT, generated
+
+SAMPLE = ROOT / "tests" / "samples" / "case-v1.json"
+
+
+def read(tmp_path, content):
+    path = tmp_path / "case.json"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_case(path)
+
+
+def test_version_1_opens_whole():
+    saved = read_case(SAMPLE)
+    assert saved.kernel == KernelRef("Kernels/my nsa.py:Forward", "nsa", {"group": "2"}, {})
+    assert (saved.recipe.k_lens, saved.recipe.encoding.width) == ((90, 0, 3), 4)
+    assert saved.finding == "wrong out"
+
+
+def test_generated_recipes_come_back_as_they_were_saved(tmp_path):
+    for recipe in generated(OUR_CLAIMS, each=1)[:10]:
+        saved = SavedCase(KernelRef('a "quoted" </name>\n.py:f'), recipe)
+        assert read(tmp_path, format_case(saved)) == saved
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace('"float16"', '"FP16"').replace('"packed"', '"Packed "'),
+        lambda text: text.replace('"recipe"', '"Recipe"').replace('"seed": 7', '"SEED": 7.0'),
+        lambda text: text.replace('"pad": "-1"', '"pad": -1'),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, resave):
+    assert read(tmp_path, resave(SAMPLE.read_text())) == read_case(SAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 99', "version is 99.*needs a newer sparsecheck"),
+        ('"sparsecheck-case"', '"other"', "format is 'other'"),
+        ('"head_dim"', '"headdim"', "did you mean head_dim"),
+        ('"head_dim": 16', '"head_dim": "wide"', "head_dim is 'wide'; expected an integer"),
+        ('"seed": 7', '"seed": 8', "does not give the tensors that sha256 records"),
+        ('"seed": 7', '"seed": 7, "seed": 8', "'seed' is given twice"),
+        ('"name"', '"like"', "given twice"),
+        ("{", "", "not a JSON case file"),
+    ],
+)
+def test_a_malformed_file_is_named_with_its_cause(tmp_path, old, new, message):
+    with pytest.raises(InputError, match=f"case.json.*{message}"):
+        read(tmp_path, SAMPLE.read_text().replace(old, new, 1))
+
+
+def test_an_edited_recipe_runs_once_its_hash_is_removed(tmp_path):
+    document = json.loads(SAMPLE.read_text())
+    document["recipe"]["seed"] = 8
+    del document["sha256"]
+    assert read(tmp_path, json.dumps(document)).recipe.seed == 8

@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+import torch
+
+from sparsecheck import InputError
+from sparsecheck.spec.precision import PRECISIONS, canonical_dtype
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_rounding_agrees_with_torch(name):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=50_000) * 10.0 ** rng.integers(-9, 4, size=50_000)
+    ties = 1 + np.arange(64) * 2.0**-11, 1 + np.arange(64) * 2.0**-8
+    values = np.concatenate([values, *ties, [np.nan, np.inf, -np.inf, 0.0]]).astype(np.float32)
+    expected = torch.from_numpy(values).to(getattr(torch, name)).float().numpy()
+    np.testing.assert_array_equal(PRECISIONS[name].round(values), expected)
+
+
+@pytest.mark.parametrize("spelling", ["fp16", " Half", "FLOAT16", "torch.float16", torch.half])
+def test_a_dtype_has_many_spellings(spelling):
+    assert canonical_dtype(spelling) == "float16"
+
+
+def test_an_unknown_dtype_gets_the_nearest_name():
+    with pytest.raises(InputError, match=r"dtype is 'bflot16'.*did you mean bfloat16"):
+        canonical_dtype("bflot16")

@@ -1,0 +1,49 @@
+"""One recipe for each name that a case file can hold. tests/samples/digests.json pins them."""
+
+from dataclasses import replace
+
+from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.encoding import COUNTS, DEAD_MEMORY, ORDERS, PADS, Encoding
+from sparsecheck.spec.patterns import PATTERNS
+from sparsecheck.spec.precision import PRECISIONS
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
+
+BASE = Recipe(
+    group=2,
+    kv_heads=2,
+    value_dim=24,
+    q_lens=(40, 0, 5),
+    k_lens=(90, 0, 3),
+    picks=3,
+    varied_picks=True,
+    grad_values="normal",
+    seed=7,
+    encoding=Encoding(layout="packed", width=4),
+)
+_FIELDS = {
+    "dtype": PRECISIONS,
+    "values": VALUE_FAMILIES,
+    "grad_values": GRADIENT_FAMILIES,
+    "pattern": PATTERNS,
+    "scale": [-1.0, 0.001],
+    "causal": [False],
+    "varied_picks": [False],
+    **{flag: [True] for flag in ("future_blocks", "duplicates", "empty_rows")},
+}
+_ENCODINGS = {
+    "counts": COUNTS,
+    "pad": PADS,
+    "order": ORDERS,
+    "holes": [True],
+    "dead_memory": DEAD_MEMORY,
+}
+VARIANTS = {
+    **{f"{key}={v}": replace(BASE, **{key: v}) for key, values in _FIELDS.items() for v in values},
+    **{
+        f"{key}={v}": replace(BASE, pattern="shared", encoding=replace(BASE.encoding, **{key: v}))
+        for key, values in _ENCODINGS.items()
+        for v in values
+    },
+    "top-left": replace(BASE, conventions=Conventions(alignment="top-left")),
+}
