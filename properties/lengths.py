@@ -16,14 +16,13 @@ def lengths(
     signature: Signature,
     layout: str,
     block_size: int,
-    width: int,
+    wish: int,
     room: int,
 ) -> Lengths:
-    """`room` is the number of blocks that all sequences may hold together."""
+    """One sequence has `wish` blocks, if the `room` for blocks in all sequences allows."""
     if "length" in signature:
         return draw(_fixed_total(domain, signature, layout, block_size))
     fewest = least("sequences", signature, domain)
-    wish = draw(st.sampled_from((3, 4, 1, 2, 3, 5, 4, 7, width + 1, width + 2)))
     blocks = min(wish, max(MIN_BLOCKS, room // fewest))
     main = draw(_sequence(domain, block_size, blocks))
 

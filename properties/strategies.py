@@ -1,13 +1,10 @@
 """Hypothesis strategies for recipes. They draw inside a domain and never filter."""
 
-import random
-import zlib
-from dataclasses import replace
 from typing import Any
 
-from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
 
+from sparsecheck.properties.drawing import draw_examples
 from sparsecheck.properties.lengths import lengths
 from sparsecheck.properties.signatures import SCALES, Signature, least
 from sparsecheck.properties.sizes import MIN_BLOCKS, Effort, allowed_block_sizes, at_most
@@ -19,6 +16,7 @@ from sparsecheck.spec.recipe import Recipe
 
 # Extra weight for a key's plainest value. Without it nearly every case would hold some extreme.
 _PLAIN_WEIGHT = {"values": 5, "grad_values": 2, "empty_rows": 2, "duplicates": 2, "strided": 1}
+_USUAL_ROWS = (1024, 1024, 2048, 2048, 4096)
 
 
 @st.composite
@@ -36,24 +34,27 @@ def recipes(
 
     block_size = pick("block_size", allowed_block_sizes(domain))
     # Most faults show at any size, so most cases use only part of the effort.
-    part = effort._replace(rows=effort.rows // draw(st.sampled_from((4, 8, 4, 2, 1))))
-    most_heads = part.room(block_size, 1, least("group", signature, domain)) // MIN_BLOCKS
+    part = effort._replace(rows=min(effort.rows, draw(st.sampled_from(_USUAL_ROWS))))
+    most_heads = effort.room(block_size, 1, least("group", signature, domain)) // MIN_BLOCKS
     kv_heads = pick("kv_heads", at_most(domain["kv_heads"], most_heads))
     rows_for_each = block_size * kv_heads * MIN_BLOCKS
     groups = tuple(at_most(domain["group"], part.rows // rows_for_each))
     largest = at_most(domain["group"], effort.rows // rows_for_each)[-1]
-    group = pick("group", groups + (largest,) * (1 + len(groups) // 12))
+    group = pick("group", groups + (largest,) * (draw(st.integers(0, 2)) // 2))
     head_dim = pick("head_dim")
     value_dim = pick("value_dim", _half_same(domain))
 
     keys = "layout", "width", "counts", "pad", "order", "holes", "dead_memory", "strided"
     encoding = Encoding(**{key: pick(key) for key in keys})
-    room = part.room(block_size, kv_heads, group)
-    pairs = draw(lengths(domain, signature, encoding.layout, block_size, encoding.width, room))
+    # Filling every slot of a list takes a long sequence, and so the whole effort.
+    fills_lists = draw(st.integers(0, 6)) == 6
+    wish = encoding.width + 1 if fills_lists else draw(st.sampled_from((3, 4, 1, 2, 3, 5, 4, 7)))
+    room = (effort if fills_lists else part).room(block_size, kv_heads, group)
+    pairs = draw(lengths(domain, signature, encoding.layout, block_size, wish, room))
     # Fewer picks than blocks make the selection matter; as many as slots fill the lists.
     blocks = -(-max(k_len for _, k_len in pairs) // block_size)
     picks = draw(st.sampled_from((encoding.width, blocks - 1, encoding.width, 2, 1, 3, 0)))
-    picks = min(encoding.width, picks or draw(st.integers(1, encoding.width)))
+    picks = encoding.width if fills_lists else picks or draw(st.integers(1, encoding.width))
     scales = [scale for word in domain["scale"] for scale in SCALES[word]]
     return Recipe(
         dtype=pick("dtype"),
@@ -67,14 +68,14 @@ def recipes(
         causal=pick("causal"),
         scale=pick("scale", scales[:1] * 3 + scales),
         pattern=pick("pattern"),
-        picks=picks,
+        picks=min(picks, encoding.width),
         varied_picks=draw(st.booleans()),
         future_blocks=pick("future_blocks"),
         duplicates=pick("duplicates"),
         empty_rows=pick("empty_rows"),
         values=pick("values"),
         grad_values=pick("grad_values") if gradients else None,
-        seed=draw(st.integers(0, 2**16)),
+        seed=draw(st.integers(0, 2**31 - 1)),
         encoding=encoding,
         conventions=claims.conventions,
     )
@@ -83,31 +84,9 @@ def recipes(
 def draw_recipes(
     claims: Claims, signature: Signature, effort: Effort, count: int, random_seed: int
 ) -> list[Recipe]:
-    """Up to `count` distinct recipes, the plainest first, with gradients wherever they are claimed.
-
-    They are drawn ahead of any launch: Hypothesis has no time budget, and gives up on flaky tests.
-    """
-    drawn: dict[Recipe, None] = {}
-
-    @seed(random_seed)
-    @settings(
-        max_examples=count,
-        phases=[Phase.generate],
-        database=None,
-        deadline=None,
-        derandomize=False,
-        verbosity=Verbosity.quiet,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(_with_gradients_where_claimed(claims, signature, effort))
-    def keep(recipe: Recipe) -> None:
-        # Hypothesis reuses parts of earlier examples. No two cases should share their tensors.
-        drawn[replace(recipe, seed=zlib.crc32(repr(recipe).encode()))] = None
-
-    keep()
-    plainest, *others = drawn
-    random.Random(random_seed).shuffle(others)  # Hypothesis draws relatives one after another
-    return [plainest, *others]
+    """Up to `count` distinct recipes, the plainest first, with gradients wherever claimed."""
+    strategy = _with_gradients_where_claimed(claims, signature, effort)
+    return draw_examples(strategy, count, random_seed)
 
 
 def _with_gradients_where_claimed(

@@ -1,5 +1,6 @@
 import os
 from collections import Counter, defaultdict
+from itertools import zip_longest
 
 import pytest
 
@@ -10,7 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from sparsecheck.isolation import Sandbox
 from sparsecheck.spec.case import TENSORS
 
-SLOW_FOLDERS = ("crosscheck", "impls")
+SLOW_FILES = ("test_hopper", "test_examples", "test_implementations", "test_fla", "test_triggers")
 
 
 def pytest_addoption(parser):
@@ -23,8 +24,11 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    """Tests that compile go first, so that no worker is left with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
+    """Start the slow tests early, with a quick one after each: xdist deals tests out in pairs."""
+    slow = [item for item in items if item.path.stem in SLOW_FILES]
+    slow.sort(key=lambda item: SLOW_FILES.index(item.path.stem))
+    quick = [item for item in items if item.path.stem not in SLOW_FILES]
+    items[:] = [item for pair in zip_longest(slow, quick) for item in pair if item is not None]
 
 
 @pytest.fixture(scope="session")

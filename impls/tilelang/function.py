@@ -39,7 +39,7 @@ def tilelang_nsa(
             note_stand_in(CPU_TARGET)
             inputs = [tensor.float() for tensor in inputs]
     with torch.cuda.device_of(q):
-        out, lse = _Attention.apply(*inputs, packed)
+        out, lse = _Attention.apply(*inputs, packed)  # type: ignore[no-untyped-call]
     return unpack(out, lse, q)
 
 

@@ -43,7 +43,7 @@ def triton_nsa(
     elif not q.is_cuda:
         raise UnavailableError("CPU tensors need TRITON_INTERPRET=1 before Triton is imported")
     with torch.cuda.device_of(q):
-        out, lse = _Attention.apply(*flat, packed)
+        out, lse = _Attention.apply(*flat, packed)  # type: ignore[no-untyped-call]
     return unpack(out, lse, q)
 
 

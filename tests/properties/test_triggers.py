@@ -26,4 +26,4 @@ def test_every_trigger_is_reached_alone_and_crossed_with_the_others():
 
     assert len(set(recipes)) == len(recipes)
     assert np.mean([recipe.blocks_spanned >= 3 for recipe in recipes]) >= 0.5
-    assert {recipe.group for recipe in recipes} >= {1, 2, 3, 5, 7, 16, 17, 32}
+    assert {recipe.group for recipe in recipes} >= {*range(1, 17), 32}

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 
 from sparsecheck.properties.shrinking import shrink
-from sparsecheck.properties.sizes import EFFORT
+from sparsecheck.properties.sizes import EFFORT, Effort
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.properties.trial import cross_check
 from sparsecheck.properties.wording import describe_recipe
 from sparsecheck.results import OutputFolder
 from sparsecheck.spec.verdict import Status
+
+SUITE_EFFORT = {**EFFORT, "cpu": Effort(rows=1536, lists=400)}  # interpreters are slow
 
 
 def is_installed(package):
@@ -24,8 +26,8 @@ def name_of(signature):
 
 
 def check_generated(runners, signature, count, seed, record_property):
-    claims, effort = runners[0].claims, EFFORT[runners[0].device]
-    recipes = draw_recipes(claims, signature, effort, 2 * count + 10, seed)[1 : count + 1]
+    claims, effort = runners[0].claims, SUITE_EFFORT[runners[0].device]
+    recipes = draw_recipes(claims, signature, effort, count + 5, seed)[1 : count + 1]
     assert len(recipes) == count
     trials = defaultdict(list)
     try:
