@@ -10,7 +10,7 @@ from sparsecheck.oracle import attention
 from sparsecheck.oracle.coherence import multiplicity
 from sparsecheck.oracle.rounding import TileErrors
 from sparsecheck.oracle.visibility import tiles
-from sparsecheck.spec.arrays import Flags, Floats, first_index
+from sparsecheck.spec.arrays import Flags, Floats, Integers, first_index
 from sparsecheck.spec.case import TENSORS, Case, Span
 from sparsecheck.spec.errors import invalid
 
@@ -67,10 +67,9 @@ def _evaluate_head(
         drifts = {"dk": np.zeros(k.shape), "dv": np.zeros(v.shape)}
 
     for tile in tiles(case, span, kv_head):
+        its_keys = _as_slice(tile.keys)
         copies = np.repeat(tile.copies, case.group, axis=0)
-        x = attention.Operands(
-            _flat(q[tile.tokens]), k[tile.keys], v[tile.keys], copies, case.scale
-        )
+        x = attention.Operands(_flat(q[tile.tokens]), k[its_keys], v[its_keys], copies, case.scale)
         y = attention.forward(x)
         errors = TileErrors(x, y, case.precision, key_multiplicity[tile.keys])
         by_row = {"out": (y.out, errors.out), "lse": (y.lse, errors.lse)}
@@ -81,9 +80,9 @@ def _evaluate_head(
             dq_variance, dk_share, dv_share = errors.backward(z, shared)
             by_row["dq"] = z.dq, dq_variance
             for name, value, share in (("dk", z.dk, dk_share), ("dv", z.dv, dv_share)):
-                values[name][keys][tile.keys] += value
-                variances[name][keys][tile.keys] += share.variance
-                drifts[name][tile.keys] += share.drift
+                values[name][keys][its_keys] += value
+                variances[name][keys][its_keys] += share.variance
+                drifts[name][its_keys] += share.drift
         for name, (value, variance) in by_row.items():
             shape = len(tile.tokens), case.group, *value.shape[1:]
             values[name][rows][tile.tokens] = value.reshape(shape)
@@ -106,6 +105,12 @@ def _live(name: str, tokens: Floats, used: Flags) -> Floats:
         field = f"{name} at token {where[0]} of its sequence"
         raise invalid(field, float(live[tuple(where)]), "finite values wherever attention reads")
     return live
+
+
+def _as_slice(ascending: Integers) -> Integers | slice:
+    """A run without gaps is indexed far faster as a slice."""
+    first, last = int(ascending[0]), int(ascending[-1])
+    return slice(first, last + 1) if last - first + 1 == len(ascending) else ascending
 
 
 def _flat(by_token: Floats) -> Floats:

@@ -10,6 +10,7 @@ from sparsecheck.spec.case import Case, Span
 from sparsecheck.spec.errors import InputError
 
 TILE_PAIRS = 2**15  # query-key pairs in a tile: its float64 temporaries stay in cache
+TILE_ROWS = 128  # with fewer, gathering a tile's keys costs more than attending to them
 
 
 class Tile(NamedTuple):
@@ -27,7 +28,7 @@ def tiles(case: Case, span: Span, kv_head: int) -> Iterator[Tile]:
     if not len(seeing):
         return
     keys_each = min(span.k_len, int((blocks >= 0).sum(axis=1).max()) * size)
-    step = max(1, TILE_PAIRS // (case.group * keys_each))
+    step = max(1, max(TILE_ROWS, TILE_PAIRS // keys_each) // case.group)
     if span.k_len > 4 * keys_each:
         step = min(step, max(1, 32 // case.group))  # neighbours share few keys
     for start in range(0, len(seeing), step):

@@ -1,5 +1,7 @@
 """Strategies for the sequence lengths of a case."""
 
+from collections.abc import Sequence
+
 from hypothesis import strategies as st
 
 from sparsecheck.properties.signatures import Signature, least
@@ -26,34 +28,42 @@ def lengths(
     blocks = min(wish, max(MIN_BLOCKS, room // fewest))
     main = draw(_sequence(domain, block_size, blocks))
 
-    fitting = room // blocks if layout == "batched" else 1 + room - blocks
-    counts = at_most(domain["sequences"], max(2, fitting))
+    counts: Sequence[int] = domain["sequences"]
+    if layout == "batched":
+        counts = at_most(counts, max(draw(st.integers(1, 2)), room // blocks))
     count = signature.get("sequences") or draw(st.sampled_from(counts))
     if layout == "batched":
         return [main] * count
-    most = min(max(2, (room - blocks) // max(1, count - 1)), blocks + 1)
-    others = [draw(_neighbour(domain, block_size, most)) for _ in range(count - 1)]
+    # Offset faults need a second sequence of two blocks, with or without room for it.
+    left = max(draw(st.sampled_from((0, 2))), room - blocks)
+    others = []
+    for _ in range(count - 1):
+        others.append(draw(_neighbour(domain, block_size, min(left, blocks + 1))))
+        left -= -(-others[-1][1] // block_size)
     others.insert(draw(st.integers(0, count - 1)), main)
     return others
 
 
 @st.composite
-def _sequence(draw: st.DrawFn, domain: Domain, block_size: int, blocks: int) -> tuple[int, int]:
+def _sequence(
+    draw: st.DrawFn, domain: Domain, block_size: int, blocks: int, longest: int | None = None
+) -> tuple[int, int]:
     tail = draw(st.sampled_from((block_size, 1, max(1, block_size - 1), None, None)))
     wanted = (blocks - 1) * block_size + (tail or draw(st.integers(1, block_size)))
-    k_len = at_most(allowed_lengths(domain, block_size), wanted)[-1]
+    k_len = at_most(allowed_lengths(domain, block_size), longest or wanted)[-1]
     relations = domain["queries"]
     relation = draw(st.sampled_from((relations[0], *relations)))
     if relation == "fewer":
         gap = draw(st.sampled_from((block_size, 1, None, None))) or draw(st.integers(1, k_len))
         return max(1, k_len - gap), k_len
     if relation == "more":
-        return k_len + draw(st.integers(1, block_size + 1)), k_len
+        return k_len + draw(st.integers(1, longest or block_size + 1)), k_len
     return 1 if relation == "one" else k_len, k_len
 
 
 @st.composite
 def _neighbour(draw: st.DrawFn, domain: Domain, block_size: int, most: int) -> tuple[int, int]:
+    """Up to `most` blocks, or a few tokens if there is no room for one."""
     kind = draw(st.sampled_from(("any", "any", "any", "one token", "empty")))
     if kind == "empty" and True in domain["empty_sequences"]:
         one_sided = {"fewer": (0, allowed_lengths(domain, block_size)[0]), "more": (3, 0)}
@@ -61,6 +71,8 @@ def _neighbour(draw: st.DrawFn, domain: Domain, block_size: int, most: int) -> t
         return draw(st.sampled_from([(0, 0), *allowed]))
     if kind == "one token" and allowed_lengths(domain, block_size)[0] == 1:
         return (2, 1) if domain["queries"] == ("more",) else (1, 1)
+    if most < 1:
+        return draw(_sequence(domain, block_size, 1, longest=draw(st.integers(2, 9))))
     return draw(_sequence(domain, block_size, draw(st.integers(1, most))))
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from sparsecheck.oracle import Truth, evaluate
-from sparsecheck.spec.arrays import Floats, first_index
+from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import GRADIENTS, TENSORS, Case
 from sparsecheck.spec.kernel import Launch
 from sparsecheck.spec.precision import PRECISIONS
@@ -58,7 +58,8 @@ def _compare(case: Case, name: str, got: Floats, expected: Floats, budget: Float
     if got.size == 0:
         return Comparison(share=0.0, failed=0, size=0)
     with np.errstate(all="ignore"):
-        shares = np.abs(got - expected) / budget
+        shares = got - expected
+        np.divide(np.abs(shares, out=shares), budget, out=shares)
     undecided = ~np.isfinite(shares)  # a zero budget, or a non-finite value on either side
     if undecided.any():
         a, b = got[undecided], expected[undecided]
@@ -69,7 +70,7 @@ def _compare(case: Case, name: str, got: Floats, expected: Floats, budget: Float
             agree |= beyond_range & ((np.sign(a) == np.sign(b)) | (budget[undecided] > np.abs(b)))
         shares[undecided] = np.where(agree, 0.0, np.inf)
 
-    worst = tuple(first_index(shares == shares.max()))
+    worst = tuple(int(i) for i in np.unravel_index(shares.argmax(), shares.shape))
     starts = np.cumsum([0, *(case.k_lens if name in ("dk", "dv") else case.q_lens)])
     sequence = int(np.searchsorted(starts, worst[0], side="right")) - 1
     return Comparison(

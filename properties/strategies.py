@@ -16,7 +16,9 @@ from sparsecheck.spec.recipe import Recipe
 
 # Extra weight for a key's plainest value. Without it nearly every case would hold some extreme.
 _PLAIN_WEIGHT = {"values": 5, "grad_values": 2, "empty_rows": 2, "duplicates": 2, "strided": 1}
-_USUAL_ROWS = (1024, 1024, 2048, 2048, 4096)
+_USUAL_ROWS = (512, 1024, 1024, 2048, 3072)
+_SPLURGE_ROWS = 6144
+_LONGEST_LIST = 640  # keys; the oracle's time grows with their square
 
 
 @st.composite
@@ -35,21 +37,22 @@ def recipes(
     block_size = pick("block_size", allowed_block_sizes(domain))
     # Most faults show at any size, so most cases use only part of the effort.
     part = effort._replace(rows=min(effort.rows, draw(st.sampled_from(_USUAL_ROWS))))
-    most_heads = effort.room(block_size, 1, least("group", signature, domain)) // MIN_BLOCKS
-    kv_heads = pick("kv_heads", at_most(domain["kv_heads"], most_heads))
-    rows_for_each = block_size * kv_heads * MIN_BLOCKS
-    groups = tuple(at_most(domain["group"], part.rows // rows_for_each))
-    largest = at_most(domain["group"], effort.rows // rows_for_each)[-1]
-    group = pick("group", groups + (largest,) * (draw(st.integers(0, 2)) // 2))
+    # Large groups and full lists cannot be had that cheaply.
+    ample = effort._replace(rows=min(effort.rows, _SPLURGE_ROWS))
+    splurge = draw(st.sampled_from((None,) * 13 + ("group", "lists", "lists")))
+    most_heads = part.room(block_size, 1, least("group", signature, domain)) // MIN_BLOCKS
+    kv_heads = pick("kv_heads", at_most(domain["kv_heads"], max(2, most_heads)))
+    rows = ample.rows if splurge == "group" else part.rows
+    groups = at_most(domain["group"], max(3, rows // (block_size * kv_heads * MIN_BLOCKS)))
+    group = pick("group", groups[len(groups) // 2 :] if splurge == "group" else groups)
     head_dim = pick("head_dim")
     value_dim = pick("value_dim", _half_same(domain))
 
     keys = "layout", "width", "counts", "pad", "order", "holes", "dead_memory", "strided"
     encoding = Encoding(**{key: pick(key) for key in keys})
-    # Filling every slot of a list takes a long sequence, and so the whole effort.
-    fills_lists = draw(st.integers(0, 6)) == 6
+    fills_lists = splurge == "lists" and encoding.width * block_size <= _LONGEST_LIST
     wish = encoding.width + 1 if fills_lists else draw(st.sampled_from((3, 4, 1, 2, 3, 5, 4, 7)))
-    room = (effort if fills_lists else part).room(block_size, kv_heads, group)
+    room = (ample if fills_lists else part).room(block_size, kv_heads, group)
     pairs = draw(lengths(domain, signature, encoding.layout, block_size, wish, room))
     # Fewer picks than blocks make the selection matter; as many as slots fill the lists.
     blocks = -(-max(k_len for _, k_len in pairs) // block_size)

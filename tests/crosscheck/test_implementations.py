@@ -22,7 +22,7 @@ def test_the_kernel_takes_part(kernel, sandbox):
     assert sandbox.runner(KernelRef(kernel)).claims.backward is not None
 
 
-@pytest.mark.parametrize("signature", PLAN, ids=name_of)
+@pytest.mark.parametrize("signature", sorted(PLAN, key=lambda s: -s["block_size"]), ids=name_of)
 def test_every_implementation_matches_the_oracle(signature, sandbox, pytestconfig, record_property):
     position = PLAN.index(signature)
     plan, kernels = PLAN, DEFAULT_KERNELS

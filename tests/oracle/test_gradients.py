@@ -37,6 +37,7 @@ def test_neither_values_nor_budgets_depend_on_the_tiling(monkeypatch):
     case = build_case(replace(BASE, values="repeated"))
     whole = evaluate(case)
     monkeypatch.setattr(visibility, "TILE_PAIRS", 1)
+    monkeypatch.setattr(visibility, "TILE_ROWS", 1)
     tiled = evaluate(case)
     for name in whole.values:
         np.testing.assert_allclose(tiled.values[name], whole.values[name], atol=1e-12)
