@@ -82,7 +82,7 @@ def _parse(document: Any) -> SavedCase:
             "the recipe does not give the tensors that sha256 records. "
             "If you edited the recipe, delete the sha256 key"
         )
-    return SavedCase(_kernel(document.get("kernel")), recipe, str(document.get("finding", "")))
+    return SavedCase(_kernel(document.get("kernel")), recipe, str(document.get("finding") or ""))
 
 
 def _kernel(stored: Any) -> KernelRef:
