@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from sparsecheck.impls.triton import triton_nsa
     from sparsecheck.impls.view import CaseView
     from sparsecheck.spec.case import Case
+    from sparsecheck.spec.case_file import save_case
     from sparsecheck.spec.conventions import Conventions
     from sparsecheck.spec.domain import Domain
     from sparsecheck.spec.errors import InputError
@@ -29,6 +30,7 @@ __all__ = [
     "adapter",
     "assert_correct",
     "import_file",
+    "save_case",
     "tilelang_nsa",
     "torch_nsa",
     "triton_nsa",
@@ -43,6 +45,7 @@ _HOMES = {
     "adapter": "impls.adapters",
     "assert_correct": "assertion",
     "import_file": "impls.loading",
+    "save_case": "spec.case_file",
     "tilelang_nsa": "impls.tilelang",
     "torch_nsa": "impls.dense",
     "triton_nsa": "impls.triton",

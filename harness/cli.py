@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -26,6 +27,10 @@ app = typer.Typer(
 
 def _option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text)
+
+
+def _flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
 
 
 _KERNEL = "torch, triton, tilelang, fla, path.py:name or module:name."
@@ -57,16 +62,24 @@ def check(
     timeout: Timeout = None,
     compile_timeout: CompileTimeout = 120.0,
     out: Annotated[Path, _OUT] = Path("sparsecheck-out"),
+    known_failures: Annotated[Path | None, _option("FILE", "Findings to expect, as TOML.")] = None,
+    large: Annotated[bool, _flag("--large", "Also pass 2^31 elements and 65,535 heads.")] = False,
+    beyond_domain: Annotated[
+        bool, _flag("--beyond-domain", "Ask instead whether unsupported input is refused.")
+    ] = False,
 ) -> None:
     """Check kernels against the float64 oracle on generated cases."""
     from sparsecheck import commands
     from sparsecheck.spec.catalogue import DEFAULT_KERNELS
+    from sparsecheck.spec.known_failures import read_known_failures
 
     with _clear_errors():
         names = dict.fromkeys(kernels or DEFAULT_KERNELS)
         refs = [_reference(name, like, domain, convention) for name in names]
         settings = _settings(op, device, budget, seed, timeout, compile_timeout)
-        raise typer.Exit(commands.check(refs, settings, out))
+        known = read_known_failures(known_failures) if known_failures else ()
+        command = commands.beyond_domain if beyond_domain else commands.check
+        raise typer.Exit(command(refs, replace(settings, known=known, large=large), out))
 
 
 @app.command()
@@ -83,6 +96,7 @@ def replay(
     timeout: Timeout = None,
     compile_timeout: CompileTimeout = 120.0,
     out: Annotated[Path | None, _OUT] = None,
+    sanitize: Annotated[bool, _flag("--sanitize", "Run it under compute-sanitizer.")] = False,
 ) -> None:
     """Run one saved case again."""
     from sparsecheck import commands
@@ -90,7 +104,30 @@ def replay(
     with _clear_errors():
         changes = _reference(kernel, like, domain, convention)
         settings = _settings(op, device, budget, seed, timeout, compile_timeout)
+        if sanitize:
+            flags = {"like": [like], "domain": domain, "convention": convention, "out": [out]}
+            given = [f"--{flag}={v}" for flag, values in flags.items() for v in values or () if v]
+            raise typer.Exit(commands.sanitized_replay([str(case_file), kernel, *given]))
         raise typer.Exit(commands.replay(case_file, changes, settings, out))
+
+
+@app.command()
+def mutants(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME]...", help="Starts of names, or model, wrapper, triton, tilelang."
+        ),
+    ] = None,
+    device: Device = None,
+    budget: Annotated[float, _option("SECONDS", "Search time for each mutant.")] = 120.0,
+    seed: Seed = 0,
+) -> None:
+    """Score the checker, and three common rules, on seeded faults."""
+    from sparsecheck.scoreboard import run_mutants
+
+    with _clear_errors():
+        raise typer.Exit(run_mutants(names or [], _settings(None, device, budget, seed, None, 300)))
 
 
 @app.command("list")
@@ -121,13 +158,13 @@ def _reference(
     name: str, like: str | None, domain: list[str] | None, conventions: list[str] | None
 ) -> "KernelRef":
     from sparsecheck.spec.conventions import Conventions
-    from sparsecheck.spec.domain import Domain
+    from sparsecheck.spec.domain import Domain, override
     from sparsecheck.spec.kernel import KernelRef
 
     preset = like and like.lower()
     ref = KernelRef(name, preset, _pairs("--domain", domain), _pairs("--convention", conventions))
     # A mistake should not have to wait for a kernel to be imported.
-    Domain(**ref.domain)
+    override(Domain(), ref.domain)
     Conventions().override(ref.conventions)
     return ref
 
@@ -139,7 +176,8 @@ def _pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
         key, equals, value = text.partition("=")
         if not equals:
             raise invalid(flag, text, "KEY=VALUE")
-        key = key.strip().lower().replace("-", "_")
+        key = key.strip()
+        key = key if key.startswith("knob.") else key.lower().replace("-", "_")
         pairs[key] = f"{pairs[key]},{value}" if key in pairs else value
     return pairs
 

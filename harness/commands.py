@@ -10,17 +10,23 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from sparsecheck import display
+from sparsecheck.properties.beyond import excursions
+from sparsecheck.properties.diagnosis import diagnose
+from sparsecheck.properties.relations import RELATIONS
 from sparsecheck.properties.trial import run_trial
 from sparsecheck.results import OutputFolder
+from sparsecheck.sanitizer import sanitize
 from sparsecheck.session import Settings, Summary, check_kernel, exit_status
 from sparsecheck.spec.case_file import read_case
 from sparsecheck.spec.catalogue import BUILT_IN
 from sparsecheck.spec.conventions import CONVENTION_CHOICES
 from sparsecheck.spec.dimensions import DIMENSIONS, format_options
+from sparsecheck.spec.errors import InputError, require_choice
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.verdict import Status
 
 INTERRUPTED = 130
+_HARMLESS = {Status.PASS, Status.REFUSED, Status.NOT_RUN}
 
 
 def check(refs: list[KernelRef], settings: Settings, out: Path) -> int:
@@ -51,14 +57,46 @@ def replay(case_file: Path, changes: KernelRef, settings: Settings, out: Path | 
         saved.kernel.domain | changes.domain,
         saved.kernel.conventions | changes.conventions,
     )
+    if not ref.name:
+        raise InputError(f"{case_file} names no kernel; expected one after the file's name")
+    require_choice("relation", saved.relation, (None, *RELATIONS))
+    console = Console()
     with settings.open(ref) as runner:
-        trial = run_trial(runner, replace(saved.recipe, conventions=runner.claims.conventions))
+        recipe = replace(saved.recipe, conventions=runner.claims.conventions)
+        trial = run_trial(runner, recipe, saved.launches, saved.relation)
+        display.print_trial(console, ref.name, trial)
+        display.print_diagnosis(console, diagnose(runner, [trial]))
     if out is not None:
         OutputFolder(out, settings.seed).record(ref, trial)
-    display.print_trial(Console(), ref.name, trial)
     if trial.is_finding(runner.claims):
         return 1
     return 0 if trial.verdict.status is Status.PASS else 3
+
+
+def sanitized_replay(arguments: list[str]) -> int:
+    status, errors = sanitize(["replay", *arguments, "--device", "cuda"])
+    lines = ["compute-sanitizer found:", *errors] if errors else ["compute-sanitizer found nothing"]
+    if errors or status in (0, 1):
+        Console().print(display.plain("\n  ".join(lines)), soft_wrap=True)
+    return 1 if errors else status
+
+
+def beyond_domain(refs: list[KernelRef], settings: Settings, out: Path) -> int:
+    words = {Status.PASS: "handles it", Status.REFUSED: "refuses", Status.WRONG: "silently wrong"}
+    folder, statuses = OutputFolder(out, settings.seed), set()
+    for ref in refs:
+        table = _table("beyond the domain", "the kernel", "case file")
+        with settings.open(ref) as runner:
+            for key, value, trial in excursions(runner, settings.seed):
+                status = trial.verdict.status
+                statuses.add(status)
+                file = "" if status in _HARMLESS else str(folder.save_case(ref, trial))
+                cells = f"{key}={str(value).lower()}", words.get(status, status), file
+                table.add_row(*map(display.plain, cells))
+        Console().print(display.plain(ref.name, "bold"), table)
+    if statuses - _HARMLESS:
+        return 1
+    return 0 if statuses - {Status.NOT_RUN} else 3
 
 
 def list_names() -> int:

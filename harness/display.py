@@ -11,9 +11,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from sparsecheck.properties.diagnosis import Diagnosis
+from sparsecheck.properties.findings import Finding
 from sparsecheck.properties.trial import Trial
 from sparsecheck.properties.wording import describe_recipe
-from sparsecheck.session import Finding, Summary
+from sparsecheck.session import Summary
 from sparsecheck.spec.case import TENSORS
 from sparsecheck.spec.verdict import Status
 
@@ -53,9 +55,22 @@ def print_trial(console: Console, kernel: str, trial: Trial) -> None:
         _field(console, "" if position else "detail", line)
 
 
+def print_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
+    for label, text in (("pattern", diagnosis.pattern), ("probe", diagnosis.keys)):
+        if text:
+            _field(console, label, text)
+    for position, cause in enumerate(diagnosis.causes):
+        _field(console, "or" if position else "matches:", cause)
+
+
 def print_finding(console: Console, kernel: str, finding: Finding) -> None:
     print_trial(console, kernel, finding.trial)
+    print_diagnosis(console, finding.diagnosis)
+    if finding.expected:
+        _field(console, "known", finding.expected.reason or "listed as a known failure")
     _field(console, "replay", f"sparsecheck replay {shlex.quote(str(finding.case_file))}")
+    if (script := finding.case_file.with_suffix(".py")).exists():
+        _field(console, "script", str(script))
     console.print()
 
 
@@ -83,8 +98,10 @@ def print_summaries(console: Console, summaries: list[Summary]) -> None:
 
 
 def _verdict(summary: Summary) -> Text:
+    if unexpected := [finding for finding in summary.findings if not finding.expected]:
+        return Text(unexpected[0].trial.verdict.status, "bold red")
     if summary.findings:
-        return Text(next(iter(summary.findings.values())).trial.verdict.status, "bold red")
+        return Text("known", "yellow")
     if summary.judged:
         return Text(Status.PASS, "green")
     return Text(Status.REFUSED if summary.statuses[Status.REFUSED] else Status.NOT_RUN, "yellow")
@@ -100,8 +117,13 @@ def _notes(summary: Summary) -> Iterator[str]:
     if summary.judged:
         ran = "; ".join(f"{count:,} on {backend}" for backend, count in summary.backends.items())
         yield f"{_count(len(summary.signatures), 'signature')}; {ran}"
-    for symptom, finding in summary.findings.items():
-        yield f"{symptom} in {_count(finding.cases, 'case')}: {finding.case_file}"
+    if summary.relations:
+        yield f"properties checked: {', '.join(sorted(summary.relations))}"
+    for finding in summary.findings:
+        name = finding.trial.symptom + (" (known)" if finding.expected else "")
+        yield f"{name} in {_count(finding.cases, 'case')}: {finding.case_file}"
+    for entry in summary.stale:
+        yield f"known failure no longer fails: {entry.symptom} {entry.cause}".rstrip()
     for status, reason in summary.gaps.items():
         count, total = summary.statuses[status], summary.statuses.total()
         share = (
@@ -116,7 +138,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def _field(console: Console, label: str, text: str) -> None:
-    _line(console, Text.assemble((f"  {label:<8}", "dim"), plain(text)))
+    _line(console, Text.assemble((f"  {label:<9}", "dim"), plain(text)))
 
 
 def _line(console: Console, text: Text) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from sparsecheck.process import WorkerLostError, WorkerProcess
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import UnavailableError
-from sparsecheck.spec.kernel import Claims, KernelRef, Launch
+from sparsecheck.spec.kernel import ONCE, Claims, KernelRef, Launch, Repeats
 from sparsecheck.spec.verdict import Backend
 
 LAUNCH_TIMEOUT = {"cuda": 60.0, "cpu": 300.0}  # an interpreter is slow without being stuck
@@ -53,7 +53,7 @@ class Sandbox:
     def runner(self, ref: KernelRef) -> "IsolatedRunner":
         return IsolatedRunner(self, ref, self._load(ref))
 
-    def launch(self, ref: KernelRef, case: Case, signature: Hashable) -> Launch:
+    def launch(self, ref: KernelRef, case: Case, signature: Hashable, repeats: Repeats) -> Launch:
         started = time.monotonic()
         self._load(ref)
         compiles = (repr(ref), signature) not in self._compiled
@@ -61,7 +61,9 @@ class Sandbox:
         launch: Launch
         try:
             timeout = self._compile_timeout if compiles else self._timeout
-            launch, is_usable = self._ask((ref, case), timeout)
+            launch, is_usable = self._ask(
+                (ref, case, repeats), timeout * max(1, repeats.launches / 20)
+            )
         except WorkerLostError as lost:
             launch, is_usable = Launch(lost.status, self._backend, lost.detail), False
         self._backend = replace(launch.backend, stand_in=False)
@@ -74,7 +76,7 @@ class Sandbox:
         if self._worker is None:
             self._prepare(self.device)
         if repr(ref) not in self._loaded:
-            self._loaded[repr(ref)] = self._prepare((ref, None))
+            self._loaded[repr(ref)] = self._prepare((ref, None, ONCE))
         return self._loaded[repr(ref)]
 
     def _prepare(self, message: object) -> Any:
@@ -98,5 +100,5 @@ class IsolatedRunner:
     def __init__(self, sandbox: Sandbox, ref: KernelRef, claims: Claims) -> None:
         self._sandbox, self.ref, self.claims, self.device = sandbox, ref, claims, sandbox.device
 
-    def launch(self, case: Case, signature: Hashable = None) -> Launch:
-        return self._sandbox.launch(self.ref, case, signature)
+    def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
+        return self._sandbox.launch(self.ref, case, signature, repeats)

@@ -3,17 +3,21 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
 from sparsecheck.isolation import COMPILE_TIMEOUT, IsolatedRunner, Sandbox
+from sparsecheck.properties.diagnosis import investigate
+from sparsecheck.properties.findings import Finding, same_finding
+from sparsecheck.properties.large import large_recipes
 from sparsecheck.properties.search import Search
-from sparsecheck.properties.shrinking import SHRINK_SECONDS, shrink
-from sparsecheck.properties.trial import Trial
+from sparsecheck.properties.shrinking import SHRINK_SECONDS
+from sparsecheck.properties.trial import Trial, run_trial
+from sparsecheck.reproducer import reproducer
 from sparsecheck.results import OutputFolder
 from sparsecheck.spec.domain import compile_key
 from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.kernel import Claims, KernelRef
+from sparsecheck.spec.known_failures import KnownFailure
 from sparsecheck.spec.verdict import Backend, Status
 
 
@@ -24,19 +28,14 @@ class Settings:
     seed: int = 0
     timeout: float | None = None
     compile_timeout: float = COMPILE_TIMEOUT
+    known: tuple[KnownFailure, ...] = ()
+    large: bool = False
 
     @contextmanager
     def open(self, ref: KernelRef) -> Iterator[IsolatedRunner]:
         """A worker of its own, so that no kernel can spoil another's verdicts."""
         with Sandbox(self.device, self.timeout, self.compile_timeout) as sandbox:
             yield sandbox.runner(ref)
-
-
-@dataclass
-class Finding:
-    trial: Trial
-    case_file: Path
-    cases: int = 1  # generated cases with this symptom
 
 
 @dataclass
@@ -48,7 +47,9 @@ class Summary:
     backends: Counter[Backend] = field(default_factory=Counter)
     worst: dict[str, float] = field(default_factory=dict)
     signatures: set[Hashable] = field(default_factory=set)
-    findings: dict[str, Finding] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    stale: list[KnownFailure] = field(default_factory=list)  # listed, and no longer failing
+    relations: Counter[str] = field(default_factory=Counter)
     gaps: dict[Status, str] = field(default_factory=dict)  # the first reason for each
     spent: float = 0.0
     activity: str = "starting"
@@ -64,6 +65,7 @@ class Summary:
             self.gaps.setdefault(verdict.status, verdict.detail)
             return
         self.backends[verdict.backend] += 1
+        self.relations.update([trial.relation] if trial.relation else [])
         self.signatures.add(compile_key(claims.forward, trial.recipe))
         for name, comparison in verdict.comparisons.items():
             self.worst[name] = max(comparison.share, self.worst.get(name, 0.0))
@@ -80,38 +82,72 @@ def check_kernel(
     ref = summary.ref
     try:
         with settings.open(ref) as runner:
-            search = Search(runner, settings.budget, settings.seed)
             summary.activity = "compiling"
             on_progress()
-            for trial in search:
+            for trial in _trials(runner, settings, folder, summary):
                 folder.record(ref, trial)
                 summary.add(trial, runner.claims)
-                summary.spent, summary.activity = search.spent, "searching"
-                if trial.is_finding(runner.claims) and trial.symptom in summary.findings:
-                    summary.findings[trial.symptom].cases += 1
-                elif trial.is_finding(runner.claims):
-                    finding = Finding(trial, folder.save_case(ref, trial))
-                    summary.findings[trial.symptom] = finding
-                    summary.activity = f"shrinking: {trial.symptom}"
-                    on_progress()
-                    seconds = min(SHRINK_SECONDS, max(5.0, settings.budget))
-                    _replace_case(finding, shrink(runner, trial, seconds), ref, folder)
-                    on_finding(finding)
+                if trial.is_finding(runner.claims):
+                    if earlier := same_finding(summary.findings, trial):
+                        earlier.cases += 1
+                    else:
+                        summary.activity = f"shrinking: {trial.symptom}"
+                        on_progress()
+                        _investigate(runner, trial, summary, settings, folder, on_finding)
+                summary.activity = "searching"
                 on_progress()
     except UnavailableError as error:
         summary.gaps[Status.NOT_RUN] = str(error)
         folder.record_gap(ref, str(error))
+    if summary.judged:
+        met = {finding.expected for finding in summary.findings}
+        summary.stale = [k for k in settings.known if k.kernel == ref.name and k not in met]
 
 
-def _replace_case(finding: Finding, shrunk: Trial, ref: KernelRef, folder: OutputFolder) -> None:
-    """The first file was there in case shrinking was interrupted."""
-    first = finding.case_file
-    finding.trial, finding.case_file = shrunk, folder.save_case(ref, shrunk)
-    if finding.case_file != first:
-        first.unlink()
+def _trials(
+    runner: IsolatedRunner, settings: Settings, folder: OutputFolder, summary: Summary
+) -> Iterator[Trial]:
+    """Saved cases first, since they have failed before, then new ones."""
+    for saved in list(folder.saved_cases(runner.ref)):
+        recipe = replace(saved.recipe, conventions=runner.claims.conventions)
+        if not runner.claims.violations(recipe) and (settings.large or recipe.copies == 1):
+            yield run_trial(runner, recipe, saved.launches, saved.relation)
+    search = Search(runner, settings.budget, settings.seed)
+    for trial in search:
+        summary.spent = search.spent
+        yield trial
+    if settings.large:
+        yield from (run_trial(runner, recipe) for recipe in large_recipes(runner.claims))
+
+
+def _investigate(
+    runner: IsolatedRunner,
+    found: Trial,
+    summary: Summary,
+    settings: Settings,
+    folder: OutputFolder,
+    on_finding: Callable[[Finding], None],
+) -> None:
+    ref = summary.ref
+    # Saved at once, in case shrinking is interrupted. A file from an earlier run must stay.
+    earlier_files = folder.case_files()
+    finding = Finding(found, folder.save_case(ref, found))
+    summary.findings.append(finding)
+    seconds = min(SHRINK_SECONDS, max(5.0, settings.budget))
+    finding.trial, finding.diagnosis = investigate(runner, found, seconds)
+    unshrunk, finding.case_file = finding.case_file, folder.save_case(ref, finding.trial)
+    if unshrunk != finding.case_file and unshrunk not in earlier_files:
+        unshrunk.unlink()
+    if script := reproducer(ref, finding.trial, is_adapter=runner.claims.declared):
+        finding.case_file.with_suffix(".py").write_text(script, encoding="utf-8")
+    known = (
+        k for k in settings.known if k.matches(ref.name, found.symptom, finding.diagnosis.causes)
+    )
+    finding.expected = next(known, None)
+    on_finding(finding)
 
 
 def exit_status(summaries: list[Summary]) -> int:
-    if any(summary.findings for summary in summaries):
+    if any(not finding.expected for summary in summaries for finding in summary.findings):
         return 1
     return 0 if any(summary.judged for summary in summaries) else 3

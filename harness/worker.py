@@ -24,13 +24,13 @@ def serve(connection: Connection) -> None:
     connection.send(device)
     runners: dict[str, Runner] = {}
     while True:
-        ref, case = connection.recv()
+        ref, case, repeats = connection.recv()
         try:
             runner = runners[repr(ref)] = runners.get(repr(ref)) or _load(ref, device)
             if case is None:
                 connection.send(runner.claims)
                 continue
-            launch = runner.launch(case)
+            launch = runner.launch(case, repeats=repeats)
             connection.send(
                 (launch, not isinstance(launch.outcome, Status) or _device_works(device))
             )

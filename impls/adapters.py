@@ -6,18 +6,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, overload
 
+import torch
+
 from sparsecheck.impls.emulation.provenance import NoBfloat16Error, note_stand_in
+from sparsecheck.impls.guards import Guards
+from sparsecheck.impls.repeating import compare_copies, repeat
 from sparsecheck.impls.returns import collect
 from sparsecheck.impls.view import CaseView
+from sparsecheck.spec.arrays import copy_floats, dtype_name
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.domain import Domain, narrow
 from sparsecheck.spec.errors import InputError, UnavailableError, invalid
-from sparsecheck.spec.kernel import Claims
+from sparsecheck.spec.kernel import ONCE, Claims, Repeats
 from sparsecheck.spec.verdict import Result
 
 Function = Callable[[Any], Any]
-_REJECTS_AUTOGRAD = re.compile(r"requires? grad")
+_REJECTS_AUTOGRAD = re.compile(r"(Tensor|tensors) that requires? grad")
 
 
 @dataclass(frozen=True)
@@ -35,31 +40,47 @@ class Adapter:
                 f"the adapter takes ({taken}); expected one parameter, the case"
             ) from None
 
-    def run(self, case: Case, device: str) -> Result:
+    def run(self, case: Case, device: str, repeats: Repeats = ONCE) -> Result:
         try:
-            return self._run_in(case.dtype, case, device)
+            return self._run_in(case.dtype, case, device, repeats)
         except NoBfloat16Error as limit:
             # The inputs are already rounded, so float32 arithmetic answers the same question.
             note_stand_in("emulator")
             try:
-                return self._run_in("float32", case, device)
+                return self._run_in("float32", case, device, repeats)
             except InputError:
                 raise
             except Exception as error:
                 reason = f"{limit}, and the kernel does not take float32 in its place: {error}"
                 raise UnavailableError(reason) from error
 
-    def _run_in(self, dtype: str, case: Case, device: str) -> Result:
-        view = CaseView(case, device, dtype, requires_grad=case.grad_out is not None)
+    def _run_in(self, dtype: str, case: Case, device: str, repeats: Repeats) -> Result:
+        guards = Guards(
+            torch.device(device), enabled=case.copies == 1
+        )  # they would double the memory
+        view = CaseView(case, device, dtype, guards, requires_grad=case.grad_out is not None)
+
+        def launch() -> dict[str, torch.Tensor]:
+            with guards.allocations():
+                tensors = collect(self.function(view), view, case)
+            guards.check()
+            return tensors
+
         try:
-            returned = self.function(view)
+            tensors, deviating = launch(), 0
         except (RuntimeError, BufferError) as error:
             # numpy and DLPack reject such tensors. The kernel is forward-only, not broken.
             if case.grad_out is None or not _REJECTS_AUTOGRAD.search(str(error)):
                 raise
-            view = CaseView(case, device, dtype, requires_grad=False)
-            returned = self.function(view)
-        return collect(returned, view, case)
+            view = CaseView(case, device, dtype, guards, requires_grad=False)
+            tensors, deviating = launch(), 0
+        if case.copies > 1:
+            tensors = compare_copies(tensors, case.copies, repeats)
+        elif repeats.launches > 1:
+            tensors, deviating = repeat(tensors, launch, repeats)
+        arrays = {name: copy_floats(name, tensor) for name, tensor in tensors.items()}
+        lse_dtype = dtype_name("lse", tensors["lse"]) if "lse" in tensors else "float32"
+        return Result(arrays, lse_dtype, deviating)
 
 
 @overload

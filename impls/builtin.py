@@ -10,7 +10,7 @@ from sparsecheck.oracle import evaluate
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.catalogue import BUILT_IN, OUR_CONVENTIONS, OUR_DOMAIN
 from sparsecheck.spec.errors import UnavailableError
-from sparsecheck.spec.kernel import Claims, Kernel
+from sparsecheck.spec.kernel import ONCE, Claims, Kernel, Repeats
 from sparsecheck.spec.verdict import Result
 
 _OUR_CLAIMS = Claims(OUR_DOMAIN, OUR_DOMAIN, OUR_CONVENTIONS)
@@ -19,7 +19,7 @@ _OUR_CLAIMS = Claims(OUR_DOMAIN, OUR_DOMAIN, OUR_CONVENTIONS)
 class Oracle:
     claims = _OUR_CLAIMS
 
-    def run(self, case: Case, device: str) -> Result:
+    def run(self, case: Case, device: str, repeats: Repeats = ONCE) -> Result:
         return Result(evaluate(case).values)
 
 
@@ -36,10 +36,14 @@ def load_builtin(name: str) -> Kernel:
         raise UnavailableError(f"{package} {reason}") from error
     module, _, attribute = BUILT_IN[name].source.partition(":")
     found = getattr(importlib.import_module(module), attribute)
-    return found if isinstance(found, Adapter | Oracle) else _ours(found)
+    return (
+        found
+        if isinstance(found, Adapter | Oracle)
+        else Adapter(call_like_ours(found), _OUR_CLAIMS)
+    )
 
 
-def _ours(function: Callable[..., Any]) -> Adapter:
+def call_like_ours(function: Callable[..., Any]) -> Callable[[CaseView], Any]:
     def call(case: CaseView) -> Any:
         t = case.tensors("bthd")
         return function(
@@ -51,4 +55,4 @@ def _ours(function: Callable[..., Any]) -> Adapter:
             causal=case.causal,
         )
 
-    return Adapter(call, _OUR_CLAIMS)
+    return call

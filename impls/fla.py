@@ -26,7 +26,7 @@ _FORWARD = Domain(
 _BACKWARD = Domain(queries="same", width=(1, 2, 4, 8, 16))
 
 
-@adapter(_FORWARD, backward=_BACKWARD, conventions=Conventions(empty_lse="0"))
+@adapter(_FORWARD, backward=_BACKWARD, conventions=Conventions(empty_lse="0", repeats="budget"))
 def fla_nsa(case: CaseView) -> Any:
     t = case.tensors("bthd")
     arguments = {

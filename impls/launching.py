@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from sparsecheck.impls.emulation import provenance
-from sparsecheck.impls.returns import WrongShapeError
+from sparsecheck.impls.guards import BadKernelError
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, UnavailableError
-from sparsecheck.spec.kernel import Claims, Kernel, Launch
+from sparsecheck.spec.kernel import ONCE, Claims, Kernel, Launch, Repeats
 from sparsecheck.spec.verdict import Backend, Result, Status
 
 _REFUSALS = ValueError, NotImplementedError, AssertionError
@@ -28,11 +28,11 @@ class DirectRunner:
         self._kernel, self.claims, self.device = kernel, claims, device
         self._device_name = torch.cuda.get_device_name() if device == "cuda" else "cpu"
 
-    def launch(self, case: Case, signature: Hashable = None) -> Launch:
+    def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
         outcome: Result | Status
         with provenance.recording() as used:
             try:
-                outcome, detail = self._kernel.run(case, self.device), ""
+                outcome, detail = self._kernel.run(case, self.device, repeats), ""
             except InputError:
                 raise
             except (Exception, SystemExit) as error:
@@ -43,10 +43,12 @@ class DirectRunner:
 def classify(error: BaseException, device: str) -> tuple[Status, str]:
     while type(error).__name__ == "InterpreterError" and error.__cause__:
         error = error.__cause__  # Triton's interpreter wraps whatever the kernel raised
-    if isinstance(error, WrongShapeError):
+    if isinstance(error, BadKernelError):
         return Status.WRONG, str(error)
     if isinstance(error, UnavailableError):
         return Status.NOT_RUN, _shortened(str(error))
+    if isinstance(error, torch.OutOfMemoryError):
+        return Status.NOT_RUN, str(error).partition(". ")[0]
     if isinstance(error, ModuleNotFoundError):
         return Status.NOT_RUN, f"{error.name or error} is not installed"
     if device == "cpu" and _NEEDS_GPU.search(str(error)):

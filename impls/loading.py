@@ -13,7 +13,7 @@ from sparsecheck.impls.adapters import Adapter
 from sparsecheck.impls.builtin import load_builtin
 from sparsecheck.impls.presets import PRESETS
 from sparsecheck.spec.catalogue import BUILT_IN
-from sparsecheck.spec.domain import override
+from sparsecheck.spec.domain import KNOB, override
 from sparsecheck.spec.errors import InputError, invalid, one_of, require_choice
 from sparsecheck.spec.kernel import Claims, Kernel, KernelRef
 
@@ -76,7 +76,8 @@ def _load_named(ref: KernelRef) -> Kernel:
             f"{ref.name} is a plain function; expected one decorated with @sparsecheck.adapter, "
             f"or a preset such as --like nsa"
         )
-    return PRESETS[ref.like](found)
+    knobs = [key.removeprefix(KNOB) for key in ref.domain if key.startswith(KNOB)]
+    return PRESETS[ref.like](found, knobs)
 
 
 def _import_module(name: str) -> ModuleType:

@@ -100,6 +100,8 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def require_tileable(q: Tensor, v: Tensor) -> None:
+    if q.dtype is torch.float32:
+        raise NotImplementedError("q.dtype is float32; expected float16 or bfloat16")
     for name, tensor in (("q", q), ("v", v)):
         if tensor.shape[-1] > MAX_CHANNELS:
             raise NotImplementedError(

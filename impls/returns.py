@@ -6,20 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsecheck.impls.guards import BadKernelError
 from sparsecheck.impls.view import CaseView, Tensors, arrange, repack, request_of
-from sparsecheck.spec.arrays import copy_floats, dtype_name
 from sparsecheck.spec.case import GRADIENTS, TENSORS, Case
 from sparsecheck.spec.errors import InputError, invalid, require_choice
-from sparsecheck.spec.verdict import Result
 
 _RETURNS = "out, (out, lse), or a dict of some of out, lse, dq, dk and dv"
 
 
-class WrongShapeError(Exception):
-    """A tensor has the right axes and a wrong size, which is a kernel's fault."""
-
-
-def collect(returned: Any, view: CaseView, case: Case) -> Result:
+def collect(returned: Any, view: CaseView, case: Case) -> dict[str, Tensor]:
+    """The kernel's tensors, still on its device, shaped as `Case.shape_of` says."""
     request = request_of(view)
     if request is None:
         raise InputError("the adapter returned without calling case.tensors(); expected one call")
@@ -31,8 +27,7 @@ def collect(returned: Any, view: CaseView, case: Case) -> Result:
         _check(name, tensor, case, layout)
     if not any(name in tensors for name in GRADIENTS):
         tensors |= _gradients(tensors["out"], inputs)
-    arrays = {name: copy_floats(name, repack(tensor, layout)) for name, tensor in tensors.items()}
-    return Result(arrays, dtype_name("lse", tensors["lse"]) if "lse" in tensors else "float32")
+    return {name: repack(tensor.detach(), layout) for name, tensor in tensors.items()}
 
 
 def _by_name(returned: Any) -> dict[str, Any]:
@@ -56,11 +51,14 @@ def _check(name: str, tensor: Any, case: Case, layout: str) -> None:
         raise invalid(f"the returned {name}", tensor, "a torch tensor")
     if not tensor.is_floating_point():
         raise invalid(f"the returned {name}.dtype", tensor.dtype, "a floating-point type")
-    shape = tuple(arrange(torch.empty(case.shape_of(name), device="meta"), case, layout).shape)
+    tokens, *rest = case.shape_of(name)
+    shape = tuple(
+        arrange(torch.empty(tokens * case.copies, *rest, device="meta"), case, layout).shape
+    )
     if tensor.shape != shape:
         error = invalid(f"the returned {name}.shape", tuple(tensor.shape), f"{shape} in {layout}")
         is_misread = tensor.ndim != len(shape) or sorted(tensor.shape) == sorted(shape)
-        raise error if is_misread else WrongShapeError(str(error))
+        raise error if is_misread else BadKernelError(f"wrong shape: {error}")
 
 
 def _gradients(out: Tensor, inputs: Tensors) -> dict[str, Tensor]:

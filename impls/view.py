@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsecheck.impls.guards import Guards
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, require_choice
 
@@ -36,15 +37,17 @@ class Tensors:
 class CaseView:
     """What an adapter receives. `q_len` and `k_len` are those of the longest sequence."""
 
-    def __init__(self, case: Case, device: str, dtype: str, requires_grad: bool) -> None:
+    def __init__(
+        self, case: Case, device: str, dtype: str, guards: Guards, requires_grad: bool
+    ) -> None:
         self.device, self.dtype = torch.device(device), getattr(torch, dtype)
-        self.sequences = len(case.q_lens)
+        self.sequences, self.knobs = len(case.q_lens) * case.copies, dict(case.knobs)
         self.q_len, self.k_len = max(case.q_lens), max(case.k_lens)
         self.heads, self.kv_heads, self.group = case.heads, case.kv_heads, case.group
         self.head_dim, self.value_dim = case.head_dim, case.value_dim
         self.block_size, self.width = case.selection.block_size, case.width
         self.scale, self.causal = case.scale, case.causal
-        self._case, self._requires_grad = case, requires_grad
+        self._case, self._guards, self._requires_grad = case, guards, requires_grad
         self._request: tuple[str, Tensors] | None = None
 
     def tensors(self, layout: str = "bthd") -> Tensors:
@@ -61,35 +64,45 @@ class CaseView:
         case = self._case
 
         def arranged(array: "np.typing.NDArray[np.generic]") -> Tensor:
-            return arrange(torch.from_numpy(array), case, layout)
+            tensor = torch.from_numpy(array)
+            if case.copies > 1:
+                tensor = tensor.to(
+                    self.device, self.dtype if tensor.is_floating_point() else torch.int32
+                )
+                tensor = tensor.repeat(case.copies, *[1] * (tensor.ndim - 1))
+            return arrange(tensor, case, layout)
 
-        def values(array: "np.typing.NDArray[np.generic]") -> Tensor:
-            return self._place(arranged(array), layout)
+        def values(name: str, array: "np.typing.NDArray[np.generic]") -> Tensor:
+            return self._place(name, arranged(array), layout)
 
-        def ids(array: "np.typing.NDArray[np.generic]") -> Tensor:
+        def ids(name: str, array: "np.typing.NDArray[np.generic]") -> Tensor:
             clamped = arranged(array).clamp(-(2**31), 2**31 - 1)
-            return clamped.to(self.device, torch.int32).contiguous()
+            tensor = clamped.to(self.device, torch.int32).contiguous()
+            self._guards.watch(name, tensor)
+            return tensor
 
         def offsets(lengths: tuple[int, ...]) -> Tensor | None:
             if case.layout == "batched" and layout != "thd":
                 return None
-            bounds = list(itertools.accumulate(lengths, initial=0))
+            bounds = list(itertools.accumulate(lengths * case.copies, initial=0))
             return torch.tensor(bounds, dtype=torch.int32, device=self.device)
 
         counts = case.selection.counts
         return Tensors(
-            q=values(case.q).requires_grad_(self._requires_grad),
-            k=values(case.k).requires_grad_(self._requires_grad),
-            v=values(case.v).requires_grad_(self._requires_grad),
-            grad_out=None if case.grad_out is None else values(case.grad_out),
-            block_indices=ids(case.selection.indices),
-            block_counts=ids(counts) if isinstance(counts, np.ndarray) else counts,
+            q=values("q", case.q).requires_grad_(self._requires_grad),
+            k=values("k", case.k).requires_grad_(self._requires_grad),
+            v=values("v", case.v).requires_grad_(self._requires_grad),
+            grad_out=None if case.grad_out is None else values("grad_out", case.grad_out),
+            block_indices=ids("block_indices", case.selection.indices),
+            block_counts=ids("block_counts", counts) if isinstance(counts, np.ndarray) else counts,
             cu_seqlens=offsets(case.q_lens),
             cu_seqlens_k=offsets(case.k_lens),
         )
 
-    def _place(self, values: Tensor, layout: str) -> Tensor:
+    def _place(self, name: str, values: Tensor, layout: str) -> Tensor:
         """Copy into the middle of a buffer, so that a read past either end meets known values."""
+        if not self._guards.enabled and not self._case.strided:
+            return values.to(self.device, self.dtype, copy=values.is_cpu).contiguous()
         shape = list(values.shape)
         if self._case.strided:
             shape = [*shape[:-3], shape[-2], shape[-3], shape[-1] + _CHANNEL_GAP]
@@ -102,7 +115,9 @@ class CaseView:
         placed = buffer[margin : margin + size].view(shape)
         if self._case.strided:
             placed = placed.transpose(-3, -2)[..., :-_CHANNEL_GAP]
-        return placed.copy_(values).detach()
+        placed.copy_(values)
+        self._guards.watch(name, buffer)
+        return placed.detach()
 
 
 def request_of(view: CaseView) -> tuple[str, Tensors] | None:
@@ -121,7 +136,7 @@ def arrange(packed: Tensor, case: Case, layout: str) -> Tensor:
     """[tokens, heads, ...] in the given layout."""
     if layout == "thd":
         return packed
-    batch = len(case.q_lens) if case.layout == "batched" else 1
+    batch = len(case.q_lens) * case.copies if case.layout == "batched" else 1
     batched = packed.reshape(batch, len(packed) // batch, *packed.shape[1:])
     return batched.transpose(1, 2) if layout == "bhtd" else batched
 

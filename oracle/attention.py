@@ -47,6 +47,13 @@ def forward(x: Operands) -> Forward:
     return Forward(logits, gap, p, lse=(largest + np.log(total))[:, 0], out=p @ x.v)
 
 
+def scale_slope(x: Operands, y: Forward) -> Floats:
+    """The derivative of out [n, Dv] by the logarithm of the scale."""
+    mean = (y.p * y.logits).sum(axis=1, keepdims=True)
+    slope: Floats = (y.p * (y.logits - mean)) @ x.v
+    return slope
+
+
 def backward(x: Operands, y: Forward, grad_out: Floats) -> Backward:
     # out = p v gives dp = dO vᵀ. The softmax has dp_j/ds_l = p_j ([j = l] - p_l), and so
     # ds_l = p_l (dp_l - Σ_j p_j dp_j). That sum is delta, which equals dO · out.

@@ -8,11 +8,14 @@ from threadpoolctl import ThreadpoolController
 
 from sparsecheck.oracle import attention
 from sparsecheck.oracle.coherence import multiplicity
-from sparsecheck.oracle.rounding import TileErrors
+from sparsecheck.oracle.rounding import TileErrors, accumulation_growth
 from sparsecheck.oracle.visibility import tiles
 from sparsecheck.spec.arrays import Flags, Floats, Integers, first_index
 from sparsecheck.spec.case import TENSORS, Case, Span
 from sparsecheck.spec.errors import invalid
+
+_SLOPE = "scale slope"
+_UNRELATED = 4.0  # the multiplicity that chance can reach
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Truth:
 
     values: dict[str, Floats]
     sigmas: dict[str, Floats]
+    scale_slope: Floats  # of out, by the logarithm of the scale
+    independent: bool  # no tokens are so alike that their rounding errors agree
 
 
 def evaluate(case: Case) -> Truth:
@@ -32,12 +37,15 @@ def evaluate(case: Case) -> Truth:
     values: dict[str, Floats] = {name: np.zeros(case.shape_of(name)) for name in names}
     variances: dict[str, Floats] = {name: np.zeros(case.shape_of(name)) for name in names}
     values["lse"][:] = -np.inf
+    values[_SLOPE], alike = np.zeros(case.shape_of("out")), 1.0
     # The tiles are too small to gain from BLAS threads, which would only fight other workers.
     with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(under="ignore"):
         for span in case.sequences():
             for kv_head in range(case.kv_heads):
-                _evaluate_head(case, span, kv_head, values, variances)
-    return Truth(values, {name: np.sqrt(array, out=array) for name, array in variances.items()})
+                alike = max(alike, _evaluate_head(case, span, kv_head, values, variances))
+    sigmas = {name: np.sqrt(array, out=array) for name, array in variances.items()}
+    slope = values.pop(_SLOPE)
+    return Truth(values, sigmas, slope, independent=alike < _UNRELATED)
 
 
 @functools.cache
@@ -47,7 +55,8 @@ def _thread_pools() -> ThreadpoolController:
 
 def _evaluate_head(
     case: Case, span: Span, kv_head: int, values: dict[str, Floats], variances: dict[str, Floats]
-) -> None:
+) -> float:
+    """Fills in this head's part of each tensor, and returns its tokens' largest multiplicity."""
     rows = span.queries, slice(kv_head * case.group, (kv_head + 1) * case.group)
     keys = span.keys, kv_head
     readers = np.zeros(span.k_len)
@@ -60,10 +69,12 @@ def _evaluate_head(
     k, v = _live("k", case.k[keys], seen), _live("v", case.v[keys], seen)
     key_multiplicity = np.ones(span.k_len)
     key_multiplicity[seen] = multiplicity(k[seen], v[seen], centred=True)
+    alike = float(key_multiplicity.max(initial=1.0))
     if case.grad_out is not None:
         grad_out = _live("grad_out", case.grad_out[rows], seeing)
         row_multiplicity = multiplicity(_flat(q), _flat(grad_out), centred=False)
         row_multiplicity = row_multiplicity.reshape(span.q_len, case.group)
+        alike = float(row_multiplicity.max(initial=alike))
         drifts = {"dk": np.zeros(k.shape), "dv": np.zeros(v.shape)}
 
     for tile in tiles(case, span, kv_head):
@@ -83,10 +94,13 @@ def _evaluate_head(
                 values[name][keys][its_keys] += value
                 variances[name][keys][its_keys] += share.variance
                 drifts[name][its_keys] += share.drift
+        slope = attention.scale_slope(x, y)
+        values[_SLOPE][rows][tile.tokens] = slope.reshape(len(tile.tokens), case.group, -1)
+        growth = accumulation_growth(np.count_nonzero(copies, axis=1), case.precision)
         for name, (value, variance) in by_row.items():
             shape = len(tile.tokens), case.group, *value.shape[1:]
             values[name][rows][tile.tokens] = value.reshape(shape)
-            variances[name][rows][tile.tokens] = variance.reshape(shape)
+            variances[name][rows][tile.tokens] = (variance.T * growth).T.reshape(shape)
 
     if case.grad_out is not None:
         # Each query head's share may underflow on its own.
@@ -94,6 +108,8 @@ def _evaluate_head(
         for name, drift in drifts.items():
             stored = (case.precision.roundoff * values[name][keys]) ** 2 + underflow
             variances[name][keys] += drift**2 + stored * seen[:, None]
+            variances[name][keys] *= accumulation_growth(readers, case.precision)[:, None]
+    return alike
 
 
 def _live(name: str, tokens: Floats, used: Flags) -> Floats:

@@ -11,7 +11,7 @@ import numpy as np
 
 from sparsecheck.oracle.attention import Backward, Forward, Operands
 from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.precision import Precision
+from sparsecheck.spec.precision import TF32, Precision
 
 FLOAT32_ERROR = 4 * 2.0**-23  # of a float32 dot product, exp or log, relative to its terms
 DRIFT_WEIGHT = 0.5  # of the error that results if every term of a sum errs the same way
@@ -34,6 +34,7 @@ class TileErrors:
     ) -> None:
         self._x, self._y = x, y
         self._u, self._tiny = precision.roundoff, precision.underflow
+        self._cuts_inputs = precision is TF32  # the other formats hold dO and v exactly
         # An error cannot be shared by more keys than the row sees.
         self._shared = np.minimum(key_multiplicity, np.count_nonzero(x.copies, axis=1)[:, None])
         self._accumulation = np.outer(FLOAT32_ERROR * abs(x.scale) * _norms(x.q), _norms(x.k))
@@ -46,9 +47,14 @@ class TileErrors:
         self.lse = self._find_lse_variance()
 
     def _rounding(self, values: Floats, underflow: float) -> Floats:
-        """Relative rounding, or underflow, which loses no more than the value itself."""
+        """Relative rounding, or underflow, which loses no more than the value itself.
+
+        A typical rounding errs by under half its bound, and a flush to zero by all of it. The
+        factor 2 gives both the same margin.
+        """
         size = np.abs(values)
-        return np.maximum(self._u * size, np.minimum(size, underflow))
+        error: Floats = np.maximum(self._u * size, 2 * np.minimum(size, underflow))
+        return error
 
     def _find_logit_variance(self) -> Floats:
         x, u = self._x, self._u
@@ -88,6 +94,8 @@ class TileErrors:
         p_variance = self._p_rounding**2 + (relative * y.p) ** 2
         dp_variance = (u * z.dp) ** 2 + self._tiny**2
         dp_variance += np.outer(FLOAT32_ERROR * _norms(z.grad_out), _norms(x.v)) ** 2
+        if self._cuts_inputs:
+            dp_variance += (u * z.grad_out) ** 2 @ (x.v**2).T
         # Kernels round ds before or after they scale it.
         ds_rounding = self._rounding(z.ds, self._tiny / min(1.0, abs(x.scale)))
         ds_variance = ds_rounding**2 + p_variance * (z.dp - z.delta[:, None]) ** 2
@@ -116,6 +124,12 @@ class TileErrors:
         each_channel = _row_dot(z.grad_out**2, (u * y.out) ** 2 + self._tiny**2)
         variance: Floats = each_key + each_channel + (u * z.delta) ** 2 + self._tiny**2
         return variance
+
+
+def accumulation_growth(terms: "np.typing.ArrayLike", precision: Precision) -> Floats:
+    """The factor by which a float32 running sum raises a variance. Only float32 cases notice it."""
+    growth: Floats = 1 + np.asarray(terms) * (2.0**-24 / precision.roundoff) ** 2
+    return growth
 
 
 def _through_exp(variance: Floats) -> Floats:

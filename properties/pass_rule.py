@@ -6,43 +6,81 @@ from dataclasses import replace
 import numpy as np
 
 from sparsecheck.oracle import Truth, evaluate
-from sparsecheck.spec.arrays import Floats
+from sparsecheck.properties.aggregate import systematic_error
+from sparsecheck.spec.arrays import Floats, first_index
 from sparsecheck.spec.case import GRADIENTS, TENSORS, Case
 from sparsecheck.spec.kernel import Launch
-from sparsecheck.spec.precision import PRECISIONS
+from sparsecheck.spec.precision import HALF_TYPES, PRECISIONS
 from sparsecheck.spec.verdict import Comparison, Result, Status, Verdict
 
 SIGMAS = 5.0  # an element's budget, in units of its expected rounding error
 
 
-def judge(case: Case, launch: Launch, truth: Truth | None = None) -> Verdict:
+def judge(case: Case, launch: Launch, truth: Truth | None = None, launches: int = 1) -> Verdict:
     if isinstance(launch.outcome, Status):
         return Verdict(launch.outcome, launch.backend, launch.detail)
     comparisons = compare(case, launch.outcome, truth)
-    failures = describe_failures(comparisons)
-    return Verdict(Status.WRONG if failures else Status.PASS, launch.backend, failures, comparisons)
+    detail, deviating = describe_failures(comparisons), launch.outcome.deviating
+    status = Status.FLAKY if deviating else Status.WRONG if detail else Status.PASS
+    if deviating:
+        rate = (
+            f"{deviating} of {launches} launches ({deviating / launches:.0%}) differ from the rest"
+        )
+        advice = (
+            "all within budget: if the kernel uses atomics, declare the convention repeats=budget"
+        )
+        detail = f"{rate}\n{detail or advice}"
+    return Verdict(status, launch.backend, detail, comparisons, launches, deviating)
 
 
 def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str, Comparison]:
     """Each tensor of the result against the oracle. Several results can share one `truth`."""
     has_gradients = any(name in result.tensors for name in GRADIENTS)
     truth = truth or evaluate(case if has_gradients else replace(case, grad_out=None))
-    return {
-        name: _compare(case, name, result.tensors[name], *_expect(case, name, truth, result))
+    comparisons = {
+        name: _locate(case, name, result.tensors[name], *measure(case, name, truth, result))
         for name in TENSORS
         if name in result.tensors
     }
+    if not any(comparison.failed for comparison in comparisons.values()):
+        for name in comparisons.keys() - {"lse"}:
+            error = result.tensors[name] - truth.values[name]
+            found = systematic_error(name, error, truth, case.precision)
+            comparisons[name] = replace(comparisons[name], systematic=found)
+    return comparisons
 
 
 def describe_failures(comparisons: dict[str, Comparison]) -> str:
-    return "\n".join(f"{name}: {c}" for name, c in comparisons.items() if c.failed)
+    return "\n".join(f"{name}: {c}" for name, c in comparisons.items() if c.is_wrong)
 
 
-def _expect(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats]:
+def disagreement(case: Case, truth: Truth, result: Result, others: dict[str, Floats]) -> str:
+    """Where `others` lie further from the result than two right answers can."""
+    for name, other in others.items():
+        got, budget = result.tensors[name], expectation(case, name, truth, result)[1]
+        with np.errstate(invalid="ignore"):
+            apart = ~((np.abs(got - other) <= 2 * budget) | (got == other))
+        apart &= (budget > 0) & (np.abs(truth.values[name]) + budget < case.precision.largest)
+        if apart.any():
+            where = tuple(first_index(apart))
+            return (
+                f"{name}{list(where)} is {got[where]:.6g} one way and {other[where]:.6g} the other"
+            )
+    return ""
+
+
+def between_launches(case: Case, truth: Truth) -> dict[str, Floats]:
+    """How far two right results may lie apart: each may use its whole budget."""
+    if case.conventions.repeats == "bitwise" and case.copies == 1:
+        return {}
+    return {name: (2 * SIGMAS * sigma).astype(np.float32) for name, sigma in truth.sigmas.items()}
+
+
+def expectation(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats]:
     """Expected values and budgets, in the kernel's declared conventions."""
     expected, sigma = truth.values[name], truth.sigmas[name]
     empty = truth.values["lse"] == -np.inf
-    if name == "lse" and result.lse_dtype in PRECISIONS:
+    if name == "lse" and result.lse_dtype in HALF_TYPES:
         stored = PRECISIONS[result.lse_dtype]
         sigma = np.hypot(sigma, stored.roundoff * np.where(empty, 0.0, np.abs(expected)))
     if name == "lse" and case.conventions.lse_base == "2":
@@ -54,9 +92,9 @@ def _expect(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats
     return expected, SIGMAS * sigma
 
 
-def _compare(case: Case, name: str, got: Floats, expected: Floats, budget: Floats) -> Comparison:
-    if got.size == 0:
-        return Comparison(share=0.0, failed=0, size=0)
+def measure(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats, Floats]:
+    """Each element's error as a share of its budget, its expected value, and that budget."""
+    got, (expected, budget) = result.tensors[name], expectation(case, name, truth, result)
     with np.errstate(all="ignore"):
         shares = got - expected
         np.divide(np.abs(shares, out=shares), budget, out=shares)
@@ -69,7 +107,14 @@ def _compare(case: Case, name: str, got: Floats, expected: Floats, budget: Float
             beyond_range = np.abs(b) + budget[undecided] > case.precision.largest
             agree |= beyond_range & ((np.sign(a) == np.sign(b)) | (budget[undecided] > np.abs(b)))
         shares[undecided] = np.where(agree, 0.0, np.inf)
+    return shares, expected, budget
 
+
+def _locate(
+    case: Case, name: str, got: Floats, shares: Floats, expected: Floats, budget: Floats
+) -> Comparison:
+    if got.size == 0:
+        return Comparison(share=0.0, failed=0, size=0)
     worst = tuple(int(i) for i in np.unravel_index(shares.argmax(), shares.shape))
     starts = np.cumsum([0, *(case.k_lens if name in ("dk", "dv") else case.q_lens)])
     sequence = int(np.searchsorted(starts, worst[0], side="right")) - 1

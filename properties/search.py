@@ -5,8 +5,11 @@ import time
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from sparsecheck.impls.emulation.provenance import INTERPRETER
+from sparsecheck.properties.races import CONFIRMING_LAUNCHES, STRESS_LAUNCHES, stress_recipe
+from sparsecheck.properties.relations import RELATIONS
 from sparsecheck.properties.signatures import Signature, plan_signatures
-from sparsecheck.properties.sizes import EFFORT
+from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.properties.trial import Trial, run_trial
 from sparsecheck.spec.kernel import Claims, Runner
@@ -17,6 +20,10 @@ COMPILE_RATIO = 4  # seconds of compiling that a second of searching pays for
 _FIRST_VISIT = 8  # cases for each signature in the first pass over a plan
 _VISITS = 12  # a slow kernel gets about this many signatures
 _BATCH = 24
+_RELATION_EVERY = 4
+_STRESS_AFTER = 2  # cases of a visit; small ones find most faults sooner
+_STRESSED_FIRST = 2
+_STRESS_EVERY = 20.0  # seconds
 _UNSUPPORTED = Status.REFUSED, Status.NOT_RUN
 
 
@@ -31,7 +38,9 @@ class Search:
         self._unsupported: set[Hashable] = set()
         self._forward_only: set[Hashable] = set()
         self._compiling = 0.0
-        self._judged = 0
+        self._judged = self._stressed = 0
+        self._relations = itertools.cycle(RELATIONS)
+        self._symptoms: set[str] = set()
 
     def __iter__(self) -> Iterator[Trial]:
         resumed = time.monotonic()
@@ -39,6 +48,8 @@ class Search:
             self.spent += time.monotonic() - resumed - trial.compile_seconds
             self._compiling += trial.compile_seconds
             self._judged += trial.verdict.status not in _UNSUPPORTED
+            if trial.verdict.backend.emulator == INTERPRETER:
+                self._effort = INTERPRETED_EFFORT
             yield trial
             if self._judged and self.spent >= self._budget:
                 return
@@ -63,7 +74,8 @@ class Search:
         for done, (recipe, plainest) in enumerate(self._fresh(claims, signature, seed), start=1):
             if _key(signature) in self._forward_only:
                 recipe = replace(recipe, grad_values=None)
-            trial = run_trial(self._runner, recipe)
+            trial = run_trial(self._runner, recipe, relation=self._next_relation())
+            trial = self._confirmed(trial)
             yield trial
             if trial.verdict.status in _UNSUPPORTED and not accepted:
                 yield from self._probe(signature, plainest)
@@ -74,6 +86,44 @@ class Search:
             has_paid = searched * COMPILE_RATIO >= self._compiling - compiled_before
             if has_paid and (done >= cases or searched >= self._budget / _VISITS):
                 return
+            if done == _STRESS_AFTER:
+                yield from self._stress(signature, plainest)
+
+    def _next_relation(self) -> str | None:
+        """Every few cases also check a property, each in turn."""
+        is_due = len(self._seen) % _RELATION_EVERY == 0
+        # A property's variants may need compiles of their own, which must be paid for too.
+        is_affordable = self._compiling <= COMPILE_RATIO * self.spent
+        return next(self._relations) if is_due and is_affordable else None
+
+    def _confirmed(self, trial: Trial) -> Trial:
+        """Launch a wrong result again: it may be a race."""
+        is_costly = self._runner.device == "cpu" and trial.symptom in self._symptoms
+        if trial.verdict.status is not Status.WRONG or trial.result is None or is_costly:
+            return trial
+        self._symptoms.add(trial.symptom)
+        again = run_trial(self._runner, trial.recipe, CONFIRMING_LAUNCHES[self._runner.device])
+        if again.verdict.status is Status.PASS:
+            launches = again.verdict.launches + 1
+            detail = f"1 of {launches} launches differs from the rest\n{trial.verdict.detail}"
+            flaky = replace(trial.verdict, status=Status.FLAKY, detail=detail)
+            return replace(trial, verdict=replace(flaky, launches=launches, deviating=1))
+        if again.verdict.status is Status.FLAKY:
+            return replace(again, compile_seconds=trial.compile_seconds)
+        return trial
+
+    def _stress(self, signature: Signature, plainest: Recipe) -> Iterator[Trial]:
+        """Fill the GPU for the first few signatures, and then for a share of the time."""
+        is_due = self._stressed < _STRESSED_FIRST or self._stressed * _STRESS_EVERY < self.spent
+        if self._runner.device != "cuda" or not is_due:
+            return
+        if _key(signature) in self._forward_only:
+            plainest = replace(plainest, grad_values=None)
+        recipe = stress_recipe(self._runner.claims, signature, plainest)
+        if recipe not in self._seen:
+            self._seen.add(recipe)
+            self._stressed += 1
+            yield run_trial(self._runner, recipe, STRESS_LAUNCHES)
 
     def _probe(self, signature: Signature, plainest: Recipe) -> Iterator[Trial]:
         """After a refusal: is it the signature, only its backward, or only that case?"""
@@ -93,16 +143,22 @@ class Search:
     ) -> Iterator[tuple[Recipe, Recipe]]:
         """Recipes not tried before, each with the signature's plainest."""
         for batch in itertools.count():
-            size = _BATCH << min(batch, 3)
-            plainest, *others = draw_recipes(
-                claims, signature, self._effort, size, seed * 1000 + batch
-            )
+            size, effort = _BATCH << min(batch, 3), self._effort
+            plainest, *others = draw_recipes(claims, signature, effort, size, seed * 1000 + batch)
             fresh = [recipe for recipe in (*others, plainest) if recipe not in self._seen]
             if not fresh:
                 return
+            if not self._seen:  # nothing is known yet of how slow the kernel is
+                fresh.insert(0, fresh.pop(fresh.index(min(fresh[:6], key=_rows))))
             for recipe in fresh:
                 self._seen.add(recipe)
                 yield recipe, plainest
+                if self._effort != effort:
+                    break
+
+
+def _rows(recipe: Recipe) -> int:
+    return sum(recipe.q_lens) * recipe.group * recipe.kv_heads
 
 
 def _key(signature: Signature) -> Hashable:

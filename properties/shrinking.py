@@ -4,13 +4,13 @@ Hypothesis's own shrinker has neither bound, and cannot start from a stored case
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from sparsecheck.properties.sizes import allowed_lengths, at_most
 from sparsecheck.properties.trial import Trial, run_trial
-from sparsecheck.spec.domain import Domain, compile_key, violations
+from sparsecheck.spec.domain import KNOB, Domain, compile_key, knob_keys
 from sparsecheck.spec.kernel import Runner
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
@@ -18,24 +18,29 @@ from sparsecheck.spec.verdict import Status
 SHRINK_SECONDS = 30.0
 COMPILE_LIMIT = 6  # launches that take long enough to count as a compile
 _SLOW_COMPILE = 1.0
+_RELIABLE_RATE = 0.25
 
 
-def shrink(runner: Runner, failure: Trial, seconds: float = SHRINK_SECONDS) -> Trial:
-    """The simplest trial found that has the same symptom."""
+def shrink(
+    runner: Runner,
+    failure: Trial,
+    seconds: float = SHRINK_SECONDS,
+    accepts: Callable[[Trial], bool] = lambda trial: True,
+) -> Trial:
+    """The simplest trial found that has the same symptom, and that the caller `accepts`."""
     if failure.verdict.status is Status.HANG:
         return failure  # every attempt would cost a whole timeout
+    if failure.recipe.tensors is not None or failure.recipe.copies > 1:
+        return failure
     claims, deadline = runner.claims, time.monotonic() + seconds
     tried, compiled = {failure.recipe}, {compile_key(claims.forward, failure.recipe)}
-    compiles = 0
+    # A race fades as a case shrinks. Keep it frequent enough that a replay will show it.
+    compiles, least_rate = 0, min(_rate(failure), _RELIABLE_RATE)
     while True:
         candidates = [
             candidate
             for candidate in _simpler(failure.recipe, claims.forward)
-            if candidate not in tried
-            and not violations(
-                claims.backward if candidate.grad_values and claims.backward else claims.forward,
-                candidate,
-            )
+            if candidate not in tried and not claims.violations(candidate)
         ]
         candidates.sort(key=lambda recipe: compile_key(claims.forward, recipe) not in compiled)
         for candidate in candidates:
@@ -46,13 +51,17 @@ def shrink(runner: Runner, failure: Trial, seconds: float = SHRINK_SECONDS) -> T
                 continue
             tried.add(candidate)
             compiled.add(key)
-            trial = run_trial(runner, candidate)
+            trial = run_trial(runner, candidate, failure.verdict.launches, failure.relation)
             compiles += trial.compile_seconds > _SLOW_COMPILE
-            if trial.symptom == failure.symptom:
+            if trial.symptom == failure.symptom and _rate(trial) >= least_rate and accepts(trial):
                 failure = trial
                 break
         else:
             return failure
+
+
+def _rate(trial: Trial) -> float:
+    return trial.verdict.deviating / trial.verdict.launches
 
 
 def _simpler(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:
@@ -76,6 +85,9 @@ def _simpler(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:
     if len(set(zip(recipe.q_lens, recipe.k_lens, strict=True))) == 1:
         yield replace(recipe, encoding=replace(recipe.encoding, layout="batched"))
 
+    for key in knob_keys(domain):
+        plainest = {**dict(recipe.knobs), key.removeprefix(KNOB): domain[key][0]}
+        yield replace(recipe, knobs=tuple(plainest.items()))
     for picks in sorted({1, 2, recipe.picks // 2, recipe.picks - 1}):
         if 0 < picks < recipe.picks:
             yield replace(recipe, picks=picks)

@@ -17,7 +17,7 @@ from sparsecheck.properties.sizes import (
     allowed_lengths,
     at_most,
 )
-from sparsecheck.spec.domain import Domain
+from sparsecheck.spec.domain import KNOB, Domain, knob_keys
 
 Signature = dict[str, Any]
 SCALES = {
@@ -38,7 +38,7 @@ def plan_signatures(domain: Domain, effort: Effort, seed: int) -> list[Signature
     """Each signature covers as many new pairs as any other would, so a short prefix goes far."""
     rng = random.Random(seed)
     keys = _pinned_keys(domain)
-    classes = {key: _by_class(key, _options(domain, key)) for key in keys}
+    classes = {key: by_class(key, _options(domain, key)) for key in keys}
     candidates = [
         {key: _sample(rng.choice(classes[key]), rng) for key in keys} for _ in range(_CANDIDATES)
     ]
@@ -78,7 +78,7 @@ def pairs_of(signature: Signature) -> set[Hashable]:
 
 
 def _pinned_keys(domain: Domain) -> list[str]:
-    keys = [key for key in domain["static"] if key != "length"]
+    keys = [key for key in domain["static"] if key != "length"] + knob_keys(domain)
     if "length" in domain["static"]:
         keys += ["block_size", "sequences", "queries"]  # these decide the token counts too
     if "scale" in keys or ("value_dim" in keys and "same" in domain["value_dim"]):
@@ -95,7 +95,7 @@ def _options(domain: Domain, key: str) -> Sequence[Any]:
 def _class_of(key: str, value: Any) -> Hashable:
     if key == "scale":
         return "default" if value is None else bool(value > 0)
-    if type(value) is not int:
+    if type(value) is not int or key.startswith(KNOB):
         return str(value)
     is_power = value & (value - 1) == 0
     if key in ("head_dim", "value_dim"):
@@ -109,7 +109,7 @@ def _class_of(key: str, value: Any) -> Hashable:
     return None if key == "length" else min(value, 3)
 
 
-def _by_class(key: str, options: Sequence[Any]) -> list[list[Any]]:
+def by_class(key: str, options: Sequence[Any]) -> list[list[Any]]:
     classes = defaultdict(list)
     for option in options:
         classes[_class_of(key, option)].append(option)

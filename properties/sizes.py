@@ -23,6 +23,7 @@ class Effort(NamedTuple):
 
 
 EFFORT = {"cpu": Effort(rows=6144, lists=600), "cuda": Effort(rows=16384, lists=4096)}
+INTERPRETED_EFFORT = Effort(rows=1536, lists=400)
 
 
 @functools.lru_cache(maxsize=512)

@@ -1,5 +1,6 @@
 """Hypothesis strategies for recipes. They draw inside a domain and never filter."""
 
+from dataclasses import replace
 from typing import Any
 
 from hypothesis import strategies as st
@@ -9,7 +10,7 @@ from sparsecheck.properties.lengths import lengths
 from sparsecheck.properties.signatures import SCALES, Signature, least
 from sparsecheck.properties.sizes import MIN_BLOCKS, Effort, allowed_block_sizes, at_most
 from sparsecheck.spec.dimensions import DIMENSIONS
-from sparsecheck.spec.domain import Domain
+from sparsecheck.spec.domain import KNOB, Domain, knob_keys
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.kernel import Claims
 from sparsecheck.spec.recipe import Recipe
@@ -53,11 +54,17 @@ def recipes(
     fills_lists = splurge == "lists" and encoding.width * block_size <= _LONGEST_LIST
     wish = encoding.width + 1 if fills_lists else draw(st.sampled_from((3, 4, 1, 2, 3, 5, 4, 7)))
     room = (ample if fills_lists else part).room(block_size, kv_heads, group)
+    is_full = pick("selection") == "full" if "full" in domain["selection"] else False
+    if is_full:
+        widest = int(signature.get("width") or domain["width"][-1])
+        encoding, wish = replace(encoding, width=widest), min(wish, widest)
     pairs = draw(lengths(domain, signature, encoding.layout, block_size, wish, room))
     # Fewer picks than blocks make the selection matter; as many as slots fill the lists.
     blocks = -(-max(k_len for _, k_len in pairs) // block_size)
     picks = draw(st.sampled_from((encoding.width, blocks - 1, encoding.width, 2, 1, 3, 0)))
-    picks = encoding.width if fills_lists else picks or draw(st.integers(1, encoding.width))
+    picks = (
+        encoding.width if fills_lists or is_full else picks or draw(st.integers(1, encoding.width))
+    )
     scales = [scale for word in domain["scale"] for scale in SCALES[word]]
     return Recipe(
         dtype=pick("dtype"),
@@ -72,15 +79,16 @@ def recipes(
         scale=pick("scale", scales[:1] * 3 + scales),
         pattern=pick("pattern"),
         picks=min(picks, encoding.width),
-        varied_picks=draw(st.booleans()),
+        varied_picks=draw(st.booleans()) and not is_full,
         future_blocks=pick("future_blocks"),
         duplicates=pick("duplicates"),
-        empty_rows=pick("empty_rows"),
+        empty_rows=pick("empty_rows") and not is_full,
         values=pick("values"),
         grad_values=pick("grad_values") if gradients else None,
         seed=draw(st.integers(0, 2**31 - 1)),
         encoding=encoding,
         conventions=claims.conventions,
+        knobs=tuple((key.removeprefix(KNOB), pick(key)) for key in knob_keys(domain)),
     )
 
 

@@ -1,16 +1,18 @@
 """One recipe, built, launched and judged."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.pass_rule import judge
+from sparsecheck.properties.pass_rule import between_launches, disagreement, judge
+from sparsecheck.properties.relations import RELATIONS, Variation
 from sparsecheck.spec.build import build_case
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.domain import compile_key
-from sparsecheck.spec.kernel import Claims, Runner
+from sparsecheck.spec.kernel import ONCE, Claims, Launch, Repeats, Runner
 from sparsecheck.spec.recipe import Recipe
-from sparsecheck.spec.verdict import Status, Verdict
+from sparsecheck.spec.verdict import Result, Status, Verdict
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Trial:
     recipe: Recipe
     verdict: Verdict
     compile_seconds: float = 0.0
+    result: Result | None = field(default=None, repr=False)  # kept only for a failure
+    relation: str | None = None  # the property that was checked besides the oracle
 
     def is_finding(self, claims: Claims) -> bool:
         if self.verdict.status is Status.REFUSED:
@@ -27,27 +31,74 @@ class Trial:
     @property
     def symptom(self) -> str:
         """A short name that failures with one cause tend to share."""
+        status, cause = self.verdict.status, self.verdict.detail.partition(":")[0]
+        if status in (Status.CRASH, Status.REFUSED):
+            return f"{status} ({cause})"
+        if status is not Status.WRONG:
+            return str(status)
         for name, comparison in self.verdict.comparisons.items():
-            if comparison.failed:
-                return f"{'wrong' if math.isfinite(comparison.got) else 'non-finite'} {name}"
-        if self.verdict.status is Status.WRONG:
-            return "wrong shape"
-        cause = self.verdict.detail.partition(":")[0]
-        is_exception = self.verdict.status in (Status.CRASH, Status.REFUSED)
-        return f"{self.verdict.status} ({cause})" if is_exception else str(self.verdict.status)
+            if comparison.is_wrong:
+                is_finite = math.isfinite(comparison.got)
+                return f"{'wrong' if is_finite else 'non-finite'} {name}"
+        return cause
 
 
-def run_trial(runner: Runner, recipe: Recipe) -> Trial:
-    return cross_check([runner], recipe)[0]
+def run_trial(
+    runner: Runner, recipe: Recipe, launches: int = 1, relation: str | None = None
+) -> Trial:
+    """A `relation` is checked only if the case passes and its variants lie in the domain."""
+    if relation is None:
+        return cross_check([runner], recipe, launches)[0]
+    case = build_case(recipe)
+    launch, truth = runner.launch(case, signature_of(runner, recipe)), evaluate(case)
+    verdict = judge(case, launch, truth)
+    variation = variation_in_domain(runner.claims, relation, recipe, case)
+    if verdict.status is not Status.PASS or variation is None:
+        return _trial(recipe, verdict, launch)
+
+    assert isinstance(launch.outcome, Result)
+    results, compile_seconds = [], launch.compile_seconds
+    for sizes, variant in variation.variants:
+        other = runner.launch(variant, signature_of(runner, sizes))
+        compile_seconds += other.compile_seconds
+        if isinstance(other.outcome, Status):
+            verdict = Verdict(other.outcome, other.backend, other.detail)
+            return Trial(recipe, verdict, compile_seconds, relation=relation)
+        results.append(other.outcome.tensors)
+    combined = variation.combine(launch.outcome.tensors, results)
+    if difference := disagreement(case, truth, launch.outcome, combined):
+        verdict = replace(verdict, status=Status.WRONG, detail=f"breaks {relation}: {difference}")
+    return Trial(recipe, verdict, compile_seconds, relation=relation if combined else None)
 
 
-def cross_check(runners: Sequence[Runner], recipe: Recipe) -> list[Trial]:
+def variation_in_domain(
+    claims: Claims, relation: str, recipe: Recipe, case: Case
+) -> Variation | None:
+    variation = RELATIONS[relation](recipe, case)
+    if variation is None or any(claims.violations(sizes) for sizes, _ in variation.variants):
+        return None
+    return variation
+
+
+def cross_check(runners: Sequence[Runner], recipe: Recipe, launches: int = 1) -> list[Trial]:
     """One case on several kernels, which share one evaluation of the oracle."""
     case = build_case(recipe)
-    truth = evaluate(case) if len(runners) > 1 else None
+    is_repeated = launches > 1 or case.copies > 1
+    truth = evaluate(case) if len(runners) > 1 or is_repeated else None
+    repeats = Repeats(launches, between_launches(case, truth)) if truth and is_repeated else ONCE
     trials = []
     for runner in runners:
-        signature = compile_key(runner.claims.forward, recipe), recipe.grad_values is not None
-        launch = runner.launch(case, signature)
-        trials.append(Trial(recipe, judge(case, launch, truth), launch.compile_seconds))
+        launch = runner.launch(case, signature_of(runner, recipe), repeats)
+        verdict = judge(case, launch, truth, launches)
+        trials.append(_trial(recipe, verdict, launch))
     return trials
+
+
+def _trial(recipe: Recipe, verdict: Verdict, launch: Launch) -> Trial:
+    failed = verdict.status is not Status.PASS
+    result = launch.outcome if failed and isinstance(launch.outcome, Result) else None
+    return Trial(recipe, verdict, launch.compile_seconds, result)
+
+
+def signature_of(runner: Runner, recipe: Recipe) -> Hashable:
+    return compile_key(runner.claims.forward, recipe), recipe.grad_values is not None

@@ -21,6 +21,8 @@ def describe_recipe(recipe: Recipe) -> str:
         dims,
         f"{picks} {recipe.pattern} blocks of {recipe.block_size} in {encoding.width} slots",
     ]
+    if recipe.tensors is not None:
+        return ", ".join([*parts[:-1], f"blocks of {recipe.block_size}", "stored tensors"])
     notable = {
         "not causal": not recipe.causal,
         f"scale {recipe.scale}": recipe.scale is not None,
@@ -35,6 +37,8 @@ def describe_recipe(recipe: Recipe) -> str:
         "empty rows": recipe.empty_rows,
         f"{encoding.dead_memory} in dead memory": encoding.dead_memory != "plain",
         "strided": encoding.strided,
+        f"copied {recipe.copies:,} times": recipe.copies > 1,
+        **{f"{name}={value}": True for name, value in recipe.knobs},
     }
     return ", ".join(parts + [text for text, applies in notable.items() if applies])
 

@@ -10,6 +10,7 @@ from sparsecheck.spec.patterns import PATTERNS
 from sparsecheck.spec.precision import PRECISIONS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.selection import Selection
+from sparsecheck.spec.stored_tensors import case_held_by
 from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES, Draft, tame_for_scale
 
 JUNK = 40.0  # far above live values, yet its products stay finite in float16
@@ -19,6 +20,8 @@ _HIDDEN = 1e9  # a rank behind every visible block's
 
 
 def build_case(recipe: Recipe) -> Case:
+    if recipe.tensors is not None:
+        return case_held_by(recipe)
     _refuse_oversized(recipe)
     selection, dead = _build_selection(recipe)
     draft = _draft_values(recipe)
@@ -42,6 +45,8 @@ def build_case(recipe: Recipe) -> Case:
         layout=recipe.encoding.layout,
         strided=recipe.encoding.strided,
         past_end=fill,
+        knobs=dict(recipe.knobs),
+        copies=recipe.copies,
     )
 
 

@@ -11,7 +11,7 @@ from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.errors import invalid, require_choice, require_flag, require_scale
 from sparsecheck.spec.nsa_arguments import read_nsa_arguments
-from sparsecheck.spec.precision import PRECISIONS, Precision
+from sparsecheck.spec.precision import PRECISIONS, TF32, Precision
 from sparsecheck.spec.selection import Selection
 
 OPS = ("nsa",)
@@ -35,7 +35,7 @@ class Case:
 
     q: [query tokens, Hq, D]; k: [key tokens, Hkv, D]; v: [key tokens, Hkv, Dv];
     grad_out: [query tokens, Hq, Dv], or None for a forward-only case.
-    `layout`, `strided` and `past_end` say how a kernel receives it and never change the answer.
+    `layout` and the fields after it say how a kernel receives it and never change the answer.
     """
 
     q: Floats = field(repr=False)
@@ -52,6 +52,8 @@ class Case:
     layout: str = "packed"
     strided: bool = False
     past_end: float = 0.0  # fills the memory around each tensor
+    knobs: dict[str, Any] = field(default_factory=dict)
+    copies: int = 1
 
     @classmethod
     def from_nsa(
@@ -139,7 +141,8 @@ class Case:
 
     @property
     def precision(self) -> Precision:
-        return PRECISIONS[self.dtype]
+        is_tf32 = self.dtype == "float32" and self.conventions.float32_matmul == "tf32"
+        return TF32 if is_tf32 else PRECISIONS[self.dtype]
 
     def sequences(self) -> Iterator[Span]:
         q_start = k_start = 0

@@ -1,21 +1,23 @@
 """The case file: a recipe and its kernel as small, versioned JSON."""
 
 import json
+import os
 from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from sparsecheck.spec.build import build_case
-from sparsecheck.spec.case import OPS
+from sparsecheck.spec.case import OPS, Case
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.errors import InputError, invalid, require_choice, require_integer
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.stored_tensors import recipe_holding
 
 FORMAT = "sparsecheck-case"
 VERSION = 1
-_KEYS = ("format", "version", "op", "kernel", "finding", "recipe", "sha256")
+_KEYS = ("format", "version", "op", "kernel", "finding", "launches", "relation", "sha256", "recipe")
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class SavedCase:
     kernel: KernelRef
     recipe: Recipe
     finding: str = ""
+    launches: int = 1  # how many it takes to show a flaky failure
+    relation: str | None = None  # the property that failed, if the oracle saw nothing
 
 
 def format_case(saved: SavedCase) -> str:
@@ -33,10 +37,19 @@ def format_case(saved: SavedCase) -> str:
         "nsa",
         asdict(saved.kernel),
         saved.finding,
-        asdict(saved.recipe),
+        saved.launches,
+        saved.relation,
         digest,
+        asdict(saved.recipe),
     )
     return json.dumps(dict(zip(_KEYS, values, strict=True)), indent=2) + "\n"
+
+
+def save_case(case: Case, path: str | os.PathLike[str]) -> None:
+    """Save a case made of your own tensors, for `sparsecheck replay CASE_FILE KERNEL`."""
+    if not isinstance(case, Case):
+        raise invalid("case", case, "a sparsecheck.Case, as Case.from_nsa returns")
+    Path(path).write_text(format_case(SavedCase(KernelRef(""), recipe_holding(case))), "utf-8")
 
 
 def read_case(path: Path) -> SavedCase:
@@ -82,7 +95,13 @@ def _parse(document: Any) -> SavedCase:
             "the recipe does not give the tensors that sha256 records. "
             "If you edited the recipe, delete the sha256 key"
         )
-    return SavedCase(_kernel(document.get("kernel")), recipe, str(document.get("finding") or ""))
+    return SavedCase(
+        _kernel(document.get("kernel")),
+        recipe,
+        str(document.get("finding") or ""),
+        require_integer("launches", _word(document.get("launches", 1)), 1),
+        _word(document.get("relation")),
+    )
 
 
 def _kernel(stored: Any) -> KernelRef:
@@ -108,7 +127,8 @@ def _section(name: str, stored: Any, kind: Any) -> dict[str, Any]:
 
 
 def _words(section: dict[str, Any]) -> dict[str, Any]:
-    return {key: _word(value) for key, value in section.items()}
+    is_text = ("knobs", "tensors")  # their letter case matters
+    return {key: value if key in is_text else _word(value) for key, value in section.items()}
 
 
 def _word(value: Any) -> Any:

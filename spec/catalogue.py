@@ -20,14 +20,18 @@ BUILT_IN = {
         "sparsecheck.impls.tilelang:tilelang_nsa", "tilelang", "sparse TileLang kernels"
     ),
     "fla": BuiltIn("sparsecheck.impls.fla:fla_nsa", "fla", "parallel_nsa from fla-core"),
+    "flash": BuiltIn("sparsecheck.impls.sdpa:flash", "torch", "PyTorch's, on full selections"),
+    "cudnn": BuiltIn("sparsecheck.impls.sdpa:cudnn", "torch", "PyTorch's, on full selections"),
     "oracle": BuiltIn("sparsecheck.impls.builtin:ORACLE", "numpy", "the float64 truth itself"),
 }
 DEFAULT_KERNELS = ("torch", "triton", "tilelang")
 
-_EVERY_WORD = Domain(**{key: d.words for key, d in DIMENSIONS.items() if not d.sizes})
+_EVERY_WORD = override(Domain(), {key: d.words for key, d in DIMENSIONS.items() if not d.sizes})
 OUR_DOMAIN = override(
     _EVERY_WORD,
     {
+        "dtype": "float16,bfloat16",
+        "selection": "sparse",
         "head_dim": "16..256",
         "value_dim": "same,16..256",
         "block_size": "16..128",

@@ -13,6 +13,8 @@ CONVENTION_CHOICES = {
     "lse_base": ("e", "2"),
     "empty_out": ("0", "nan", "any"),
     "empty_lse": ("-inf", "inf", "0", "nan", "any"),
+    "repeats": ("bitwise", "budget"),
+    "float32_matmul": ("ieee", "tf32"),
 }
 
 
@@ -24,6 +26,8 @@ class Conventions:
     lse_base: str = "e"
     empty_out: str = "0"  # out of a query that sees no key
     empty_lse: str = "-inf"  # its LSE
+    repeats: str = "bitwise"  # or, for a kernel with atomics, equal within the budget
+    float32_matmul: str = "ieee"
 
     def __post_init__(self) -> None:
         for name, options in CONVENTION_CHOICES.items():

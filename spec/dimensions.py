@@ -1,5 +1,6 @@
 """The keys of a domain: what each means, which values it takes and its default."""
 
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from sparsecheck.spec.case import LAYOUTS
 from sparsecheck.spec.encoding import COUNTS, DEAD_MEMORY, ORDERS, PADS
 from sparsecheck.spec.errors import invalid, one_of
 from sparsecheck.spec.patterns import PATTERNS
-from sparsecheck.spec.precision import PRECISIONS, canonical_dtype
+from sparsecheck.spec.precision import HALF_TYPES, PRECISIONS, canonical_dtype
 from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
 
 Options = tuple[Any, ...]
@@ -71,7 +72,7 @@ STATIC_KEYS = (
 )
 
 DIMENSIONS = {
-    "dtype": _words("number format", PRECISIONS),
+    "dtype": _words("number format", PRECISIONS, HALF_TYPES),
     "head_dim": _sizes("channels of q and k", range(16, 257, 8)),
     "value_dim": _sizes("channels of v", range(16, 257, 8), "same"),
     "group": _sizes("query heads for each KV head", range(1, 33)),
@@ -93,6 +94,7 @@ DIMENSIONS = {
     "duplicates": _words("a list names a block twice", _BOTH, (False,)),
     "future_blocks": _words("lists name blocks after the query", _BOTH),
     "empty_rows": _words("queries that select nothing", _BOTH, (False,)),
+    "selection": _words("lists hold some or all visible blocks", ("sparse", "full"), ("sparse",)),
     "pattern": _words("how blocks are chosen", PATTERNS),
     "values": _words("family of q, k and v", VALUE_FAMILIES),
     "grad_values": _words("family of dO", GRADIENT_FAMILIES),
@@ -100,6 +102,23 @@ DIMENSIONS = {
     "strided": _words("tensors are views with gaps", _BOTH, (False,)),
     "static": _words("keys that make the kernel recompile", STATIC_KEYS, STATIC_KEYS[:9]),
 }
+
+
+def read_knob(key: str, given: Any) -> Options:
+    """Numbers, flags or words, in the order given. The first is the plainest."""
+    if isinstance(given, str):
+        given = [_literal(part.strip()) for part in given.split(",") if part.strip()]
+    options = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not options or not all(isinstance(option, int | float | str) for option in options):
+        raise invalid(key, given, "numbers, true or false, or words")
+    return options
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(text.lower())
+    except ValueError:
+        return text
 
 
 def format_options(options: Options) -> str:

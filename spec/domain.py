@@ -3,31 +3,43 @@
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-from sparsecheck.spec.dimensions import DIMENSIONS, Options, format_options
-from sparsecheck.spec.errors import require_choice
+from sparsecheck.spec.dimensions import DIMENSIONS, Options, format_options, read_knob
+from sparsecheck.spec.errors import invalid, require_choice
 from sparsecheck.spec.recipe import Recipe
 
+KNOB = "knob."
 _ENCODING_KEYS = ("layout", "width", "counts", "pad", "order", "holes", "dead_memory", "strided")
 
 
 class Domain:
     """The allowed values for each key, such as `Domain(dtype="fp16", group=(16, 32))`.
 
-    Keys left out keep their defaults, which `sparsecheck list` prints.
+    Keys left out keep their defaults, which `sparsecheck list` prints. `knobs` gives the
+    values of the kernel's own settings to sweep, such as `{"stages": (1, 2, 3)}`.
     """
 
-    def __init__(self, **choices: Any) -> None:
+    def __init__(self, knobs: Mapping[str, Any] | None = None, **choices: Any) -> None:
+        if not isinstance(knobs, Mapping | None):
+            raise invalid("knobs", knobs, "a dict of names and their values")
+        choices |= {KNOB + name: given for name, given in (knobs or {}).items()}
         self._declared: dict[str, Options] = {}
         for key, given in choices.items():
+            if key.startswith(KNOB):
+                self._declared[key] = read_knob(key, given)
+                continue
             require_choice("domain key", key, DIMENSIONS)
             self._declared[key] = DIMENSIONS[key].read(key, given)
 
     def __getitem__(self, key: str) -> Options:
-        return self._declared.get(key, DIMENSIONS[key].default)
+        return self._declared[key] if key in self._declared else DIMENSIONS[key].default
 
     def __repr__(self) -> str:
         pairs = (f"{key}={format_options(options)!r}" for key, options in self._declared.items())
         return f"Domain({', '.join(pairs)})"
+
+
+def knob_keys(domain: Domain) -> list[str]:
+    return [key for key in domain._declared if key.startswith(KNOB)]
 
 
 def override(domain: Domain, changes: Mapping[str, Any]) -> Domain:
@@ -57,7 +69,8 @@ def compile_key(domain: Domain, recipe: Recipe) -> Hashable:
         "length": (sum(recipe.q_lens), sum(recipe.k_lens)),
         "scale": recipe.effective_scale,
     }
-    return tuple(sizes[key] if key in sizes else _field(recipe, key) for key in domain["static"])
+    static = (sizes[key] if key in sizes else _field(recipe, key) for key in domain["static"])
+    return (*static, recipe.knobs, recipe.copies)
 
 
 def _field(recipe: Recipe, key: str) -> Any:
@@ -77,6 +90,10 @@ def _traits(recipe: Recipe) -> Iterator[tuple[str, Options]]:
     yield "value_dim", (recipe.value_dim, *same)
     sign = "positive" if recipe.effective_scale > 0 else "negative"
     yield "scale", ("default" if recipe.scale is None else sign,)
+    is_full = recipe.picks >= recipe.blocks_spanned and not (
+        recipe.varied_picks or recipe.empty_rows
+    )
+    yield "selection", ("sparse", "full") if is_full else ("sparse",)
     yield "sequences", (len(recipe.k_lens),)
     for q_len, k_len in zip(recipe.q_lens, recipe.k_lens, strict=True):
         if not (q_len and k_len):

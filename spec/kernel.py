@@ -4,10 +4,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.domain import Domain
+from sparsecheck.spec.domain import Domain, violations
 from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Backend, Result, Status
 
 
@@ -35,6 +37,12 @@ class Claims:
             expected = "once or twice, since the domain has duplicates"
             raise invalid("the duplicates convention", "undefined", expected)
 
+    def violations(self, recipe: Recipe) -> list[str]:
+        """The keys in which a recipe lies outside what is claimed."""
+        if recipe.grad_values is None:
+            return violations(self.forward, recipe)
+        return violations(self.backward, recipe) if self.backward else ["grad_values"]
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -46,11 +54,22 @@ class Launch:
     compile_seconds: float = 0.0  # the whole of a signature's first call, and any start-up
 
 
+@dataclass(frozen=True)
+class Repeats:
+    """How often to launch, and how far two launches may differ: by default, not at all."""
+
+    launches: int = 1
+    tolerances: dict[str, Floats] = field(default_factory=dict)
+
+
+ONCE = Repeats()
+
+
 class Kernel(Protocol):
     @property
     def claims(self) -> Claims: ...
 
-    def run(self, case: Case, device: str) -> Result: ...
+    def run(self, case: Case, device: str, repeats: Repeats = ONCE) -> Result: ...
 
 
 class Runner(Protocol):
@@ -62,5 +81,5 @@ class Runner(Protocol):
     @property
     def device(self) -> str: ...
 
-    def launch(self, case: Case, signature: Hashable = None) -> Launch:
+    def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
         """The first launch with each signature is given time to compile."""

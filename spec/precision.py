@@ -1,6 +1,6 @@
 """The number formats that a case can have."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,12 +14,15 @@ class Precision:
     roundoff: float  # largest relative error of one rounding
     underflow: float  # largest absolute error of one rounding near zero
     largest: float
+    bias: float = 1.0  # the systematic relative error of a right kernel, in roundoffs
 
     def round(self, values: Floats) -> Floats:
         """The nearest values of this format, ties to even, held exactly in float32."""
         single = np.ascontiguousarray(values, dtype=np.float32)
         if self.name == "float16":
             return single.astype(np.float16).astype(np.float32)
+        if self.name == "float32":
+            return single
         bits = single.view(np.uint32)
         rounded = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)
         return np.where(np.isnan(single), single, rounded.astype(np.uint32).view(np.float32))
@@ -29,8 +32,15 @@ PRECISIONS = {
     "float16": Precision("float16", roundoff=2.0**-11, underflow=2.0**-25, largest=65504.0),
     # bfloat16 shares float32's exponents, and GPUs flush float32 subnormals to zero.
     "bfloat16": Precision("bfloat16", roundoff=2.0**-8, underflow=2.0**-126, largest=3.3895e38),
+    # A float32 kernel has no narrower format to round to, but each step costs it a few ulps.
+    "float32": Precision("float32", roundoff=2.0**-21, underflow=2.0**-126, largest=3.4028e38),
 }
+HALF_TYPES = ("float16", "bfloat16")
+# Tensor cores cut both operands to 10 bits. Cutting errs twice as far as rounding, and one way,
+# so the eight cuts on the way to a gradient add up.
+TF32 = replace(PRECISIONS["float32"], roundoff=2.0**-9, bias=4.0)
 _ALIASES = {"fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16"}
+_ALIASES |= {"fp32": "float32", "f32": "float32", "float": "float32"}
 
 
 def canonical_dtype(dtype: object, field: str = "dtype") -> str:

@@ -16,6 +16,8 @@ from sparsecheck.spec.patterns import PATTERNS
 from sparsecheck.spec.precision import canonical_dtype
 from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
 
+Knob = int | float | str | bool
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -40,10 +42,13 @@ class Recipe:
     seed: int = 0
     encoding: Encoding = field(default_factory=Encoding)
     conventions: Conventions = field(default_factory=Conventions)
+    knobs: tuple[tuple[str, Knob], ...] = ()  # the kernel's own settings, such as stages
+    copies: int = 1  # of the whole case along the batch, made on the device
+    tensors: str | None = field(default=None, repr=False)  # a user's own, in place of built ones
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", canonical_dtype(self.dtype))
-        for name in ("head_dim", "value_dim", "group", "kv_heads", "block_size", "picks"):
+        for name in ("head_dim", "value_dim", "group", "kv_heads", "block_size", "picks", "copies"):
             require_integer(name, getattr(self, name), 1)
         for name in ("causal", "varied_picks", "future_blocks", "duplicates", "empty_rows"):
             require_flag(name, getattr(self, name))
@@ -58,6 +63,11 @@ class Recipe:
             raise invalid("picks", self.picks, f"at most the width, {self.encoding.width}")
         if self.scale is not None:
             require_scale(self.scale)
+        try:
+            object.__setattr__(self, "knobs", tuple(dict(self.knobs).items()))
+            hash(self.knobs)
+        except (TypeError, ValueError):
+            raise invalid("knobs", self.knobs, "a list of [name, value] pairs") from None
         require_integer("seed", self.seed, 0)
         require_choice("pattern", self.pattern, PATTERNS)
         require_choice("values", self.values, VALUE_FAMILIES)

@@ -9,6 +9,7 @@ from sparsecheck.spec.arrays import Floats
 class Status(StrEnum):
     PASS = "pass"
     WRONG = "wrong"
+    FLAKY = "flaky"
     CRASH = "crash"
     HANG = "hang"
     REFUSED = "refused"
@@ -21,6 +22,7 @@ class Result:
 
     tensors: dict[str, Floats]
     lse_dtype: str = "float32"  # a narrower one adds its own rounding to the budget
+    deviating: int = 0  # of repeated launches; the tensors are then those of one that deviated
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,15 @@ class Comparison:
     got: float = 0.0
     expected: float = 0.0
     budget: float = 0.0
+    systematic: str = ""  # an error that no single element shows
+
+    @property
+    def is_wrong(self) -> bool:
+        return bool(self.failed or self.systematic)
 
     def __str__(self) -> str:
+        if self.systematic:
+            return self.systematic
         channel = "" if self.channel is None else f", channel {self.channel}"
         return (
             f"{self.failed:,} of {self.size:,} elements are over budget; the worst, at sequence "
@@ -66,3 +75,5 @@ class Verdict:
     backend: Backend
     detail: str = ""  # the reason for any status but a pass
     comparisons: dict[str, Comparison] = field(default_factory=dict)
+    launches: int = 1
+    deviating: int = 0

@@ -11,7 +11,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from sparsecheck.isolation import Sandbox
 from sparsecheck.spec.case import TENSORS
 
-SLOW_FILES = ("test_hopper", "test_examples", "test_implementations", "test_fla", "test_triggers")
+SLOW_FILES = (
+    "test_at_scale",
+    "test_hopper",
+    "test_examples",
+    "test_implementations",
+    "test_fla",
+    "test_triggers",
+    "test_mutants",
+    "test_findings",
+    "test_pytorch",
+)
 
 
 def pytest_addoption(parser):

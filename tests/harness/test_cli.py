@@ -2,30 +2,15 @@ import json
 import re
 
 import pytest
-from typer.testing import CliRunner
 
-from sparsecheck.cli import app
 from sparsecheck.spec.dimensions import DIMENSIONS
-from support import KERNELS, ROOT
-
-QUICK = "--like", "nsa", "--budget", "1", "--domain", "group=1..2", "--domain", "head_dim=16"
+from support import ROOT
+from support.cli import QUICK, plain, results, run
 
 
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "200"})
-
-
-def plain(name):
-    return f"{KERNELS / 'plain.py'}:{name}"
-
-
-def results(folder):
-    return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
 
 
 def test_a_right_kernel_passes_and_the_table_matches_the_results(tmp_path):

@@ -73,7 +73,14 @@ def test_importing_needs_no_tensor_framework():
 
 def test_the_released_names_stay():
     released = {"Case", "CaseView", "Conventions", "Domain", "InputError", "adapter"}
-    released |= {"assert_correct", "import_file", "torch_nsa", "triton_nsa", "tilelang_nsa"}
+    released |= {
+        "assert_correct",
+        "save_case",
+        "import_file",
+        "torch_nsa",
+        "triton_nsa",
+        "tilelang_nsa",
+    }
     assert released <= set(sparsecheck.__all__)
     for name in released - {"triton_nsa", "tilelang_nsa"}:
         assert getattr(sparsecheck, name).__name__ == name

@@ -18,3 +18,15 @@ def doubles_q_in_triton(q, k, v, block_indices, block_size, scale):
     doubled = torch.empty_like(q)
     _double[lambda meta: (triton.cdiv(q.numel(), meta["TILE"]),)](q, doubled, q.numel())
     return right(doubled, k.detach(), v.detach(), block_indices, block_size, scale / 2)
+
+
+@triton.jit
+def _copy_unmasked(source, target, size):
+    offsets = tl.arange(0, 1024)
+    tl.store(target + offsets, tl.load(source + offsets), mask=offsets < size)
+
+
+def reads_past_q(q, k, v, block_indices, block_size, scale):
+    copy = torch.empty_like(q)
+    _copy_unmasked[(1,)](q, copy, q.numel())
+    return right(copy, k, v, block_indices, block_size, scale)

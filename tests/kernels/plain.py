@@ -63,3 +63,21 @@ def hangs_on_long_input(q, k, v, block_indices, block_size, scale):
 
 def names_no_scale(q, k, v, block_indices, block_size):
     return q
+
+
+def has_two_faults(q, k, v, block_indices, block_size, scale):
+    """One shows only with several KV heads, and the other only with one."""
+    if k.shape[2] > 1:
+        return _attend(q, k, v, block_indices[:, :, :1].expand_as(block_indices), block_size, scale)
+    return _attend(q, k, v, block_indices, block_size, scale, reach=1)
+
+
+def wrong_with_three_stages(q, k, v, block_indices, block_size, scale, stages):
+    return _attend(q, k, v, block_indices, block_size, scale, reach=int(stages == 3))
+
+
+def minds_only_its_dtype(q, k, v, block_indices, block_size, scale):
+    """Written for fp16 and sorted lists. It checks the first, and trusts the second."""
+    assert q.dtype is torch.float16
+    in_order = block_indices >= block_indices.cummax(dim=3).values
+    return _attend(q, k, v, block_indices.where(in_order, -1), block_size, scale)

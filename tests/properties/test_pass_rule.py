@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -5,6 +6,8 @@ import pytest
 
 from sparsecheck import Conventions
 from sparsecheck.oracle import evaluate
+from sparsecheck.properties.faults import FAULTS
+from sparsecheck.properties.faults.model import run_model
 from sparsecheck.properties.pass_rule import compare
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.encoding import Encoding
@@ -25,22 +28,24 @@ LONG = Recipe(
     grad_values="normal",
     encoding=Encoding(width=5),
 )
+TF32 = Conventions(float32_matmul="tf32")
 
 
 def failing(case, result):
-    return [name for name, comparison in compare(case, result).items() if comparison.failed]
+    return [name for name, comparison in compare(case, result).items() if comparison.is_wrong]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "tf32"])
 @pytest.mark.parametrize("values", VALUE_FAMILIES)
 def test_right_kernels_pass_however_they_round(values, dtype):
     for grad_values, causal in zip(GRADIENT_FAMILIES, (True, False, True), strict=True):
-        recipe = replace(LONG, dtype=dtype, values=values, grad_values=grad_values, causal=causal)
-        case = build_case(recipe)
+        recipe = replace(LONG, values=values, grad_values=grad_values, causal=causal)
+        changes = {"dtype": "float32", "conventions": TF32} if dtype == "tf32" else {"dtype": dtype}
+        case = build_case(replace(recipe, **changes))
         truth = evaluate(case)
         for style, rounding in STYLES.items():
             for name, comparison in compare(case, simulate(case, rounding), truth).items():
-                assert not comparison.failed, f"{style}, dO {grad_values}, {name}: {comparison}"
+                assert not comparison.is_wrong, f"{style}, dO {grad_values}, {name}: {comparison}"
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -100,3 +105,29 @@ def test_an_lse_stored_in_half_precision_is_allowed_that_rounding():
     tensors = {"lse": case.precision.round(simulate(case).tensors["lse"])}
     assert failing(case, Result(tensors)) == ["lse"]
     assert failing(case, Result(tensors, lse_dtype="float16")) == []
+
+
+@pytest.mark.parametrize("factor", [1.005, 0.995])
+def test_a_scale_half_a_percent_off_is_caught_although_every_element_is_within_budget(factor):
+    case = build_case(replace(LONG, dtype="bfloat16", group=8, causal=False))
+    out = compare(case, simulate(replace(case, scale=case.scale * factor)))["out"]
+    assert not out.failed
+    assert re.search(r"the softmax scale is off by [+-]0\.[45]\d%", out.systematic)
+
+
+def test_noise_within_budget_everywhere_is_caught_by_its_rms():
+    case = build_case(LONG)
+    truth = evaluate(case)
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], size=case.shape_of("dv"))
+    dv = compare(case, Result({"dv": truth.values["dv"] + 2 * signs * truth.sigmas["dv"]}))["dv"]
+    assert (dv.failed, "RMS error is 2.00σ" in dv.systematic) == (0, True)
+
+
+def test_float16_probabilities_rounded_to_bfloat16_are_caught():
+    case = build_case(replace(LONG, grad_values=None))
+    assert failing(case, Result(run_model(case, FAULTS["weights-in-bfloat16"]))) == ["out"]
+
+
+def test_tf32_passes_only_when_declared():
+    tf32 = build_case(replace(LONG, dtype="float32", conventions=TF32))
+    assert failing(replace(tf32, conventions=Conventions()), simulate(tf32)) != []

@@ -21,7 +21,7 @@ class FakeRunner:
         self.claims, self.signatures = Claims(domain, domain, declared=False), set()
         self._behave, self._compile_seconds = behave, compile_seconds
 
-    def launch(self, case, signature=None):
+    def launch(self, case, signature=None, repeats=None):
         seconds = 0.0 if signature in self.signatures else self._compile_seconds
         self.signatures.add(signature)
         outcome = self._behave(case) or Result(evaluate(case).values)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sparsecheck.spec.precision import TF32
 from sparsecheck.spec.verdict import Result
 
 
@@ -44,13 +45,14 @@ def visible(case, span, kv_head):
 
 def simulate(case, style=STYLES["flash"], mask_of=visible):
     tensors = {n: np.zeros(case.shape_of(n), np.float32) for n in ("out", "lse", "dq", "dk", "dv")}
+    upstream = np.zeros_like(tensors["out"]) if case.grad_out is None else case.grad_out
     for span in case.sequences():
         for kv_head in range(case.kv_heads):
             mask = mask_of(case, span, kv_head)
             rows = span.queries, slice(kv_head * case.group, (kv_head + 1) * case.group)
             keys = span.keys, kv_head
             k, v = (np.where(mask.any(axis=0)[:, None], x[keys], 0) for x in (case.k, case.v))
-            q, grad_out = (x[rows].transpose(1, 0, 2) for x in (case.q, case.grad_out))
+            q, grad_out = (x[rows].transpose(1, 0, 2) for x in (case.q, upstream))
             with np.errstate(all="ignore"):
                 out, lse, dq, dk, dv = _group(case, style, q, k, v, grad_out, mask)
             tensors["out"][rows], tensors["dq"][rows] = out.swapaxes(0, 1), dq.swapaxes(0, 1)
@@ -58,9 +60,17 @@ def simulate(case, style=STYLES["flash"], mask_of=visible):
     return Result(tensors)
 
 
+def _cut_to_tf32(values):
+    bits = np.ascontiguousarray(values, dtype=np.float32).view(np.uint32)
+    return (bits & np.uint32(0xFFFFE000)).view(np.float32)
+
+
 def _group(case, style, q, k, v, grad_out, mask):
     """q and grad_out: [group, Tq, channels]."""
     rounded, scale = case.precision.round, np.float32(case.scale)
+    if case.precision is TF32:
+        rounded = _cut_to_tf32
+        q, k, v, grad_out = map(rounded, (q, k, v, grad_out))
 
     def maybe(wanted, values):
         return rounded(values) if wanted else values

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 from sparsecheck.properties.shrinking import shrink
-from sparsecheck.properties.sizes import EFFORT, Effort
+from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.properties.trial import cross_check
 from sparsecheck.properties.wording import describe_recipe
 from sparsecheck.results import OutputFolder
 from sparsecheck.spec.verdict import Status
 
-SUITE_EFFORT = {**EFFORT, "cpu": Effort(rows=1536, lists=400)}  # interpreters are slow
+SUITE_EFFORT = {**EFFORT, "cpu": INTERPRETED_EFFORT}
 
 
 def is_installed(package):

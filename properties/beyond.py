@@ -1,0 +1,53 @@
+"""Step outside a kernel's domain, one key at a time: does it refuse, or is it silently wrong?"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from sparsecheck.properties.signatures import by_class, plan_signatures
+from sparsecheck.properties.sizes import EFFORT
+from sparsecheck.properties.strategies import draw_recipes
+from sparsecheck.properties.trial import Trial, run_trial
+from sparsecheck.spec.catalogue import OUR_DOMAIN
+from sparsecheck.spec.domain import override
+from sparsecheck.spec.errors import InputError
+from sparsecheck.spec.kernel import Runner
+from sparsecheck.spec.verdict import Status
+
+# Only keys that reach the kernel through its tensors. An adapter need not pass the others on.
+KEYS = (
+    *("dtype", "head_dim", "value_dim", "group", "block_size", "width", "ragged", "queries"),
+    *("pad", "order", "holes", "future_blocks", "empty_rows", "strided"),
+)
+_CASES = 4
+
+
+class Excursion(NamedTuple):
+    key: str
+    value: Any
+    trial: Trial  # the first that did not pass, or else the last
+
+
+def excursions(runner: Runner, seed: int) -> Iterator[Excursion]:
+    """One value from each class that the domain leaves out."""
+    domain, effort = runner.claims.forward, EFFORT[runner.device]
+    for key in KEYS:
+        for members in by_class(key, [value for value in OUR_DOMAIN[key] if value != "same"]):
+            if set(members) & set(domain[key]):
+                continue
+            wider = override(domain, {key: members[0]})
+            claims = replace(runner.claims, forward=wider, backward=None)
+            try:
+                signature = plan_signatures(wider, effort, seed)[0]
+            except InputError:  # no length of the domain fits this block size
+                continue
+            if "length" in signature and key == "ragged":
+                signature["length"] -= signature["length"] % signature["block_size"] == 0
+            drawn = draw_recipes(claims, signature, effort, 6 * _CASES, seed)
+            trial = None
+            for recipe in [r for r in drawn if runner.claims.violations(r) == [key]][:_CASES]:
+                trial = run_trial(runner, recipe)
+                if trial.verdict.status is not Status.PASS:
+                    break
+            if trial:
+                yield Excursion(key, members[0], trial)

@@ -1,0 +1,9 @@
+"""Known faults, as one-function changes to a plain model of an attention kernel.
+
+The diagnosis looks for one that reproduces a wrong output, and `mutants` runs each as a kernel.
+"""
+
+from sparsecheck.properties.faults import arithmetic, gradients, masking
+from sparsecheck.properties.faults.registry import FAULTS, Fault
+
+__all__ = ["FAULTS", "Fault", "arithmetic", "gradients", "masking"]

@@ -1,0 +1,70 @@
+"""Faults that only the backward has. A masking fault can strike there alone too."""
+
+from typing import Any
+
+import numpy as np
+
+from sparsecheck.properties.faults.model import Head
+from sparsecheck.properties.faults.registry import fault
+
+BACKWARD = "backward"
+
+
+@fault(BACKWARD, "delta", "the term dO · out is missing from ds")
+def no_delta(delta: Any, at: Head) -> Any:
+    return np.zeros_like(delta)
+
+
+@fault(BACKWARD, "delta", "the term dO · out is added to dp, not subtracted")
+def delta_added(delta: Any, at: Head) -> Any:
+    return -delta
+
+
+@fault(BACKWARD, "delta", "every head of a group uses the first head's dO · out")
+def delta_of_first_head(delta: Any, at: Head) -> Any:
+    return delta[:1]
+
+
+@fault(BACKWARD, "delta", "dO · out covers only the first D channels")
+def delta_over_head_dim(delta: Any, at: Head) -> Any:
+    return (at.grad_out * at.saved_out)[..., : at.case.head_dim].sum(axis=2, keepdims=True)
+
+
+@fault(BACKWARD, "stored_lse", "the backward takes the LSE for one in base 2")
+def backward_lse_in_base_two(stored_lse: Any, at: Head) -> Any:
+    return stored_lse * np.float32(np.log(2))
+
+
+@fault(BACKWARD, "dq", "dq lacks the scale")
+def dq_without_scale(dq: Any, at: Head) -> Any:
+    return dq / at.scale
+
+
+@fault(BACKWARD, "dk", "dk lacks the scale")
+def dk_without_scale(dk: Any, at: Head) -> Any:
+    return dk / at.scale
+
+
+@fault(BACKWARD, "shares", "dk and dv hold only the first head of each group")
+def first_head_only(shares: Any, at: Head) -> Any:
+    return shares[:1]
+
+
+@fault(BACKWARD, "shares", "dk and dv hold only the last head of each group")
+def last_head_only(shares: Any, at: Head) -> Any:
+    return shares[-1:]
+
+
+@fault(BACKWARD, "shares", "dk and dv are averaged over the group, not summed")
+def group_averaged(shares: Any, at: Head) -> Any:
+    return shares / len(shares)
+
+
+@fault(BACKWARD, "p", "the backward leaves out the sequence's last query")
+def drops_last_query(p: Any, at: Head) -> Any:
+    return p * (np.arange(at.span.q_len) < at.span.q_len - 1)[:, None]
+
+
+@fault(BACKWARD, "p", "the backward visits only queries at or after a key")
+def backward_assumes_causal(p: Any, at: Head) -> Any:
+    return p * (at.keys <= at.position[:, None])

@@ -1,0 +1,146 @@
+"""A dense numpy attention kernel in named stages, any one of which a fault can change."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsecheck.properties.faults.registry import Fault
+from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.case import TENSORS, Case, Span
+
+
+class Walk(NamedTuple):
+    """How an online softmax visits the keys."""
+
+    ascending: bool = False  # by block id; otherwise by slot
+    tile: int | None = None  # keys at a time, if fewer than a block
+
+
+BY_SLOT = Walk()
+
+
+class Head:
+    """One KV head of one sequence. Keys run to the end of the last block, K in all.
+
+    ids: [Tq, S]; counts, last_key: [Tq]; copies: [Tq, K]; q: [G, Tq, D]; k: [K, D]; v: [K, Dv];
+    logits, p, ds: [G, Tq, K]; largest, total, lse, delta: [G, Tq, 1]; out: [G, Tq, Dv];
+    dk and dv, before the group is summed: [G, K, channels].
+    """
+
+    def __init__(
+        self, case: Case, span: Span, kv_head: int, fault: Fault | None, walk: Walk, eager: bool
+    ) -> None:
+        self.case, self.span, self.fault, self.walk, self._eager = case, span, fault, walk, eager
+        self.size = case.selection.block_size
+        self.keys = np.arange(-(-span.k_len // self.size) * self.size)
+        self.slots = np.arange(case.width)
+        self.own_head = kv_head
+        self._select(kv_head)
+        self._load(kv_head)
+
+    def stage(self, name: str, value: Any) -> Any:
+        return self.fault.change(value, self) if self.fault and self.fault.stage == name else value
+
+    def _select(self, kv_head: int) -> None:
+        case, span, selection = self.case, self.span, self.case.selection
+        tokens = np.arange(span.queries.start, span.queries.stop)
+        head = self.stage("list_head", kv_head)
+        counts = case.width if selection.counts is None else selection.counts
+        counts = np.broadcast_to(np.minimum(counts, case.width), selection.indices.shape[:2])
+        self.counts = self.stage("counts", counts[self.stage("count_rows", tokens), head])
+        offset = span.k_len - span.q_len if case.conventions.alignment == "bottom-right" else 0
+        self.position = self.stage("position", np.arange(span.q_len) + offset)
+        last_key = self.position if case.causal else np.full(span.q_len, len(self.keys))
+        self.last_key = self.stage("last_key", last_key)
+        ids = self.stage("ids", selection.indices[self.stage("list_rows", tokens), head])
+        self.ids = np.where(self.slots < self.counts[:, None], ids, -1)
+        self.named = (self.ids[..., None] == self.keys[:: self.size] // self.size).sum(axis=1)
+        blocks = self.named if case.conventions.duplicates == "twice" else self.named > 0
+        self.selected = np.repeat(self.stage("blocks", blocks), self.size, axis=1)
+        self.exists = self.stage("exists", self.keys < span.k_len)
+        visible = self.exists & (self.keys <= self.last_key[:, None])
+        self.copies = self.stage("copies", self.selected * visible)
+
+    def _load(self, kv_head: int) -> None:
+        case, span = self.case, self.span
+        self.heads = self.stage("heads", kv_head * case.group + np.arange(case.group))
+        rows = np.minimum(self.stage("key_start", span.keys.start) + self.keys, len(case.k) - 1)
+        loaded = self.stage("loaded", self.copies.any(axis=0) & (self.keys < span.k_len))[:, None]
+        source = self.stage("kv_head", kv_head)
+        self.k, self.v = (np.where(loaded, x[rows, source], 0) for x in (case.k, case.v))
+        self.q = self.stage("q", case.q[span.queries][:, self.heads].swapaxes(0, 1))
+        self.scale = np.float32(self.stage("scale", case.scale))
+        raw = self._narrow(self._narrow(self.q @ self.k.T) * self.scale)
+        self.logits = self.stage("logits", np.where(self.copies > 0, raw, np.float32(-np.inf)))
+
+    def _narrow(self, values: Floats) -> Floats:
+        """Eager PyTorch rounds every intermediate to the dtype."""
+        return self.case.precision.round(values) if self._eager else values
+
+    def forward(self) -> None:
+        largest = self.logits.max(axis=2, keepdims=True, initial=-np.inf)
+        self.largest = self.stage("largest", np.where(np.isinf(largest), 0, largest))
+        self.weights = (self.copies * np.exp(self.logits - self.largest)).astype(np.float32)
+        self.total = self.stage("total", self.weights.sum(axis=2, keepdims=True))
+        self.empty = ~self.copies.any(axis=1)[:, None]
+        self.divisor = np.where(self.empty, 1, self.total)
+        numerator = self.stage("weights", self.weights)
+        if self._eager:
+            out = self._narrow(numerator / self.divisor) @ self.v
+        else:
+            out = self.case.precision.round(numerator) @ self.v / self.divisor
+        self.out = self.stage("out", out)
+        self.lse = self.stage("lse", self.largest + np.log(self.total))
+
+    def backward(self, out: Floats, lse: Floats) -> tuple[Floats, Floats, Floats]:
+        assert self.case.grad_out is not None
+        self.grad_out = self.case.grad_out[self.span.queries][:, self.heads].swapaxes(0, 1)
+        exponent = np.where(self.copies > 0, self.logits - self.stage("stored_lse", lse), -np.inf)
+        self.p = self._narrow(self.stage("p", (self.copies * np.exp(exponent)).astype(np.float32)))
+        self.saved_out = out
+        delta = self.stage("delta", (self.grad_out * out).sum(axis=2, keepdims=True))
+        ds = self._narrow(self.p * (self._narrow(self.grad_out @ self.v.T) - delta))
+        dq = self.stage("dq", self.scale * (ds @ self.k))
+        dk = self.stage("dk", self.scale * (ds.swapaxes(1, 2) @ self.q))
+        dv = self.p.swapaxes(1, 2) @ self.grad_out
+        return dq, self.stage("shares", dk).sum(axis=0), self.stage("shares", dv).sum(axis=0)
+
+    def running_maxima(self) -> tuple[Floats, Floats]:
+        """For each key [G, Tq, K]: the maximum of its tile, and of all tiles visited so far."""
+        within = self.keys % self.size % (self.walk.tile or self.size)
+        starts, tile_of_key = np.flatnonzero(within == 0), np.cumsum(within == 0) - 1
+        own = np.maximum.reduceat(self.logits, starts, axis=2)
+        slot = (self.ids[..., None] == starts // self.size).argmax(axis=1)
+        order = (slot * (not self.walk.ascending)).argsort(axis=1, kind="stable")[None]
+        so_far = np.maximum.accumulate(np.take_along_axis(own, order, axis=2), axis=2)
+        so_far = np.take_along_axis(so_far, order.argsort(axis=2), axis=2)
+        return own[..., tile_of_key], so_far[..., tile_of_key]
+
+
+def run_model(
+    case: Case,
+    fault: Fault | None = None,
+    *,
+    walk: Walk = BY_SLOT,
+    backward_only: bool = False,
+    eager: bool = False,
+) -> dict[str, Floats]:
+    """out and lse, and gradients if the case has a grad_out. `backward_only` spares the forward."""
+    names = TENSORS if case.grad_out is not None else TENSORS[:2]
+    tensors: dict[str, Floats] = {name: np.zeros(case.shape_of(name), np.float32) for name in names}
+    tensors["lse"][:] = -np.inf
+    spans = [span for span in case.sequences() if span.q_len and span.k_len]
+    with np.errstate(all="ignore"):
+        for span in spans:
+            for kv_head in range(case.kv_heads):
+                head = Head(case, span, kv_head, fault, walk, eager)
+                ahead = Head(case, span, kv_head, None, walk, eager) if backward_only else head
+                ahead.forward()
+                by_row = {"out": ahead.out, "lse": ahead.lse[..., 0]}
+                if case.grad_out is not None:
+                    by_row["dq"], dk, dv = head.backward(ahead.out, ahead.lse)
+                    tensors["dk"][span.keys, kv_head] = dk[: span.k_len]
+                    tensors["dv"][span.keys, kv_head] = dv[: span.k_len]
+                for name, values in by_row.items():
+                    tensors[name][span.queries][:, head.heads] = values.swapaxes(0, 1)
+        return {n: t if n == "lse" else case.precision.round(t) for n, t in tensors.items()}

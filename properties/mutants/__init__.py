@@ -1,0 +1,1 @@
+"""Seeded faults, and the score of the checker and its peers on them."""

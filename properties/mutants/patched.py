@@ -1,0 +1,39 @@
+"""The patched kernels, by name. Each is a copy of the source: ours have no fault switches."""
+
+import importlib
+import sys
+import tempfile
+from pathlib import Path
+
+import sparsecheck.impls
+from sparsecheck.impls.adapters import Adapter
+from sparsecheck.impls.builtin import call_like_ours
+from sparsecheck.properties.mutants.catalogue import CLAIMS
+from sparsecheck.properties.mutants.patches import PATCHES, Patch
+
+_COPIES = tempfile.TemporaryDirectory(prefix="sparsecheck-mutants-")
+
+
+def patched_sources(patch: Patch) -> dict[str, str]:
+    folder = Path(sparsecheck.impls.__file__).parent / patch.language
+    sources = {file.name: file.read_text(encoding="utf-8") for file in folder.glob("*.py")}
+    if sources[patch.file].count(patch.old) != 1:
+        raise LookupError(f"{patch.name} does not apply to {patch.file} exactly once")
+    sources[patch.file] = sources[patch.file].replace(patch.old, patch.new)
+    return sources
+
+
+def __getattr__(name: str) -> Adapter:
+    patch = next((p for p in PATCHES if p.name.replace("-", "_") == name), None)
+    if patch is None:
+        raise AttributeError(name)
+    package = Path(_COPIES.name, name)
+    if not package.exists():
+        package.mkdir()
+        for file, source in patched_sources(patch).items():
+            own_imports = source.replace(f"sparsecheck.impls.{patch.language}.", f"{name}.")
+            (package / file).write_text(own_imports, encoding="utf-8")
+        sys.path.append(_COPIES.name)
+        importlib.invalidate_caches()
+    function = getattr(importlib.import_module(name), f"{patch.language}_nsa")
+    return Adapter(call_like_ours(function), CLAIMS)

@@ -1,0 +1,85 @@
+"""Search one mutant as `check` would, and let the common rules judge the same launches."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from sparsecheck.properties.diagnosis import investigate
+from sparsecheck.properties.mutants.catalogue import Mutant
+from sparsecheck.properties.mutants.peers import RULES, rules_that_catch
+from sparsecheck.properties.search import Search
+from sparsecheck.properties.trial import Trial, run_trial
+from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.kernel import ONCE, Launch, Repeats, Runner
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.verdict import Result
+
+# What a kernel's own test usually is: one aligned shape, normal values, sorted lists.
+FIXED = Recipe(
+    head_dim=32,
+    value_dim=32,
+    group=16,
+    block_size=32,
+    q_lens=(128,),
+    k_lens=(128,),
+    picks=3,
+    grad_values="normal",
+    encoding=Encoding(width=3),
+)
+_SHRINK_SECONDS = 10.0
+
+
+@dataclass
+class Score:
+    mutant: Mutant
+    symptom: str = ""  # empty if it was missed
+    seconds: float = 0.0
+    cases: int = 0
+    causes: tuple[str, ...] = ()
+    peers_on_fixed: set[str] = field(default_factory=set)
+    peers_on_generated: set[str] = field(default_factory=set)
+    caught_on_fixed: bool = False
+
+    @property
+    def has_right_cause(self) -> bool:
+        """Among the causes that a finding shows."""
+        wanted = self.mutant.cause
+        return wanted is not None and any(wanted in text for text in (self.symptom, *self.causes))
+
+
+class _Watched:
+    """A runner that keeps the tensors of the first launch since they were last taken."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self.claims, self.device = runner, runner.claims, runner.device
+        self._first: Launch | None = None
+
+    def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
+        launch = self._runner.launch(case, signature, repeats)
+        self._first = self._first or launch
+        return launch
+
+    def take(self) -> dict[str, Floats] | None:
+        first, self._first = self._first, None
+        return first.outcome.tensors if first and isinstance(first.outcome, Result) else None
+
+
+def score(mutant: Mutant, runner: Runner, budget: float, seed: int) -> Score:
+    result, watched = Score(mutant), _Watched(runner)
+    search = Search(watched, budget, seed)
+    found: Trial | None = None
+    for trial in search:
+        result.cases, result.seconds, tensors = result.cases + 1, search.spent, watched.take()
+        if result.peers_on_generated != set(RULES):
+            result.peers_on_generated |= rules_that_catch(trial, tensors)
+        if trial.is_finding(runner.claims):
+            found = trial
+            break
+    if found:
+        result.symptom = found.symptom
+        result.causes = investigate(runner, found, _SHRINK_SECONDS)[1].causes
+    fixed = run_trial(watched, FIXED)
+    result.caught_on_fixed = fixed.is_finding(runner.claims)
+    result.peers_on_fixed = rules_that_catch(fixed, watched.take())
+    return result

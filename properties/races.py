@@ -1,0 +1,38 @@
+"""Cases that fill a GPU. A race needs many programs in flight, and may strike one launch in ten."""
+
+from dataclasses import replace
+
+from sparsecheck.properties.signatures import Signature
+from sparsecheck.properties.sizes import allowed_lengths, at_most
+from sparsecheck.spec.kernel import Claims
+from sparsecheck.spec.recipe import Recipe
+
+STRESS_LAUNCHES = 100
+CONFIRMING_LAUNCHES = {"cuda": 30, "cpu": 4}  # tell a wrong kernel from a flaky one
+_LISTS = 4096  # (token, KV head) pairs: about 30 programs for each multiprocessor of an H100
+_ROWS = 65536
+
+
+def stress_recipe(claims: Claims, signature: Signature, plainest: Recipe) -> Recipe:
+    """The signature's plainest recipe, grown as far as the domain allows."""
+    domain = claims.backward if plainest.grad_values and claims.backward else claims.forward
+
+    def size(key: str, wish: int) -> int:
+        return int(signature.get(key) or at_most(domain[key], wish)[-1])
+
+    group, kv_heads, width = size("group", 16), size("kv_heads", 2), size("width", 4)
+    is_decode = plainest.q_lens[0] == 1
+    sequences = size("sequences", _LISTS if is_decode else 2)
+    tokens = min(_LISTS, _ROWS // group) // (kv_heads * sequences)
+    k_len = at_most(allowed_lengths(domain, plainest.block_size), max(512, tokens))[-1]
+    q_len = 1 if is_decode else max(1, k_len + plainest.q_lens[0] - plainest.k_lens[0])
+    grown = replace(
+        plainest,
+        group=group,
+        kv_heads=kv_heads,
+        q_lens=(q_len,) * sequences,
+        k_lens=(k_len,) * sequences,
+        picks=min(width, 4),
+        encoding=replace(plainest.encoding, width=width),
+    )
+    return plainest if claims.violations(grown) else grown

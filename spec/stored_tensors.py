@@ -1,0 +1,69 @@
+"""A case made of someone's own tensors, as a recipe that carries them. Nothing is pickled."""
+
+import base64
+import io
+import zipfile
+import zlib
+from typing import Any
+
+import numpy as np
+
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.errors import InputError
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.selection import Selection
+
+
+def recipe_holding(case: Case) -> Recipe:
+    counts = case.selection.counts
+    arrays: dict[str, Any] = {"q": case.q, "k": case.k, "v": case.v, "grad_out": case.grad_out}
+    arrays |= {"block_indices": case.selection.indices, "block_counts": counts}
+    archive = io.BytesIO()
+    np.savez_compressed(archive, **{name: a for name, a in arrays.items() if a is not None})
+    kind = "none" if counts is None else "tensor" if isinstance(counts, np.ndarray) else "int"
+    return Recipe(
+        dtype=case.dtype,
+        head_dim=case.head_dim,
+        value_dim=case.value_dim,
+        group=case.group,
+        kv_heads=case.kv_heads,
+        block_size=int(case.selection.block_size),
+        q_lens=case.q_lens,
+        k_lens=case.k_lens,
+        causal=case.causal,
+        scale=case.scale,
+        grad_values=None if case.grad_out is None else "normal",
+        encoding=Encoding(layout=case.layout, width=max(1, case.width), counts=kind),
+        conventions=case.conventions,
+        tensors=base64.b64encode(archive.getvalue()).decode(),
+    )
+
+
+def case_held_by(recipe: Recipe) -> Case:
+    try:
+        with np.load(
+            io.BytesIO(base64.b64decode(recipe.tensors or "")), allow_pickle=False
+        ) as file:
+            q, k, v, indices = (file[name] for name in ("q", "k", "v", "block_indices"))
+            grad_out = file["grad_out"] if recipe.grad_values else None
+            counts = file.get("block_counts")
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"tensors is damaged ({error}); expected a base64 .npz archive") from None
+    if counts is not None and counts.ndim == 0:
+        counts = int(counts)
+    return Case(
+        q=q,
+        k=k,
+        v=v,
+        grad_out=grad_out,
+        selection=Selection(indices, recipe.block_size, counts),
+        q_lens=recipe.q_lens,
+        k_lens=recipe.k_lens,
+        dtype=recipe.dtype,
+        scale=recipe.effective_scale,
+        causal=recipe.causal,
+        conventions=recipe.conventions,
+        layout=recipe.encoding.layout,
+        knobs=dict(recipe.knobs),
+    )

@@ -1,0 +1,62 @@
+"""Races and integer limits, which only a GPU shows."""
+
+import shutil
+
+import pytest
+
+from sparsecheck.isolation import Sandbox
+from sparsecheck.properties.large import large_recipes
+from sparsecheck.properties.races import STRESS_LAUNCHES, stress_recipe
+from sparsecheck.properties.signatures import plan_signatures
+from sparsecheck.properties.sizes import EFFORT
+from sparsecheck.properties.strategies import draw_recipes
+from sparsecheck.properties.trial import run_trial
+from sparsecheck.spec.case_file import SavedCase, format_case
+from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.verdict import Status
+from support import KERNELS, python
+from support.tally import is_installed
+
+
+@pytest.fixture(autouse=True)
+def needs_a_gpu(sandbox):
+    if sandbox.device != "cuda":
+        pytest.skip("needs a GPU")
+
+
+def ours(sandbox, kernel):
+    if not is_installed(kernel):
+        pytest.skip(f"{kernel} is not installed")
+    return sandbox.runner(KernelRef(kernel))
+
+
+@pytest.mark.parametrize("kernel", ["triton", "tilelang"])
+def test_our_kernels_repeat_bit_for_bit_on_a_full_gpu(kernel, sandbox):
+    runner = ours(sandbox, kernel)
+    for signature in plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[:2]:
+        plainest = draw_recipes(runner.claims, signature, EFFORT["cuda"], 1, 0)[0]
+        recipe = stress_recipe(runner.claims, signature, plainest)
+        verdict = run_trial(runner, recipe, STRESS_LAUNCHES).verdict
+        assert verdict.status is Status.PASS, verdict.detail
+
+
+def test_our_kernels_pass_the_grid_and_offset_limits():
+    for kernel in ("triton", "tilelang"):
+        with Sandbox() as own:  # it holds tens of gigabytes until it ends
+            runner = ours(own, kernel)
+            for recipe in large_recipes(runner.claims):
+                verdict = run_trial(runner, recipe).verdict
+                if verdict.status is Status.NOT_RUN:
+                    pytest.skip(verdict.detail)
+                assert verdict.status is Status.PASS, f"{kernel}: {verdict.detail}"
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.skipif(not is_installed("triton"), reason="triton is not installed")
+def test_the_sanitizer_finds_a_read_that_changes_no_result(tmp_path):
+    ref = KernelRef(f"{KERNELS / 'interpreted.py'}:reads_past_q", like="nsa")
+    (tmp_path / "case.json").write_text(format_case(SavedCase(ref, Recipe())))
+    run = python("-m", "sparsecheck", "replay", tmp_path / "case.json", "--sanitize")
+    assert run.returncode == 1, run.stdout + run.stderr
+    assert "Invalid __global__ read" in run.stdout

@@ -1,0 +1,76 @@
+"""What the command line makes of a failure."""
+
+import re
+
+import pytest
+import torch
+
+import sparsecheck
+from support import KERNELS, python
+from support.cli import QUICK, plain, results, run
+
+SMALL = "--domain", "block_size=16", "--domain", "length=1..50", "--domain", "value_dim=same"
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_distinct_faults_are_reported_apart_and_can_be_marked_known(tmp_path):
+    kernel = plain("has_two_faults")
+    outcome = run("check", kernel, *QUICK, *SMALL, "--budget", "2", "--domain", "static=dtype")
+    assert outcome.exit_code == 1
+    causes = "a query sees one key too far ahead", "every head uses the index lists of KV head 0"
+    assert all(f"matches: {cause}" in outcome.output for cause in causes)
+
+    entry = f"[[failure]]\nkernel = '{kernel}'\nsymptom = '{{}}'\n"
+    (tmp_path / "known.toml").write_text(entry.format("wrong out") + entry.format("hang"))
+    before = len(results(tmp_path / "sparsecheck-out"))
+    again = run("check", kernel, *QUICK, *SMALL, "--budget", "0", "--known-failures", "known.toml")
+    assert again.exit_code == 0
+    assert "known failure no longer fails: hang" in again.output
+    # The saved cases ran first, and found both faults again without any search.
+    assert [line["verdict"] for line in results(tmp_path / "sparsecheck-out")][before:][:2] == [
+        *("wrong", "wrong")
+    ]
+    assert again.output.count("wrong out (known)") == 2
+
+
+def test_a_knob_is_swept_and_the_script_shows_the_failure_without_sparsecheck(tmp_path):
+    arguments = "--domain", "knob.stages=1,3", "--domain", "static=dtype", *SMALL
+    outcome = run("check", plain("wrong_with_three_stages"), *QUICK, *arguments)
+    assert "stages=3" in outcome.output
+    script = tmp_path / re.search(r"script +(\S+)", outcome.output)[1]
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['sparsecheck'] = None\n")
+    failing = python(script, PYTHONPATH=str(tmp_path))
+    assert (failing.returncode, failing.stderr) == (1, "")
+    assert "1 of 1 launches are wrong" in failing.stdout
+    script.write_text(script.read_text().replace("'stages': 3", "'stages': 1"))
+    assert python(script, PYTHONPATH=str(tmp_path)).returncode == 0
+
+
+def test_a_case_of_one_s_own_tensors_saves_and_replays(tmp_path):
+    q, k, v = (torch.randn(1, 20, heads, 16).bfloat16() for heads in (2, 1, 1))
+    indices = torch.tensor([1, -1, 0]).expand(1, 20, 1, 3)
+    case = sparsecheck.Case.from_nsa(q, k, v, indices, block_size=16, grad_out=q)
+    sparsecheck.save_case(case, "mine.json")
+    assert "names no kernel" in run("replay", "mine.json").output
+    outcome = run("replay", "mine.json", plain("sees_one_key_ahead"), "--like", "nsa")
+    assert outcome.exit_code == 1
+    assert "matches: a query sees one key too far ahead" in outcome.output
+
+
+def test_beyond_the_domain_a_refusal_is_told_from_silence():
+    narrow = "--domain", "dtype=fp16", "--domain", "order=ascending", "--domain", "kv_heads=1"
+    kernel = f"{KERNELS / 'plain.py'}:minds_only_its_dtype"
+    outcome = run(
+        "check", kernel, "--like", "nsa", "--domain", "group=1", *narrow, "--beyond-domain"
+    )
+    assert outcome.exit_code == 1
+    for row in (
+        "dtype=bfloat16 +refuses",
+        "order=descending +silently wrong",
+        "strided=true +handles",
+    ):
+        assert re.search(row, outcome.output)

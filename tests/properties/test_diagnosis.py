@@ -1,0 +1,76 @@
+from dataclasses import replace
+
+import pytest
+
+from sparsecheck.properties.diagnosis import diagnose
+from sparsecheck.properties.diagnosis.rivals import find_causes
+from sparsecheck.properties.faults import FAULTS
+from sparsecheck.properties.mutants.catalogue import ModelRunner
+from sparsecheck.properties.trial import run_trial
+from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.recipe import Recipe
+from support import OUR_CLAIMS
+
+RECIPE = Recipe(
+    value_dim=40,
+    group=2,
+    kv_heads=2,
+    q_lens=(40, 37),
+    k_lens=(40, 37),
+    picks=3,
+    varied_picks=True,
+    grad_values="normal",
+    encoding=Encoding(layout="packed", width=4, counts="tensor"),
+    conventions=OUR_CLAIMS.conventions,
+)
+
+
+def diagnosis_of(fault, **changes):
+    runner = ModelRunner(FAULTS[fault])
+    return diagnose(runner, [run_trial(runner, replace(RECIPE, **changes))])
+
+
+@pytest.mark.parametrize(
+    ("fault", "pattern"),
+    [
+        ("counts-without-offset", "out: only the second sequence"),
+        ("drops-ragged-block", "out: only the ragged tail"),
+        ("first-kv-head", "out: only KV head 1"),
+        ("value-dim-is-head-dim", "out: only channels from 16 on"),
+        ("delta-of-first-head", "dq: only heads after the first of a group"),
+    ],
+)
+def test_the_pattern_and_the_cause_are_named(fault, pattern):
+    diagnosis = diagnosis_of(fault)
+    assert diagnosis.pattern.startswith(pattern)
+    assert [FAULTS[fault].cause in cause for cause in diagnosis.causes] == [True]
+
+
+@pytest.mark.parametrize(
+    ("fault", "keys"),
+    [
+        ("one-key-ahead", "wrongly attends key 1"),
+        ("skips-block-at-query", "misses key 0"),
+        ("tail-unmasked", "has weights that add up to only 0.125"),
+        ("no-scale", "attends exactly the right keys"),
+    ],
+)
+def test_the_probe_spells_out_the_keys(fault, keys):
+    sizes = {"q_lens": (2,), "k_lens": (2,), "causal": fault != "tail-unmasked"}
+    assert diagnosis_of(fault, **sizes).keys.endswith(keys)
+
+
+def test_a_rival_convention_is_named_and_not_adopted():
+    trial = run_trial(ModelRunner(FAULTS["lse-in-base-two"]), RECIPE)
+    assert trial.symptom == "wrong lse"
+    assert find_causes(trial) == ("LSE in base 2 (if intended: --convention lse_base=2)",)
+
+
+def unknown_fault(change):
+    return ModelRunner(FAULTS["empty-row-is-nan"]._replace(change=change))
+
+
+def test_an_unknown_fault_gets_no_false_cause_but_a_constant_factor_is_seen():
+    assert find_causes(run_trial(unknown_fault(lambda out, at: out**2), RECIPE)) == ()
+    tripled = run_trial(unknown_fault(lambda out, at: 3 * out), RECIPE)
+    assert find_causes(tripled) == ("out is 3 times the truth",)

@@ -1,0 +1,84 @@
+from dataclasses import replace
+
+import pytest
+
+from sparsecheck import Domain
+from sparsecheck.oracle import evaluate
+from sparsecheck.properties.large import large_recipes
+from sparsecheck.properties.mutants.catalogue import ModelRunner
+from sparsecheck.properties.pass_rule import disagreement
+from sparsecheck.properties.races import stress_recipe
+from sparsecheck.properties.relations import RELATIONS
+from sparsecheck.properties.trial import run_trial
+from sparsecheck.spec.build import build_case
+from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.kernel import Claims
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.values import VALUE_FAMILIES
+from sparsecheck.spec.verdict import Status
+from support import OUR_CLAIMS
+from support.models import STYLES, simulate
+
+FULL = Recipe(
+    head_dim=24,
+    value_dim=24,
+    group=2,
+    kv_heads=2,
+    q_lens=(40, 21),
+    k_lens=(40, 21),
+    picks=3,
+    grad_values="normal",
+    encoding=Encoding(layout="packed", width=4, counts="tensor"),
+    conventions=OUR_CLAIMS.conventions,
+)
+
+
+@pytest.mark.parametrize("name", RELATIONS)
+def test_a_property_holds_for_right_kernels_in_every_value_family(name):
+    styles = list(STYLES.values())
+    for number, values in enumerate(VALUE_FAMILIES):
+        recipe = replace(FULL, values=values, dtype=("float16", "bfloat16")[number % 2])
+        case, style = build_case(recipe), styles[number % len(styles)]
+        variation, result = RELATIONS[name](recipe, case), simulate(case, style)
+        others = [simulate(variant, style).tensors for _, variant in variation.variants]
+        combined = variation.combine(result.tensors, others)
+        assert disagreement(case, evaluate(case), result, combined) == "", values
+
+
+class RightOnlyAtFirst(ModelRunner):
+    launches = 0
+
+    def launch(self, case, signature=None, repeats=None):
+        launch = super().launch(case)
+        launch.outcome.tensors["out"] += 0.25 * self.launches
+        self.launches = 1
+        return launch
+
+
+@pytest.mark.parametrize("name", [name for name in RELATIONS if name != "dense-attention"])
+def test_a_property_fails_when_the_two_ways_disagree(name):
+    trial = run_trial(RightOnlyAtFirst(None), FULL, relation=name)
+    assert (trial.symptom, trial.relation) == (f"breaks {name}", name)
+
+
+def test_dense_attention_is_not_what_a_sparse_selection_gives():
+    sparse = build_case(replace(FULL, picks=1))
+    combined = RELATIONS["dense-attention"](FULL, sparse).combine({}, [])
+    assert disagreement(sparse, evaluate(sparse), simulate(sparse), combined).startswith("out[")
+
+
+def test_a_variant_outside_the_domain_is_not_launched():
+    runner = RightOnlyAtFirst(None)
+    runner.claims = Claims(Domain(), Domain())
+    trial = run_trial(runner, FULL, relation="strides")
+    assert (trial.verdict.status, trial.relation) == (Status.PASS, None)
+
+
+def test_stress_and_large_cases_reach_their_limits():
+    stress = stress_recipe(
+        OUR_CLAIMS, {}, replace(FULL, encoding=Encoding(layout="packed", width=3))
+    )
+    assert sum(stress.q_lens) * stress.kv_heads >= 4096
+    many, long = large_recipes(OUR_CLAIMS)
+    assert many.copies * many.kv_heads > 65_535
+    assert (long.copies - 1) * long.k_lens[0] * long.kv_heads * long.head_dim > 2**31
