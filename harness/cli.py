@@ -104,11 +104,7 @@ def replay(
     with _clear_errors():
         changes = _reference(kernel, like, domain, convention)
         settings = _settings(op, device, budget, seed, timeout, compile_timeout)
-        if sanitize:
-            flags = {"like": [like], "domain": domain, "convention": convention, "out": [out]}
-            given = [f"--{flag}={v}" for flag, values in flags.items() for v in values or () if v]
-            raise typer.Exit(commands.sanitized_replay([str(case_file), kernel, *given]))
-        raise typer.Exit(commands.replay(case_file, changes, settings, out))
+        raise typer.Exit(commands.replay(case_file, changes, settings, out, sanitized=sanitize))
 
 
 @app.command()

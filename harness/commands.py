@@ -17,11 +17,12 @@ from sparsecheck.properties.trial import run_trial
 from sparsecheck.results import OutputFolder
 from sparsecheck.sanitizer import sanitize
 from sparsecheck.session import Settings, Summary, check_kernel, exit_status
+from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case_file import read_case
 from sparsecheck.spec.catalogue import BUILT_IN
 from sparsecheck.spec.conventions import CONVENTION_CHOICES
 from sparsecheck.spec.dimensions import DIMENSIONS, format_options
-from sparsecheck.spec.errors import InputError, require_choice
+from sparsecheck.spec.errors import InputError, UnavailableError, require_choice
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.verdict import Status
 
@@ -48,7 +49,9 @@ def check(refs: list[KernelRef], settings: Settings, out: Path) -> int:
     return exit_status(summaries)
 
 
-def replay(case_file: Path, changes: KernelRef, settings: Settings, out: Path | None) -> int:
+def replay(
+    case_file: Path, changes: KernelRef, settings: Settings, out: Path | None, *, sanitized: bool
+) -> int:
     """An empty name in `changes` keeps the file's kernel."""
     saved = read_case(case_file)
     ref = KernelRef(
@@ -68,17 +71,15 @@ def replay(case_file: Path, changes: KernelRef, settings: Settings, out: Path | 
         display.print_diagnosis(console, diagnose(runner, [trial]))
     if out is not None:
         OutputFolder(out, settings.seed).record(ref, trial)
-    if trial.is_finding(runner.claims):
+    errors = []
+    if sanitized:
+        if runner.device != "cuda":
+            raise UnavailableError("--sanitize needs a GPU")
+        errors = sanitize(ref, build_case(recipe))
+        display.print_lines(console, "memcheck", errors or ["no invalid access"])
+    if errors or trial.is_finding(runner.claims):
         return 1
     return 0 if trial.verdict.status is Status.PASS else 3
-
-
-def sanitized_replay(arguments: list[str]) -> int:
-    status, errors = sanitize(["replay", *arguments, "--device", "cuda"])
-    lines = ["compute-sanitizer found:", *errors] if errors else ["compute-sanitizer found nothing"]
-    if errors or status in (0, 1):
-        Console().print(display.plain("\n  ".join(lines)), soft_wrap=True)
-    return 1 if errors else status
 
 
 def beyond_domain(refs: list[KernelRef], settings: Settings, out: Path) -> int:

@@ -51,8 +51,12 @@ def print_trial(console: Console, kernel: str, trial: Trial) -> None:
     )
     _field(console, "case", describe_recipe(trial.recipe))
     _field(console, "ran on", str(trial.verdict.backend))
-    for position, line in enumerate(trial.verdict.detail.splitlines()):
-        _field(console, "" if position else "detail", line)
+    print_lines(console, "detail", trial.verdict.detail.splitlines())
+
+
+def print_lines(console: Console, label: str, lines: list[str]) -> None:
+    for position, line in enumerate(lines):
+        _field(console, "" if position else label, line)
 
 
 def print_diagnosis(console: Console, diagnosis: Diagnosis) -> None:

@@ -54,9 +54,13 @@ def test_our_kernels_pass_the_grid_and_offset_limits():
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.skipif(not is_installed("triton"), reason="triton is not installed")
-def test_the_sanitizer_finds_a_read_that_changes_no_result(tmp_path):
-    ref = KernelRef(f"{KERNELS / 'interpreted.py'}:reads_past_q", like="nsa")
+@pytest.mark.parametrize(
+    ("kernel", "status", "words"),
+    [("reads_past_q", 1, "Invalid __global__ read"), ("right", 0, "no invalid access")],
+)
+def test_the_sanitizer_finds_a_read_that_changes_no_result(tmp_path, kernel, status, words):
+    ref = KernelRef(f"{KERNELS / 'interpreted.py'}:{kernel}", like="nsa")
     (tmp_path / "case.json").write_text(format_case(SavedCase(ref, Recipe())))
     run = python("-m", "sparsecheck", "replay", tmp_path / "case.json", "--sanitize")
-    assert run.returncode == 1, run.stdout + run.stderr
-    assert "Invalid __global__ read" in run.stdout
+    assert run.returncode == status, run.stdout + run.stderr
+    assert words in run.stdout

@@ -23,7 +23,8 @@ def doubles_q_in_triton(q, k, v, block_indices, block_size, scale):
 @triton.jit
 def _copy_unmasked(source, target, size):
     offsets = tl.arange(0, 1024)
-    tl.store(target + offsets, tl.load(source + offsets), mask=offsets < size)
+    values = tl.load(source + offsets, volatile=True)  # or the compiler may drop what is unused
+    tl.store(target + offsets, values, mask=offsets < size)
 
 
 def reads_past_q(q, k, v, block_indices, block_size, scale):

@@ -4,6 +4,7 @@ import itertools
 
 from sparsecheck import Domain
 from sparsecheck.oracle import evaluate
+from sparsecheck.properties.races import STRESS_LAUNCHES
 from sparsecheck.properties.search import Search
 from sparsecheck.properties.shrinking import COMPILE_LIMIT, shrink
 from sparsecheck.spec.domain import violations
@@ -84,3 +85,11 @@ def test_shrinking_is_bounded_in_compiles():
     failure = next(iter(Search(runner, budget=0, seed=0)))
     assert shrink(runner, failure).recipe != failure.recipe
     assert len(runner.signatures) <= 1 + COMPILE_LIMIT
+
+
+def test_a_gpu_search_fills_the_device_and_launches_many_times():
+    runner = FakeRunner(length="1..2048", static="length,head_dim,group")
+    runner.device = "cuda"
+    stress = first(3, runner)[2]
+    assert stress.verdict.launches == STRESS_LAUNCHES
+    assert sum(stress.recipe.q_lens) * stress.recipe.kv_heads >= 4096
