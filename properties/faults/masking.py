@@ -146,6 +146,11 @@ def lists_without_offset(list_rows: Any, at: Head) -> Any:
     return list_rows - at.span.queries.start
 
 
+@fault(OFFSETS, "tokens", "counts and index lists are read without the sequence's offset")
+def selection_without_offset(tokens: Any, at: Head) -> Any:
+    return tokens - at.span.queries.start
+
+
 @fault(OFFSETS, "key_start", "keys are read without the sequence's offset")
 def keys_without_offset(key_start: Any, at: Head) -> Any:
     return 0

@@ -43,7 +43,7 @@ class Head:
 
     def _select(self, kv_head: int) -> None:
         case, span, selection = self.case, self.span, self.case.selection
-        tokens = np.arange(span.queries.start, span.queries.stop)
+        tokens = self.stage("tokens", np.arange(span.queries.start, span.queries.stop))
         head = self.stage("list_head", kv_head)
         counts = case.width if selection.counts is None else selection.counts
         counts = np.broadcast_to(np.minimum(counts, case.width), selection.indices.shape[:2])

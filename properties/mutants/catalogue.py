@@ -29,7 +29,7 @@ _CAUSE_OF_PATCH = {
     "triton-values-read-past-the-end": FAULTS["loads-dead-memory"].cause,
     "triton-key-tile-overruns-block": FAULTS["block-rounds-up"].cause,
     "triton-causal-mask-top-left": FAULTS["top-left"].cause,
-    "triton-lists-without-sequence-offset": FAULTS["lists-without-offset"].cause,
+    "triton-lists-without-sequence-offset": FAULTS["selection-without-offset"].cause,
     "triton-heads-interleaved": FAULTS["heads-interleaved"].cause,
     "triton-lse-mixes-bases": FAULTS["lse-sum-in-base-two"].cause,
     "triton-unselected-gradient-unwritten": UNWRITTEN,

@@ -19,7 +19,9 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 def test_distinct_faults_are_reported_apart_and_can_be_marked_known(tmp_path):
     kernel = plain("has_two_faults")
-    outcome = run("check", kernel, *QUICK, *SMALL, "--budget", "2", "--domain", "static=dtype")
+    outcome = run(
+        "check", kernel, *QUICK, *SMALL, "--budget", "1500", "--domain", "static=kv_heads"
+    )
     assert outcome.exit_code == 1
     causes = "a query sees one key too far ahead", "every head uses the index lists of KV head 0"
     assert all(f"matches: {cause}" in outcome.output for cause in causes)
@@ -74,3 +76,20 @@ def test_beyond_the_domain_a_refusal_is_told_from_silence():
         "strided=true +handles",
     ):
         assert re.search(row, outcome.output)
+
+
+def test_the_script_for_an_adapter_calls_it_in_its_layout(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import sparsecheck\n"
+        "@sparsecheck.adapter(sparsecheck.Domain(group=2, head_dim=16, static='dtype'))\n"
+        "def halved(case):\n"
+        "    t = case.tensors('thd')\n"
+        "    sizes = {'block_size': case.block_size, 'scale': case.scale / 2}\n"
+        "    inputs = t.q, t.k, t.v, t.block_indices\n"
+        "    return sparsecheck.torch_nsa(*inputs, cu_seqlens=t.cu_seqlens, **sizes)\n"
+    )
+    outcome = run("check", "mine.py:halved", *SMALL, "--domain", "values=normal", "--budget", "0")
+    script = re.search(r"script +(\S+)", outcome.output)[1]
+    assert "1 of 1 launches are wrong" in python(script).stdout
+    (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text().replace(" / 2", ""))
+    assert python(script).returncode == 0

@@ -1,17 +1,24 @@
 """Run the command line in this process. Its kernels still get a worker."""
 
+import itertools
 import json
+from types import SimpleNamespace
+from unittest.mock import patch
 
 from typer.testing import CliRunner
 
 from sparsecheck.cli import app
+from sparsecheck.properties import search
 from support import KERNELS
 
-QUICK = "--like", "nsa", "--budget", "1", "--domain", "group=1..2", "--domain", "head_dim=16"
+QUICK = "--like", "nsa", "--budget", "600", "--domain", "group=1..2", "--domain", "head_dim=16"
 
 
 def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "200"})
+    """Each case takes 100 s on the search's clock, so a busy machine changes nothing."""
+    clock = SimpleNamespace(monotonic=itertools.count(step=100).__next__)
+    with patch.object(search, "time", clock):
+        return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "200"})
 
 
 def plain(name):
