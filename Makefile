@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 SOURCES := $(sort $(shell find spec oracle impls properties harness -name '*.py'))
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
+# Without cached bytecode, every kernel worker would compile torch from source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: check test lint install clean
 
 check: install
