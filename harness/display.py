@@ -65,6 +65,9 @@ def print_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
             _field(console, label, text)
     for position, cause in enumerate(diagnosis.causes):
         _field(console, "or" if position else "matches:", cause)
+    for label, text in (("needs", "; ".join(diagnosis.needs)), ("suggests", diagnosis.inferred)):
+        if text:
+            _field(console, label, text)
 
 
 def print_finding(console: Console, kernel: str, finding: Finding) -> None:

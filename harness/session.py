@@ -141,7 +141,9 @@ def _investigate(
     if script := reproducer(ref, finding.trial, is_adapter=runner.claims.declared):
         finding.case_file.with_suffix(".py").write_text(script, encoding="utf-8")
     known = (
-        k for k in settings.known if k.matches(ref.name, found.symptom, finding.diagnosis.causes)
+        k
+        for k in settings.known
+        if k.matches(ref.name, found.symptom, finding.diagnosis.explanations)
     )
     finding.expected = next(known, None)
     on_finding(finding)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sparsecheck.properties.diagnosis import Diagnosis, find_causes
+from sparsecheck.properties.diagnosis.evidence import evidence_of
 from sparsecheck.properties.diagnosis.rivals import still_explain
 from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.known_failures import KnownFailure
@@ -25,7 +26,8 @@ def same_finding(findings: list[Finding], trial: Trial) -> Finding | None:
     alike = [finding for finding in findings if finding.trial.symptom == trial.symptom]
     if not alike or sum(finding.cases for finding in alike) >= _EXAMINED:
         return next(iter(alike), None)
+    evidence = evidence_of(trial)
     for finding in alike:
-        if finding.diagnosis.causes and still_explain(trial, finding.diagnosis.causes):
+        if finding.diagnosis.causes and still_explain(evidence, finding.diagnosis.causes):
             return finding
     return None if find_causes(trial) else alike[0]

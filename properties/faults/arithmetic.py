@@ -66,6 +66,12 @@ def no_maximum(largest: Any, at: Head) -> Any:
     return np.zeros_like(largest)
 
 
+@fault(RANGE, "largest", "the maximum is taken before the causal mask")
+def maximum_before_mask(largest: Any, at: Head) -> Any:
+    visited = at.selected * (at.keys // at.size * at.size <= at.last_key[:, None]) > 0
+    return np.maximum(largest, np.where(visited, at.unmasked, -np.inf).max(axis=2, keepdims=True))
+
+
 @fault(RANGE, "logits", "masked logits are 0, not -inf")
 def masks_with_zero(logits: Any, at: Head) -> Any:
     at.copies = at.selected * (at.keys // at.size * at.size <= at.last_key[:, None])
@@ -165,6 +171,11 @@ def scale_of_padded_dim(scale: Any, at: Head) -> Any:
 @fault(HEADS, "scale", "the scale is not applied")
 def no_scale(scale: Any, at: Head) -> Any:
     return 1.0
+
+
+@fault(HEADS, "scale", "the scale's sign is lost")
+def scale_without_sign(scale: Any, at: Head) -> Any:
+    return abs(scale)
 
 
 @fault(HEADS, "scale", "exp2 is used without the factor log2(e)")

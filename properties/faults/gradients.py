@@ -35,6 +35,21 @@ def backward_lse_in_base_two(stored_lse: Any, at: Head) -> Any:
     return stored_lse * np.float32(np.log(2))
 
 
+@fault(BACKWARD, "stored_lse", "every head of a group uses the first head's LSE")
+def lse_of_first_head(stored_lse: Any, at: Head) -> Any:
+    return stored_lse[:1]
+
+
+@fault(BACKWARD, "p", "p is recomputed by exp2 without the factor log2(e)")
+def backward_exp2_for_exp(p: Any, at: Head) -> Any:
+    return p ** np.float32(np.log(2))
+
+
+@fault(BACKWARD, "p", "p is recomputed from logits that lack the scale")
+def backward_logits_unscaled(p: Any, at: Head) -> Any:
+    return np.where(at.copies > 0, p * np.exp(at.unmasked / at.scale - at.unmasked), 0)
+
+
 @fault(BACKWARD, "dq", "dq lacks the scale")
 def dq_without_scale(dq: Any, at: Head) -> Any:
     return dq / at.scale

@@ -23,8 +23,8 @@ class Head:
     """One KV head of one sequence. Keys run to the end of the last block, K in all.
 
     ids: [Tq, S]; counts, last_key: [Tq]; copies: [Tq, K]; q: [G, Tq, D]; k: [K, D]; v: [K, Dv];
-    logits, p, ds: [G, Tq, K]; largest, total, lse, delta: [G, Tq, 1]; out: [G, Tq, Dv];
-    dk and dv, before the group is summed: [G, K, channels].
+    unmasked, logits, p, ds: [G, Tq, K]; largest, total, lse, delta: [G, Tq, 1];
+    out: [G, Tq, Dv]; dk and dv, before the group is summed: [G, K, channels].
     """
 
     def __init__(
@@ -70,8 +70,9 @@ class Head:
         self.k, self.v = (np.where(loaded, x[rows, source], 0) for x in (case.k, case.v))
         self.q = self.stage("q", case.q[span.queries][:, self.heads].swapaxes(0, 1))
         self.scale = np.float32(self.stage("scale", case.scale))
-        raw = self._narrow(self._narrow(self.q @ self.k.T) * self.scale)
-        self.logits = self.stage("logits", np.where(self.copies > 0, raw, np.float32(-np.inf)))
+        self.unmasked = self._narrow(self._narrow(self.q @ self.k.T) * self.scale)
+        masked = np.where(self.copies > 0, self.unmasked, np.float32(-np.inf))
+        self.logits = self.stage("logits", masked)
 
     def _narrow(self, values: Floats) -> Floats:
         """Eager PyTorch rounds every intermediate to the dtype."""

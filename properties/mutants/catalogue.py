@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from sparsecheck.properties.diagnosis.inference import STRIDES
 from sparsecheck.properties.diagnosis.rivals import UNWRITTEN
-from sparsecheck.properties.diagnosis.storage import STRIDES
 from sparsecheck.properties.faults import FAULTS, Fault
 from sparsecheck.properties.faults.model import run_model
 from sparsecheck.properties.mutants.patches import PATCHES
@@ -37,6 +37,7 @@ _CAUSE_OF_PATCH = {
     "tilelang-maximum-per-tile": FAULTS["maximum-not-running"].cause,
     "tilelang-only-adjacent-repeats-dropped": FAULTS["repeats-count-twice"].cause,
     "tilelang-values-cut-to-head-dim": FAULTS["value-dim-is-head-dim"].cause,
+    "tilelang-padding-rows-add-gradient": "overcounts selected keys; only for the last row",
 }
 _WRAPPERS = {
     "writes-past-output": ("memory", "out-of-bounds write"),

@@ -78,7 +78,7 @@ def score(mutant: Mutant, runner: Runner, budget: float, seed: int) -> Score:
             break
     if found:
         result.symptom = found.symptom
-        result.causes = investigate(runner, found, _SHRINK_SECONDS)[1].causes
+        result.causes = investigate(runner, found, _SHRINK_SECONDS)[1].explanations
     fixed = run_trial(watched, FIXED)
     result.caught_on_fixed = fixed.is_finding(runner.claims)
     result.peers_on_fixed = rules_that_catch(fixed, watched.take())

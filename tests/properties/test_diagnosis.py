@@ -66,11 +66,15 @@ def test_a_rival_convention_is_named_and_not_adopted():
     assert find_causes(trial) == ("LSE in base 2 (if intended: --convention lse_base=2)",)
 
 
-def unknown_fault(change):
-    return ModelRunner(FAULTS["empty-row-is-nan"]._replace(change=change))
+def test_an_unknown_fault_matches_nothing():
+    squared = FAULTS["empty-row-is-nan"]._replace(change=lambda out, at: out**2)
+    assert find_causes(run_trial(ModelRunner(squared), RECIPE)) == ()
 
 
-def test_an_unknown_fault_gets_no_false_cause_but_a_constant_factor_is_seen():
-    assert find_causes(run_trial(unknown_fault(lambda out, at: out**2), RECIPE)) == ()
-    tripled = run_trial(unknown_fault(lambda out, at: 3 * out), RECIPE)
-    assert find_causes(tripled) == ("out is 3 times the truth",)
+def test_a_match_that_a_larger_case_refutes_gets_a_second_opinion():
+    runner = ModelRunner(FAULTS["dq-without-scale"]._replace(change=lambda dq, at: 4 * dq))
+    runner.claims = OUR_CLAIMS
+    steps = [run_trial(runner, replace(RECIPE, head_dim=dim, value_dim=dim)) for dim in (32, 16)]
+    diagnosis = diagnose(runner, steps)
+    assert diagnosis.causes == ("in the backward, dq lacks the scale",)
+    assert diagnosis.inferred == "dq is 4 times the truth"

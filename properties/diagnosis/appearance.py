@@ -1,0 +1,41 @@
+"""Causes that the wrong elements show by themselves."""
+
+import numpy as np
+
+from sparsecheck.properties.diagnosis.evidence import Evidence
+
+_ENOUGH_ROWS = 4  # with fewer, any error looks like a constant factor
+_FEW_BUDGETS = 30
+_FEW_BITS = 2**-6
+
+
+def plain_to_see(evidence: Evidence, name: str) -> str:
+    wrong = evidence.wrong[name]
+    got, expected = evidence.got[name][wrong], evidence.expected[name][wrong]
+    if is_slight(evidence, name):
+        return ""
+    if wrong.reshape(*wrong.shape[:2], -1).any(axis=2).sum() >= _ENOUGH_ROWS:
+        with np.errstate(all="ignore"):
+            factor = float(np.median(got / expected))
+            scaled = {name: factor * evidence.expected[name]}
+            is_shuffled = np.isclose(
+                np.sort(got), np.sort(expected), rtol=0, atol=evidence.budget[name][wrong].max()
+            )
+        if 0 < abs(factor) < np.inf and evidence.is_reproduced_by(scaled):
+            return f"{name} is {factor:.3g} times the truth"
+        if is_shuffled.all():
+            return f"{name} holds the right values in the wrong places: a row index is wrong"
+    first = int(np.nonzero(wrong)[-1].min())
+    if name == "lse" or first < 8:
+        return ""
+    outcome = "right: a channel count is wrong" if got.any() else "computed"
+    return f"only the first {first} channels of {name} are {outcome}"
+
+
+def is_slight(evidence: Evidence, name: str) -> bool:
+    """Every error is of the size of a coarser rounding."""
+    wrong, expected = evidence.wrong[name], evidence.expected[name]
+    with np.errstate(all="ignore"):
+        size = np.abs(expected) if name == "lse" else np.abs(expected).max(axis=2, keepdims=True)
+        is_small = np.abs(evidence.got[name] - expected) / size <= _FEW_BITS
+    return bool((is_small | (evidence.shares[name] <= _FEW_BUDGETS))[wrong].all())

@@ -1,0 +1,85 @@
+"""A wrong result beside its truth, and the test that any explanation of it must pass."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from sparsecheck.oracle import evaluate
+from sparsecheck.properties.pass_rule import measure
+from sparsecheck.properties.trial import Trial
+from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.build import build_case
+from sparsecheck.spec.case import GRADIENTS, Case
+from sparsecheck.spec.poison import is_poison
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.verdict import Result, Status
+
+MAX_PAIRS = 1_500_000  # explanations are dense, and many are tried
+_MISMATCHES = 0.02  # the share of wrong elements that a cause may leave unexplained
+_SLACK = 0.03  # of a cause's own effect
+
+
+class Evidence:
+    """Only the first pass that fails, since a wrong forward spoils the gradients."""
+
+    def __init__(self, trial: Trial, case: Case, result: Result) -> None:
+        self.failing = [name for name, c in trial.verdict.comparisons.items() if c.is_wrong]
+        self.in_backward = self.failing[0] in GRADIENTS
+        self.recipe, self.case = trial.recipe, case
+        names = self.failing
+        if not self.in_backward:
+            names = [name for name in result.tensors if name not in GRADIENTS]
+            self.failing = [name for name in self.failing if name in names]
+            self.recipe = replace(trial.recipe, grad_values=None)
+            self.case = replace(case, grad_out=None)
+        self.got = {name: result.tensors[name] for name in names}
+        self.result = replace(result, tensors=self.got)
+        truth = evaluate(self.case)
+        self.shares, self.expected, self.budget = (
+            dict(zip(names, parts, strict=True))
+            for parts in zip(*(measure(self.case, n, truth, result) for n in names), strict=True)
+        )
+        self.wrong = {name: shares > 1 for name, shares in self.shares.items()}
+
+    def is_finite(self) -> bool:
+        """An LSE of -inf is an ordinary result: that of a row that saw no key."""
+        return all(
+            (np.isfinite(got) | (got == -np.inf) & (name == "lse"))[self.wrong[name]].all()
+            for name, got in self.got.items()
+        )
+
+    def is_poison(self) -> bool:
+        wrong = np.concatenate([self.got[name][flags] for name, flags in self.wrong.items()])
+        return bool(len(wrong) and is_poison(wrong).mean() > 0.5)
+
+    def is_reproduced_by(self, rival: Mapping[str, Floats]) -> bool:
+        """In the tensors that the rival gives."""
+        count = unexplained = 0
+        for name in self.got.keys() & rival.keys():
+            got, other = self.got[name], rival[name].astype(np.float64)
+            with np.errstate(all="ignore"):
+                effect = np.nan_to_num(np.abs(other - self.expected[name]), nan=0.0, posinf=0.0)
+                if effect.ndim == 3:
+                    effect = effect.max(axis=2, keepdims=True)
+                # The rival's own rounding errors grow with how far it has moved.
+                slack = (_SLACK + 8 * self.case.precision.roundoff) * effect
+                agree = np.abs(got - other) <= self.budget[name] + slack
+            agree |= ~np.isfinite(got) & ~np.isfinite(other)
+            count += int(self.wrong[name].sum())
+            unexplained += int((~agree).sum())
+        return count > 0 and unexplained <= _MISMATCHES * count
+
+
+def evidence_of(trial: Trial | None) -> Evidence | None:
+    """None unless the trial gave wrong tensors of a size that can be explained."""
+    if trial is None or trial.result is None or trial.verdict.status is not Status.WRONG:
+        return None
+    if _pairs(trial.recipe) > MAX_PAIRS:
+        return None
+    return Evidence(trial, build_case(trial.recipe), trial.result)
+
+
+def _pairs(recipe: Recipe) -> int:
+    each_head = sum(q * k for q, k in zip(recipe.q_lens, recipe.k_lens, strict=True))
+    return each_head * recipe.group * recipe.kv_heads

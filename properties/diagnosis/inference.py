@@ -1,0 +1,113 @@
+"""Reason out a cause where no known fault matches. Each step rules out one part of a kernel."""
+
+from dataclasses import replace
+
+from sparsecheck.properties.diagnosis import triggers
+from sparsecheck.properties.diagnosis.appearance import is_slight, plain_to_see
+from sparsecheck.properties.diagnosis.attended import misread_values, wrong_pairs
+from sparsecheck.properties.diagnosis.evidence import MAX_PAIRS, Evidence, evidence_of
+from sparsecheck.properties.diagnosis.fits import fitted_cause
+from sparsecheck.properties.diagnosis.lab import Lab
+from sparsecheck.properties.diagnosis.pairs import Pairs
+from sparsecheck.properties.diagnosis.rivals import causes_of
+from sparsecheck.properties.faults import FAULTS
+from sparsecheck.properties.trial import Trial
+from sparsecheck.spec.recipe import Recipe
+
+STRIDES = "strides are ignored or misread"
+DEAD_MEMORY = FAULTS["loads-dead-memory"].cause
+_BY_STORAGE = {
+    triggers.STRIDED: STRIDES,
+    triggers.NAN: DEAD_MEMORY,
+    triggers.JUNK: "memory outside the selected keys is read, and reaches the result",
+    triggers.PAD: "padding other than -1 is not treated as padding",
+}
+_IMPRECISE = "the errors are small: some value or sum is kept in too few bits"
+_BY_ELIMINATION = {
+    ("out",): "the keys and the LSE are right: the weights or their product with V are wrong",
+    ("out", "lse"): "the keys are right and the logits are not: q or K is read wrongly",
+    ("dq",): "the keys, dk and dv are right: dq's own ds or its product with K is wrong",
+    ("dk",): "the keys, dq and dv are right: dk's own ds or its product with q is wrong",
+    ("dv",): "the keys, dq and dk are right: the product of p and dO is wrong",
+    ("dq", "dk"): "the keys and dv are right: ds is wrong",
+    ("dk", "dv"): "the keys and dq are right: the p of dk and dv is wrong",
+    ("dq", "dk", "dv"): "the keys are right and all gradients are not: p or dO is wrong",
+}
+
+
+def reads_dead_memory(lab: Lab, recipe: Recipe) -> bool:
+    """A stray read looks like a race or a stride fault where the inputs are copied first."""
+    plain = triggers.stored(recipe, strided=False, dead_memory="plain")
+    poisoned = evidence_of(lab.trial(triggers.stored(plain, dead_memory="nan")))
+    return bool(poisoned and not poisoned.is_finite() and lab.fails(plain) is False)
+
+
+def infer(lab: Lab, tamed: Trial, needs: list[str], doubted: tuple[str, ...]) -> str:
+    """`doubted` are known faults that matched one failing case and not another."""
+    if triggers.STRIDED in needs and reads_dead_memory(lab, tamed.recipe):
+        return DEAD_MEMORY
+    if by_storage := [cause for need, cause in _BY_STORAGE.items() if need in needs]:
+        return by_storage[0]
+    small = evidence_of(tamed)
+    is_imprecise = small is not None and is_slight(small, small.failing[0])
+    needs_extremes = triggers.VALUES in needs and not is_imprecise
+    if needs_extremes and (cause := _by_range(lab, tamed.recipe, small)):
+        return cause
+    if small is None:
+        return ""
+    if not small.is_finite() and not small.is_poison():
+        return _by_nan(small, needs)
+
+    # On a tiny case, many explanations coincide.
+    larger = dict.fromkeys(triggers.grown(lab, small.recipe, picks) for picks in (2, 4))
+    large = next(filter(None, (evidence_of(lab.trial(recipe)) for recipe in larger)), None)
+    for evidence in filter(None, (large, small)):
+        known = (cause for cause in causes_of(evidence) if cause not in doubted)
+        if cause := next(known, "") or _measured(lab, evidence):
+            return cause
+    return _IMPRECISE if is_imprecise else ""
+
+
+def _by_range(lab: Lab, recipe: Recipe, evidence: Evidence | None) -> str:
+    if evidence and evidence.in_backward:
+        overflow = "in the backward, exp is taken of masked or padded keys, and overflows"
+        return "" if evidence.is_finite() else overflow
+    ascending = triggers.stored(triggers.grown(lab, recipe), order="ascending")
+    low, rising, falling = (
+        lab.fails(replace(ascending, values=family)) for family in ("negative", "rising", "falling")
+    )
+    if low and not rising:
+        return "logits far below 0 are lost: the maximum's start or the mask's fill is finite"
+    if falling and not rising:
+        return "a block far below the one before it breaks the softmax: the maximum is not running"
+    if rising and not falling:
+        return "a block far above the one before it breaks the softmax: the maximum lags behind"
+    if rising or (evidence and not evidence.is_finite()):
+        return "exp overflows or underflows: the maximum that is subtracted is not the row's"
+    return ""
+
+
+def _by_nan(evidence: Evidence, needs: list[str]) -> str:
+    prefix = "in the backward, " if evidence.in_backward else ""
+    if triggers.EMPTY_ROWS in needs or triggers.UNEQUAL in needs:
+        return f"{prefix}a row that sees no key gives NaN"
+    return f"{prefix}ordinary values give NaN, as a wholly masked tile does by -inf - -inf"
+
+
+def _measured(lab: Lab, evidence: Evidence) -> str:
+    case, failing = evidence.case, evidence.failing
+    if not evidence.is_finite() or len(case.q) * case.heads * len(case.k) > MAX_PAIRS:
+        return ""
+    name = "dv" if "dv" in failing else failing[0]  # dv depends on the least
+    pairs = Pairs(case)
+    if cause := plain_to_see(evidence, name) or (name == "out" and misread_values(lab, evidence)):
+        return cause
+    in_mask = wrong_pairs(lab, evidence, pairs, "out" if name == "lse" else name)
+    if cause := in_mask or fitted_cause(evidence, pairs, name):
+        return cause
+    if is_slight(evidence, name):
+        return _IMPRECISE
+    if name == "lse":
+        return "out is right, so the LSE's own formula or store is wrong"
+    is_complete = evidence.in_backward or "lse" in evidence.got
+    return _BY_ELIMINATION.get(tuple(failing), "") if in_mask == "" and is_complete else ""

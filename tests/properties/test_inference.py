@@ -1,0 +1,134 @@
+"""With the list of known faults hidden, experiments alone must explain each of these."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sparsecheck.properties import diagnosis
+from sparsecheck.properties.diagnosis import inference, lab
+from sparsecheck.properties.diagnosis.triggers import stored
+from sparsecheck.properties.faults import FAULTS, Fault
+from sparsecheck.properties.mutants.catalogue import CLAIMS, ModelRunner
+from sparsecheck.properties.trial import run_trial
+from sparsecheck.spec.domain import override
+from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.recipe import Recipe
+
+SMALL = Recipe(
+    head_dim=24,
+    value_dim=24,
+    group=2,
+    q_lens=(37,),
+    k_lens=(37,),
+    picks=2,
+    encoding=Encoding(layout="packed", width=2),
+    conventions=CLAIMS.conventions,
+)
+BACKWARD = replace(SMALL, grad_values="normal")
+TWO = replace(SMALL, q_lens=(20, 37), k_lens=(20, 37))
+
+
+@pytest.fixture(autouse=True)
+def without_known_faults(monkeypatch):
+    monkeypatch.setattr(diagnosis, "find_causes", lambda trial: ())
+    monkeypatch.setattr(inference, "causes_of", lambda evidence: ())
+
+
+def diagnosed(fault, recipe):
+    runner = fault if isinstance(fault, ModelRunner) else ModelRunner(FAULTS.get(fault, fault))
+    trial = run_trial(runner, recipe)
+    assert trial.is_finding(runner.claims)
+    return diagnosis.diagnose(runner, [trial])
+
+
+def changed(stage, change):
+    return Fault("new", "new", stage, "", change, follows_order=False)
+
+
+def shared_by_16_tokens(blocks, at):
+    tile = np.arange(len(blocks)) // 16
+    in_reach = blocks & (np.arange(blocks.shape[1]) * at.size <= at.last_key[:, None])
+    return np.stack([in_reach[tile == n].any(axis=0) for n in tile])
+
+
+@pytest.mark.parametrize(
+    ("fault", "recipe", "words"),
+    [
+        ("one-key-ahead", SMALL, "it attends the key just after the query"),
+        ("skips-block-zero", SMALL, "it leaves out block 0"),
+        ("hides-own-key", SMALL, "it leaves out the key at the query's position"),
+        ("stops-at-a-hole", stored(SMALL, width=4, holes=True), "listed behind padding"),
+        ("block-rounds-up", replace(SMALL, block_size=24), "just past a selected block"),
+        ("tail-unmasked", replace(SMALL, causal=False), "padded keys count in the denominator"),
+        ("lists-without-offset", TWO, "read at a wrong index; only in sequences after the first"),
+        ("keys-without-offset", TWO, "at a wrong offset; only in sequences after the first"),
+        (
+            "repeats-count-twice",
+            stored(replace(SMALL, duplicates=True, varied_picks=True), width=3),
+            "it overcounts a block that its list names twice",
+        ),
+        (
+            changed("blocks", shared_by_16_tokens),
+            replace(SMALL, picks=1, empty_rows=True),
+            "blocks that only other queries in its tile select",
+        ),
+        ("drops-last-query", BACKWARD, "dv leaves out selected keys; only for the last token"),
+        ("first-head-only", BACKWARD, "only for heads from 1 on in a group"),
+        ("first-kv-head", replace(SMALL, kv_heads=2), "reads the V of another KV head"),
+        (changed("out", lambda out, at: out[::-1]), SMALL, "right values in the wrong places"),
+        (changed("out", lambda out, at: out + out[..., ::-1]), SMALL, "channels of V or out"),
+        ("value-dim-is-head-dim", replace(SMALL, value_dim=136), "first 24 channels of out"),
+        ("channels-round-down", SMALL, "only the first 16 channels enter q · k"),
+        ("exp2-for-exp", SMALL, "the logits are 0.693"),
+        ("output-not-rescaled", SMALL, "the online softmax rescales wrongly"),
+        ("total-not-rescaled", SMALL, "the denominator is wrong"),
+        ("lse-sum-in-base-two", SMALL, "1 × the maximum + 1.44 × the sum's logarithm + 0"),
+        ("no-delta", BACKWARD, "the term dO · out in ds is wrong"),
+        ("lse-of-first-head", BACKWARD, "the backward uses a wrong LSE"),
+        ("group-averaged", BACKWARD, "dv is 0.5 times the truth"),
+        ("weights-in-bfloat16", SMALL, "kept in too few bits"),
+        (changed("q", lambda q, at: q[..., ::-1]), SMALL, "q or K is read wrongly"),
+        ("maximum-not-running", replace(SMALL, values="falling"), "the maximum is not running"),
+        ("maximum-starts-at-zero", replace(SMALL, values="negative"), "logits far below 0"),
+        ("no-maximum", replace(SMALL, values="rising"), "is not the row's"),
+        ("empty-row-is-nan", replace(SMALL, empty_rows=True), "a row that sees no key gives NaN"),
+    ],
+)
+def test_the_cause_is_inferred(fault, recipe, words):
+    assert words in diagnosed(fault, recipe).inferred
+
+
+def test_extremes_that_a_fault_does_not_need_are_not_blamed():
+    wild = stored(replace(SMALL, values="falling"), strided=True, dead_memory="nan")
+    found = diagnosed("one-key-ahead", wild)
+    assert (found.needs, found.inferred) == ((), "it attends the key just after the query")
+
+
+def test_what_a_failure_needs_is_listed():
+    found = diagnosed("first-head-lists", replace(TWO, kv_heads=2, picks=1))
+    assert found.needs == ("several KV heads",)
+
+
+class Recording(ModelRunner):
+    def __init__(self, fault, **domain):
+        super().__init__(FAULTS[fault])
+        narrow = override(CLAIMS.forward, domain)
+        self.claims, self.cases = replace(CLAIMS, forward=narrow, backward=narrow), []
+
+    def launch(self, case, *arguments):
+        self.cases.append(case)
+        return super().launch(case)
+
+
+def test_experiments_stay_inside_the_domain():
+    runner = Recording("one-key-ahead", length="30..40", group=2, head_dim=24)
+    assert "just after the query" in diagnosed(runner, SMALL).inferred
+    assert {(len(case.k), case.group, case.head_dim) for case in runner.cases} == {(37, 2, 24)}
+
+
+def test_experiments_stop_when_their_time_is_up(monkeypatch):
+    monkeypatch.setattr(lab, "SECONDS", -1.0)
+    runner = Recording("one-key-ahead")
+    assert diagnosed(runner, SMALL).explanations == ()
+    assert len(runner.cases) == 1
