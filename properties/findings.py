@@ -28,6 +28,7 @@ def same_finding(findings: list[Finding], trial: Trial) -> Finding | None:
         return next(iter(alike), None)
     evidence = evidence_of(trial)
     for finding in alike:
-        if finding.diagnosis.causes and still_explain(evidence, finding.diagnosis.causes):
+        matches = *finding.diagnosis.causes, *finding.diagnosis.refuted
+        if matches and still_explain(evidence, matches):
             return finding
     return None if find_causes(trial) else alike[0]

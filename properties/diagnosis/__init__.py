@@ -1,15 +1,21 @@
 """Explain a failure: where it is wrong, which keys it saw, what it needs and what causes it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from sparsecheck.properties.diagnosis.evidence import evidence_of
+from sparsecheck.properties.diagnosis.evidence import Evidence, evidence_of
 from sparsecheck.properties.diagnosis.inference import DEAD_MEMORY, infer, reads_dead_memory
 from sparsecheck.properties.diagnosis.lab import Lab
 from sparsecheck.properties.diagnosis.patterns import describe_pattern
 from sparsecheck.properties.diagnosis.probe import probe_keys
-from sparsecheck.properties.diagnosis.rivals import UNWRITTEN, find_causes, still_explain
-from sparsecheck.properties.diagnosis.triggers import NAN, STRIDED, needed_shapes, tame
+from sparsecheck.properties.diagnosis.rivals import (
+    UNWRITTEN,
+    find_causes,
+    still_explain,
+    would_fail,
+)
+from sparsecheck.properties.diagnosis.study import Study, study_failure
+from sparsecheck.properties.diagnosis.triggers import needed_shapes
 from sparsecheck.properties.shrinking import shrink
 from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.kernel import Runner
@@ -17,6 +23,7 @@ from sparsecheck.spec.verdict import Status
 
 __all__ = ["Diagnosis", "diagnose", "find_causes", "investigate"]
 
+Causes = tuple[str, ...]
 _MOST_CAUSES = 3
 
 
@@ -24,12 +31,13 @@ _MOST_CAUSES = 3
 class Diagnosis:
     pattern: str = ""
     keys: str = ""
-    causes: tuple[str, ...] = ()  # each reproduces the output; several mean that they tie
+    causes: Causes = ()  # each reproduces the output; several mean that they tie
     needs: tuple[str, ...] = ()  # without any one of these, the case passes
     inferred: str = ""  # from experiments, where no cause reproduces every failing case
+    refuted: Causes = ()  # they reproduce the smallest case by chance, and are not shown
 
     @property
-    def explanations(self) -> tuple[str, ...]:
+    def explanations(self) -> Causes:
         return (*self.causes, self.inferred) if self.inferred else self.causes
 
 
@@ -50,39 +58,47 @@ def diagnose(runner: Runner, steps: Sequence[Trial]) -> Diagnosis:
     """`steps` lead from the case as found, which shows a pattern best, to the smallest."""
     smallest, recipe, status = steps[-1], steps[-1].recipe, steps[-1].verdict.status
     lab = Lab(runner, smallest)
-    causes, is_settled = _narrowed(find_causes(smallest), steps[-2::-1])
-    diagnosis = Diagnosis(
-        describe_pattern(steps[0]), probe_keys(lab, smallest), causes[:_MOST_CAUSES]
-    )
+    matches, fits_all = _narrowed(find_causes(smallest), map(evidence_of, steps[-2::-1]))
+    seen = Diagnosis(describe_pattern(steps[0]), probe_keys(lab, smallest), matches[:_MOST_CAUSES])
     if recipe.tensors is not None or recipe.copies > 1:
-        return diagnosis  # there is no recipe to vary, or each launch is huge
+        return seen  # there is no recipe to vary, or each launch is huge
     if status is Status.FLAKY:
-        return replace(diagnosis, inferred=DEAD_MEMORY if reads_dead_memory(lab, recipe) else "")
+        return replace(seen, inferred=DEAD_MEMORY if reads_dead_memory(lab, recipe) else "")
     if status not in (Status.WRONG, Status.CRASH):
-        return diagnosis
+        return seen
 
-    tamed, needs = tame(lab, smallest)
-    if NAN in needs or STRIDED in needs:
-        # Many faults give the same NaN, but all others would fail in plainer storage too.
-        causes = tuple(c for c in causes if c == UNWRITTEN or DEAD_MEMORY in c)
-        is_settled &= bool(causes)
-    if tamed is not smallest:
-        causes, holds_when_tamed = _narrowed(causes, [tamed])
-        is_settled &= holds_when_tamed
-    diagnosis = replace(diagnosis, causes=causes[:_MOST_CAUSES])
-    if is_settled:
-        return diagnosis
-    needs += needed_shapes(lab, tamed)
-    inferred = infer(lab, tamed, needs, causes)
-    inferred = "" if inferred in diagnosis.causes else inferred
-    return replace(diagnosis, needs=tuple(needs), inferred=inferred)
+    study, candidates = study_failure(lab, smallest), matches
+    if recipe.encoding.dead_memory == "nan" and study.small and study.small.is_finite():
+        candidates = still_explain(study.small, matches)  # any stray read gives the same NaN
+    causes, fits_tamed = _surviving(candidates, lab, study)
+    if not (causes and fits_all and fits_tamed):
+        study.needs.extend(needed_shapes(lab, study.tamed))
+        causes, _ = _surviving(candidates, lab, study)
+        inferred = infer(lab, study, doubted=matches)
+        inferred = "" if inferred in causes else inferred
+        seen = replace(seen, needs=tuple(study.needs), inferred=inferred)
+    refuted = tuple(cause for cause in matches if cause not in causes)
+    return replace(seen, causes=causes[:_MOST_CAUSES], refuted=refuted)
 
 
-def _narrowed(causes: tuple[str, ...], others: Sequence[Trial]) -> tuple[tuple[str, ...], bool]:
+def _narrowed(causes: Causes, others: Iterable[Evidence | None]) -> tuple[Causes, bool]:
     """Many faults agree on a tiny case. Break the tie, and say if a cause fits all other cases."""
-    is_settled = bool(causes)
-    for trial in others:
-        if causes and (evidence := evidence_of(trial)):
-            remaining = still_explain(evidence, causes)
-            causes, is_settled = remaining or causes, is_settled and bool(remaining)
-    return causes, is_settled
+    fits_all = True
+    for evidence in filter(None, others if causes else ()):
+        remaining = still_explain(evidence, causes)
+        causes, fits_all = remaining or causes, fits_all and bool(remaining)
+    return causes, fits_all
+
+
+def _surviving(matches: Causes, lab: Lab, study: Study) -> tuple[Causes, bool]:
+    """A cause must also give what the kernel gave in the experiments, passes included."""
+    if matches == (UNWRITTEN,):
+        return matches, True
+    # If none fits the tamed case, that may show a second fault, and so speaks against none.
+    matches, fits_tamed = _narrowed(matches, [study.small])
+    if study.large and fits_tamed:
+        matches = still_explain(study.large, matches)
+    predicted = tuple(cause for cause in matches if not would_fail(cause, lab.passed))
+    # A fault that only some shapes reach is real all the same, if ordinary values show it.
+    is_shown = study.large and fits_tamed and not study.needs_extremes
+    return predicted or (matches if is_shown else ()), fits_tamed

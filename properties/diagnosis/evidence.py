@@ -60,10 +60,10 @@ class Evidence:
             got, other = self.got[name], rival[name].astype(np.float64)
             with np.errstate(all="ignore"):
                 effect = np.nan_to_num(np.abs(other - self.expected[name]), nan=0.0, posinf=0.0)
-                if effect.ndim == 3:
-                    effect = effect.max(axis=2, keepdims=True)
                 # The rival's own rounding errors grow with how far it has moved.
-                slack = (_SLACK + 8 * self.case.precision.roundoff) * effect
+                slack = 8 * self.case.precision.roundoff * effect
+                if name != "lse":
+                    slack = (slack + _SLACK * effect).max(axis=2, keepdims=True)
                 agree = np.abs(got - other) <= self.budget[name] + slack
             agree |= ~np.isfinite(got) & ~np.isfinite(other)
             count += int(self.wrong[name].sum())
@@ -75,11 +75,11 @@ def evidence_of(trial: Trial | None) -> Evidence | None:
     """None unless the trial gave wrong tensors of a size that can be explained."""
     if trial is None or trial.result is None or trial.verdict.status is not Status.WRONG:
         return None
-    if _pairs(trial.recipe) > MAX_PAIRS:
+    if not can_be_modelled(trial.recipe):
         return None
     return Evidence(trial, build_case(trial.recipe), trial.result)
 
 
-def _pairs(recipe: Recipe) -> int:
+def can_be_modelled(recipe: Recipe) -> bool:
     each_head = sum(q * k for q, k in zip(recipe.q_lens, recipe.k_lens, strict=True))
-    return each_head * recipe.group * recipe.kv_heads
+    return each_head * recipe.group * recipe.kv_heads <= MAX_PAIRS

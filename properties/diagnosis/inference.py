@@ -10,16 +10,17 @@ from sparsecheck.properties.diagnosis.fits import fitted_cause
 from sparsecheck.properties.diagnosis.lab import Lab
 from sparsecheck.properties.diagnosis.pairs import Pairs
 from sparsecheck.properties.diagnosis.rivals import causes_of
+from sparsecheck.properties.diagnosis.study import JUNK, NAN, STRIDED, VALUES, Study, grown
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.trial import Trial
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.recipe import Recipe
 
 STRIDES = "strides are ignored or misread"
 DEAD_MEMORY = FAULTS["loads-dead-memory"].cause
 _BY_STORAGE = {
-    triggers.STRIDED: STRIDES,
-    triggers.NAN: DEAD_MEMORY,
-    triggers.JUNK: "memory outside the selected keys is read, and reaches the result",
+    STRIDED: STRIDES,
+    NAN: DEAD_MEMORY,
+    JUNK: "memory outside the selected keys is read, and reaches the result",
     triggers.PAD: "padding other than -1 is not treated as padding",
 }
 _IMPRECISE = "the errors are small: some value or sum is kept in too few bits"
@@ -42,37 +43,42 @@ def reads_dead_memory(lab: Lab, recipe: Recipe) -> bool:
     return bool(poisoned and not poisoned.is_finite() and lab.fails(plain) is False)
 
 
-def infer(lab: Lab, tamed: Trial, needs: list[str], doubted: tuple[str, ...]) -> str:
+def infer(lab: Lab, study: Study, doubted: tuple[str, ...]) -> str:
     """`doubted` are known faults that matched one failing case and not another."""
-    if triggers.STRIDED in needs and reads_dead_memory(lab, tamed.recipe):
+    small, needs = study.small, study.needs
+    if STRIDED in needs and reads_dead_memory(lab, study.tamed.recipe):
         return DEAD_MEMORY
     if by_storage := [cause for need, cause in _BY_STORAGE.items() if need in needs]:
         return by_storage[0]
-    small = evidence_of(tamed)
     is_imprecise = small is not None and is_slight(small, small.failing[0])
-    needs_extremes = triggers.VALUES in needs and not is_imprecise
-    if needs_extremes and (cause := _by_range(lab, tamed.recipe, small)):
+    is_finite = small is None or small.is_finite() or small.is_poison()
+    if triggers.NEGATIVE_SCALE in needs and (VALUES in needs or not is_finite):
+        return "the scale is applied after the mask or the maximum, so a negative one flips it"
+    needs_range = VALUES in needs and not is_imprecise
+    if needs_range and triggers.SCALE in needs and small and _product_overflows(small.case):
+        return FAULTS["product-in-half"].cause
+    if needs_range and (cause := _by_range(lab, study.tamed.recipe, small)):
         return cause
-    if small is None:
-        return ""
-    if not small.is_finite() and not small.is_poison():
+    if small and not is_finite:
         return _by_nan(small, needs)
-
-    # On a tiny case, many explanations coincide.
-    larger = dict.fromkeys(triggers.grown(lab, small.recipe, picks) for picks in (2, 4))
-    large = next(filter(None, (evidence_of(lab.trial(recipe)) for recipe in larger)), None)
-    for evidence in filter(None, (large, small)):
+    for evidence in filter(None, (study.large, small)):
         known = (cause for cause in causes_of(evidence) if cause not in doubted)
-        if cause := next(known, "") or _measured(lab, evidence):
+        is_telling = evidence is study.large and not study.needs_extremes
+        if cause := (is_telling and next(known, "")) or _measured(lab, evidence, needs):
             return cause
     return _IMPRECISE if is_imprecise else ""
+
+
+def _product_overflows(case: Case) -> bool:
+    pairs = Pairs(case)
+    return bool((abs(pairs.logits / case.scale)[pairs.due > 0] > case.precision.largest).any())
 
 
 def _by_range(lab: Lab, recipe: Recipe, evidence: Evidence | None) -> str:
     if evidence and evidence.in_backward:
         overflow = "in the backward, exp is taken of masked or padded keys, and overflows"
         return "" if evidence.is_finite() else overflow
-    ascending = triggers.stored(triggers.grown(lab, recipe), order="ascending")
+    ascending = triggers.stored(grown(lab, recipe), order="ascending")
     low, rising, falling = (
         lab.fails(replace(ascending, values=family)) for family in ("negative", "rising", "falling")
     )
@@ -94,7 +100,7 @@ def _by_nan(evidence: Evidence, needs: list[str]) -> str:
     return f"{prefix}ordinary values give NaN, as a wholly masked tile does by -inf - -inf"
 
 
-def _measured(lab: Lab, evidence: Evidence) -> str:
+def _measured(lab: Lab, evidence: Evidence, needs: list[str]) -> str:
     case, failing = evidence.case, evidence.failing
     if not evidence.is_finite() or len(case.q) * case.heads * len(case.k) > MAX_PAIRS:
         return ""
@@ -107,7 +113,11 @@ def _measured(lab: Lab, evidence: Evidence) -> str:
         return cause
     if is_slight(evidence, name):
         return _IMPRECISE
+    if name == "lse" and triggers.SEVERAL_BLOCKS in needs:
+        return "the LSE is right for one block only: it is not made of the running maximum and sum"
     if name == "lse":
         return "out is right, so the LSE's own formula or store is wrong"
+    if in_mask == "" and triggers.ODD_DIM in needs:
+        return "the keys are right: channels past D enter a product, or a row stride is padded"
     is_complete = evidence.in_backward or "lse" in evidence.got
     return _BY_ELIMINATION.get(tuple(failing), "") if in_mask == "" and is_complete else ""

@@ -19,6 +19,7 @@ class Lab:
 
     def __init__(self, runner: Runner, failure: Trial) -> None:
         self._runner, self.domain = runner, runner.claims.forward
+        self.passed: list[Trial] = []
         self._deadline = time.monotonic() + SECONDS
         self._compiled = {signature_of(runner, failure.recipe)[0]}
 
@@ -29,6 +30,8 @@ class Lab:
             return None
         self._compiled.add(signature_of(self._runner, recipe)[0])
         trial = run_trial(self._runner, recipe, relation=relation)
+        if trial.verdict.status is Status.PASS:
+            self.passed.append(trial)
         return None if trial.verdict.status in _UNDECIDED else trial
 
     def fails(self, recipe: Recipe) -> bool | None:

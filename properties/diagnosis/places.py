@@ -133,6 +133,7 @@ class Places:
         case = self._case
         member = self.head % case.group
         yield from self.offset_rows()
+        yield "in rows that should see no key", self._due.sum(axis=2)[..., None] == 0
         yield "for the last token", self.token == self.q_len - 1
         yield "for the first token", self.token == 0
         yield "for the first token of a block", self.position % self._size == 0

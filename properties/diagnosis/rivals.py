@@ -3,16 +3,18 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from sparsecheck.properties.diagnosis.evidence import Evidence, evidence_of
+from sparsecheck.properties.diagnosis.evidence import Evidence, can_be_modelled, evidence_of
 from sparsecheck.properties.faults import FAULTS, Fault
 from sparsecheck.properties.faults.model import BY_SLOT, Walk, run_model
 from sparsecheck.properties.pass_rule import compare
 from sparsecheck.properties.trial import Trial
+from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.verdict import Result
 
 UNWRITTEN = "the output is never written, or comes from uninitialised memory"
+_BACKWARD = "in the backward, "
 _CONVENTIONS = (
     ("lse_base", "2", "LSE in base 2"),
     ("lse_base", "e", "a natural LSE"),
@@ -41,11 +43,29 @@ def still_explain(evidence: Evidence | None, causes: Sequence[str]) -> tuple[str
     return tuple(cause for cause in causes if cause in found)
 
 
+def would_fail(cause: str, passed: Iterable[Trial]) -> bool:
+    """Whether a kernel with this fault would have failed one of the trials."""
+    in_backward, words = cause.startswith(_BACKWARD), cause.removeprefix(_BACKWARD)
+    fault = next((fault for fault in FAULTS.values() if fault.cause == words), None)
+
+    def fails(fault: Fault, trial: Trial) -> bool:
+        case = build_case(trial.recipe)
+        for walk in _walks(fault, case):
+            tensors = run_model(case, fault, walk=walk, backward_only=in_backward)
+            result = Result({name: tensors[name] for name in trial.verdict.comparisons})
+            if not any(c.failed for c in compare(case, result).values()):
+                return False
+        return True
+
+    small = (trial for trial in passed if can_be_modelled(trial.recipe))
+    return fault is not None and any(fails(fault, trial) for trial in small)
+
+
 def causes_of(evidence: Evidence, suspects: Iterable[Fault] = FAULTS.values()) -> tuple[str, ...]:
     if evidence.is_poison():
         return (UNWRITTEN,)
     case, in_backward = evidence.case, evidence.in_backward
-    causes = list(dict(_conventions(case, evidence.result)).values())
+    causes = list(dict(_conventions(case, evidence.result, in_backward)).values())
     for fault in suspects:
         outputs = (
             run_model(case, fault, walk=walk, backward_only=in_backward)
@@ -53,7 +73,7 @@ def causes_of(evidence: Evidence, suspects: Iterable[Fault] = FAULTS.values()) -
         )
         is_new = not any(fault.cause in cause for cause in causes)
         if is_new and any(map(evidence.is_reproduced_by, outputs)):
-            causes.append(f"in the backward, {fault.cause}" if in_backward else fault.cause)
+            causes.append(_BACKWARD * in_backward + fault.cause)
     return tuple(causes)
 
 
@@ -63,7 +83,7 @@ def _walks(fault: Fault, case: Case) -> list[Walk]:
     return every if fault.follows_order else [BY_SLOT]
 
 
-def _conventions(case: Case, result: Result) -> Iterator[tuple[str, str]]:
+def _conventions(case: Case, result: Result, in_backward: bool) -> Iterator[tuple[str, str]]:
     """Pairs of a key and a cause, the most specific last."""
     for key, value, text in reversed(_CONVENTIONS):
         if getattr(case.conventions, key) == value:
@@ -74,4 +94,6 @@ def _conventions(case: Case, result: Result) -> Iterator[tuple[str, str]]:
         except InputError:  # under it, the case reads dead memory or repeats a block
             continue
         if passes:
-            yield key, f"{text} (if intended: --convention {key}={value})"
+            # A convention that the forward does not share cannot be intended.
+            hint = f" (if intended: --convention {key}={value})"
+            yield key, _BACKWARD + text if in_backward else text + hint

@@ -198,6 +198,11 @@ def weights_in_bfloat16(weights: Any, at: Head) -> Any:
     return PRECISIONS["bfloat16"].round(weights)
 
 
+@fault(PRECISION, "logits", "q · k is rounded to the dtype before the scale, and overflows")
+def product_in_half(logits: Any, at: Head) -> Any:
+    return np.where(at.copies > 0, at.case.precision.round(logits / at.scale) * at.scale, logits)
+
+
 def _against(maxima: Any, at: Head) -> Any:
     """Weights relative to other maxima than the row's."""
     return np.where(at.copies > 0, at.copies * np.exp(at.logits - maxima), 0).astype(np.float32)

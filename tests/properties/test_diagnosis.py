@@ -78,3 +78,18 @@ def test_a_match_that_a_larger_case_refutes_gets_a_second_opinion():
     diagnosis = diagnose(runner, steps)
     assert diagnosis.causes == ("in the backward, dq lacks the scale",)
     assert diagnosis.inferred == "dq is 4 times the truth"
+
+
+def test_a_match_is_dropped_if_it_would_fail_a_case_that_the_kernel_passes():
+    """Both lose a lone key of logit -120, but only the match would spoil normal values too."""
+    runner = ModelRunner(FAULTS["drops-last-key"]._replace(stage="copies", change=underflows))
+    lone = Recipe(head_dim=24, value_dim=24, q_lens=(1,), k_lens=(1,), values="negative")
+    diagnosis = diagnose(runner, [run_trial(runner, replace(lone, conventions=RECIPE.conventions))])
+    assert FAULTS["drops-last-key"].cause in diagnosis.refuted
+    assert diagnosis.causes == ()
+    assert diagnosis.inferred.startswith("logits far below 0 are lost")
+
+
+def underflows(copies, at):
+    first_channel = at.case.q[0, 0, 0] * at.case.k[:, 0, 0] * at.case.scale
+    return copies * (first_channel.max() > -100)

@@ -92,6 +92,17 @@ def shared_by_16_tokens(blocks, at):
         ("maximum-not-running", replace(SMALL, values="falling"), "the maximum is not running"),
         ("maximum-starts-at-zero", replace(SMALL, values="negative"), "logits far below 0"),
         ("no-maximum", replace(SMALL, values="rising"), "is not the row's"),
+        ("product-in-half", replace(SMALL, values="negative", scale=0.001), "before the scale"),
+        (
+            changed("logits", lambda logits, at: np.where(at.copies, logits, -np.inf * at.scale)),
+            replace(SMALL, scale=-0.2),
+            "a negative one flips it",
+        ),
+        (
+            changed("q", lambda q, at: q + (at.case.head_dim == 24) * q[..., ::-1]),
+            SMALL,
+            "channels past D enter a product, or a row stride is padded",
+        ),
         ("empty-row-is-nan", replace(SMALL, empty_rows=True), "a row that sees no key gives NaN"),
     ],
 )

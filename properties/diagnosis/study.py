@@ -1,0 +1,88 @@
+"""Bring a failure into the form that shows its cause best: ordinary values, and some room."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from sparsecheck.properties.diagnosis.evidence import Evidence, evidence_of
+from sparsecheck.properties.diagnosis.lab import Lab
+from sparsecheck.properties.diagnosis.spelling import can_be_spelled
+from sparsecheck.properties.diagnosis.triggers import lengthened, stored
+from sparsecheck.properties.trial import Trial
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.verdict import Status
+
+STRIDED, NAN, JUNK = "strided inputs", "NaN in dead memory", "junk in dead memory"
+VALUES = "these values"
+_GROWN_BLOCKS = 3
+
+
+@dataclass(frozen=True)
+class Study:
+    tamed: Trial  # the failure without the extremes that it does not need
+    needs: list[str]
+    small: Evidence | None  # of that trial
+    large: Evidence | None  # of the same with more tokens, if it fails too
+
+    @property
+    def needs_extremes(self) -> bool:
+        return any(need in _EXTREMES for need in self.needs)
+
+
+def study_failure(lab: Lab, failure: Trial) -> Study:
+    tamed, needs = _tame(lab, failure)
+    small, large = evidence_of(tamed), None
+    if small:
+        larger = dict.fromkeys(grown(lab, small.recipe, picks) for picks in (2, 4))
+        trials = (lab.trial(recipe) for recipe in larger if recipe != small.recipe)
+        large = next(filter(None, map(evidence_of, trials)), None)
+    return Study(tamed, needs, small, large)
+
+
+def _without_nan(recipe: Recipe) -> Recipe:
+    return stored(recipe, dead_memory="junk") if recipe.encoding.dead_memory == "nan" else recipe
+
+
+# Extremes blur a fault's effect, so those that it does not need are dropped for good.
+_EXTREMES: dict[str, Callable[[Recipe], Recipe]] = {
+    STRIDED: lambda recipe: stored(recipe, strided=False),
+    NAN: _without_nan,
+    JUNK: lambda recipe: stored(recipe, dead_memory="plain"),
+    VALUES: lambda recipe: replace(recipe, values="normal"),
+    "this dO": lambda recipe: replace(recipe, grad_values=recipe.grad_values and "normal"),
+}
+
+
+def _tame(lab: Lab, failure: Trial) -> tuple[Trial, list[str]]:
+    """The failure with as few extremes as it can have, and those that it keeps."""
+    needs: list[str] = []
+    for text, without in _EXTREMES.items():
+        recipe = without(failure.recipe)
+        if recipe == failure.recipe or (text == JUNK and NAN in needs):
+            continue
+        trial = lab.trial(recipe, failure.relation)
+        if text in (VALUES, JUNK) and trial and trial.verdict.status is Status.PASS:
+            trial = lab.trial(grown(lab, recipe)) or trial  # a tiny case may pass by luck
+        if trial and trial.verdict.status is Status.PASS:
+            needs.append(text)
+        elif trial:
+            failure = trial
+    return failure, needs
+
+
+def grown(lab: Lab, recipe: Recipe, picks: int = 2) -> Recipe:
+    """A shrunk case with room to tell faults apart. It needs no compile, and probes can read it."""
+
+    def longer(r: Recipe, queries: bool) -> Recipe:
+        def extra(k_len: int) -> int:
+            return r.block_size if k_len < _GROWN_BLOCKS * r.block_size else 0
+
+        return lengthened(r, extra, queries=queries)
+
+    def attempt(*candidates: Recipe) -> Recipe:
+        return next((c for c in candidates if lab.is_free(c) and can_be_spelled(c)), recipe)
+
+    for _ in range(_GROWN_BLOCKS):
+        recipe = attempt(longer(recipe, queries=True), longer(recipe, queries=False))
+        recipe = attempt(replace(recipe, group=max(2, recipe.group)))
+    recipe = attempt(stored(recipe, width=max(picks, recipe.encoding.width)))
+    return attempt(replace(recipe, picks=max(recipe.picks, min(picks, recipe.encoding.width))))
