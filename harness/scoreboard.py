@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from sparsecheck.display import plain
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.mutants.catalogue import MUTANTS, ModelRunner, Mutant
+from sparsecheck.properties.mutants.patches import LANGUAGES
 from sparsecheck.properties.mutants.peers import RULES
 from sparsecheck.properties.mutants.scoring import Score, score
 from sparsecheck.session import Settings
@@ -68,6 +69,6 @@ def _print_totals(console: Console, scores: list[Score]) -> None:
     if caught:
         median = statistics.median(each.seconds for each in caught)
         console.print(f"Median time to catch, without compiling: {median:.1f} s")
-    if in_kernel := [each for each in scores if each.mutant.where in ("triton", "tilelang")]:
+    if in_kernel := [each for each in scores if each.mutant.where in LANGUAGES]:
         right = sum(each.has_right_cause for each in in_kernel)
         console.print(f"Right cause inside real kernels: {right} of {len(in_kernel)}")

@@ -68,8 +68,11 @@ def diagnose(runner: Runner, steps: Sequence[Trial]) -> Diagnosis:
         return seen
 
     study, candidates = study_failure(lab, smallest), matches
-    if recipe.encoding.dead_memory == "nan" and study.small and study.small.is_finite():
-        candidates = still_explain(study.small, matches)  # any stray read gives the same NaN
+    # With another symptom the tamed case may show a second fault, unless NaN had only hidden this.
+    if study.small and (
+        study.tamed.symptom == smallest.symptom or recipe.encoding.dead_memory == "nan"
+    ):
+        candidates = still_explain(study.small, matches)
     causes, fits_tamed = _surviving(candidates, lab, study)
     if not (causes and fits_all and fits_tamed):
         study.needs.extend(needed_shapes(lab, study.tamed))
@@ -94,7 +97,6 @@ def _surviving(matches: Causes, lab: Lab, study: Study) -> tuple[Causes, bool]:
     """A cause must also give what the kernel gave in the experiments, passes included."""
     if matches == (UNWRITTEN,):
         return matches, True
-    # If none fits the tamed case, that may show a second fault, and so speaks against none.
     matches, fits_tamed = _narrowed(matches, [study.small])
     if study.large and fits_tamed:
         matches = still_explain(study.large, matches)

@@ -6,7 +6,7 @@ from sparsecheck.properties.diagnosis.evidence import Evidence
 
 _ENOUGH_ROWS = 4  # with fewer, any error looks like a constant factor
 _FEW_BUDGETS = 30
-_FEW_BITS = 2**-6
+_FEW_BITS, _MOST = 2**-6, 2**-3  # as shares of a row's largest element
 
 
 def plain_to_see(evidence: Evidence, name: str) -> str:
@@ -37,5 +37,7 @@ def is_slight(evidence: Evidence, name: str) -> bool:
     wrong, expected = evidence.wrong[name], evidence.expected[name]
     with np.errstate(all="ignore"):
         size = np.abs(expected) if name == "lse" else np.abs(expected).max(axis=2, keepdims=True)
-        is_small = np.abs(evidence.got[name] - expected) / size <= _FEW_BITS
-    return bool((is_small | (evidence.shares[name] <= _FEW_BUDGETS))[wrong].all())
+        relative = np.abs(evidence.got[name] - expected) / size
+    # Extreme values have budgets so wide that a few of them are no slight error.
+    is_near_budget = (evidence.shares[name] <= _FEW_BUDGETS) & (relative <= _MOST)
+    return bool(((relative <= _FEW_BITS) | is_near_budget)[wrong].all())

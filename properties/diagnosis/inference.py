@@ -57,7 +57,7 @@ def infer(lab: Lab, study: Study, doubted: tuple[str, ...]) -> str:
     needs_range = VALUES in needs and not is_imprecise
     if needs_range and triggers.SCALE in needs and small and _product_overflows(small.case):
         return FAULTS["product-in-half"].cause
-    if needs_range and (cause := _by_range(lab, study.tamed.recipe, small)):
+    if needs_range and (cause := _by_range(lab, study)):
         return cause
     if small and not is_finite:
         return _by_nan(small, needs)
@@ -74,7 +74,8 @@ def _product_overflows(case: Case) -> bool:
     return bool((abs(pairs.logits / case.scale)[pairs.due > 0] > case.precision.largest).any())
 
 
-def _by_range(lab: Lab, recipe: Recipe, evidence: Evidence | None) -> str:
+def _by_range(lab: Lab, study: Study) -> str:
+    recipe, evidence = study.tamed.recipe, study.small
     if evidence and evidence.in_backward:
         overflow = "in the backward, exp is taken of masked or padded keys, and overflows"
         return "" if evidence.is_finite() else overflow
@@ -86,6 +87,8 @@ def _by_range(lab: Lab, recipe: Recipe, evidence: Evidence | None) -> str:
         return "logits far below 0 are lost: the maximum's start or the mask's fill is finite"
     if falling and not rising:
         return "a block far below the one before it breaks the softmax: the maximum is not running"
+    if rising and not falling and triggers.SEVERAL_BLOCKS not in study.needs:
+        return "logits far above 0 are clipped or overflow, even within one block"
     if rising and not falling:
         return "a block far above the one before it breaks the softmax: the maximum lags behind"
     if rising or (evidence and not evidence.is_finite()):

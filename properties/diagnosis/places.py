@@ -152,6 +152,7 @@ class Places:
         for noun, (number, count) in rankings.items():
             for size in _TILES:
                 yield f"in the last, partial tile of the {noun}", number >= count // size * size
+                yield f"in all but the last tile of the {noun}", number < (count - 1) // size * size
                 yield f"past the first {size} {noun}", number >= size
             yield f"past the first 1/G of the {noun}", number >= count // case.group
         yield from _from_on("for tokens from {} on", self.token, chosen)

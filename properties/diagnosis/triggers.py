@@ -44,6 +44,8 @@ def _ordinary(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
 
     q_len, k_len = max(zip(recipe.q_lens, recipe.k_lens, strict=True), key=min)
     yield "several sequences", replace(recipe, q_lens=(q_len,), k_lens=(k_len,))
+    filled = (tuple(max(1, n) for n in lengths) for lengths in (recipe.q_lens, recipe.k_lens))
+    yield "an empty sequence", replace(recipe, q_lens=next(filled), k_lens=next(filled))
     longer = tuple(map(max, recipe.q_lens, recipe.k_lens))
     yield UNEQUAL, replace(recipe, q_lens=longer, k_lens=longer)
     yield "a ragged tail", lengthened(recipe, lambda k_len: -k_len % recipe.block_size)

@@ -30,7 +30,7 @@ def delta_over_head_dim(delta: Any, at: Head) -> Any:
     return (at.grad_out * at.saved_out)[..., : at.case.head_dim].sum(axis=2, keepdims=True)
 
 
-@fault(BACKWARD, "stored_lse", "the backward takes the LSE for one in base 2")
+@fault(BACKWARD, "stored_lse", "the LSE is taken for one in base 2")
 def backward_lse_in_base_two(stored_lse: Any, at: Head) -> Any:
     return stored_lse * np.float32(np.log(2))
 
@@ -70,16 +70,16 @@ def last_head_only(shares: Any, at: Head) -> Any:
     return shares[-1:]
 
 
-@fault(BACKWARD, "shares", "dk and dv are averaged over the group, not summed")
+@fault(BACKWARD, "shares", "a key's gradient is averaged over the group, not summed")
 def group_averaged(shares: Any, at: Head) -> Any:
     return shares / len(shares)
 
 
-@fault(BACKWARD, "p", "the backward leaves out the sequence's last query")
+@fault(BACKWARD, "p", "the sequence's last query is left out")
 def drops_last_query(p: Any, at: Head) -> Any:
     return p * (np.arange(at.span.q_len) < at.span.q_len - 1)[:, None]
 
 
-@fault(BACKWARD, "p", "the backward visits only queries at or after a key")
+@fault(BACKWARD, "p", "only queries at or after a key are visited")
 def backward_assumes_causal(p: Any, at: Head) -> Any:
     return p * (at.keys <= at.position[:, None])

@@ -20,25 +20,6 @@ _DOMAIN = override(
 )
 CLAIMS = Claims(_DOMAIN, _DOMAIN, OUR_CONVENTIONS)
 
-# The patches were written without sight of the diagnosis, and model-labelled afterwards with the
-# known fault that each amounts to. One that is missing here has no right diagnosis.
-_CAUSE_OF_PATCH = {
-    "triton-accumulator-not-rescaled": FAULTS["output-not-rescaled"].cause,
-    "triton-empty-row-divides-by-zero": FAULTS["empty-row-is-nan"].cause,
-    "triton-counts-ignored": FAULTS["ignores-counts"].cause,
-    "triton-values-read-past-the-end": FAULTS["loads-dead-memory"].cause,
-    "triton-key-tile-overruns-block": FAULTS["block-rounds-up"].cause,
-    "triton-causal-mask-top-left": FAULTS["top-left"].cause,
-    "triton-lists-without-sequence-offset": FAULTS["selection-without-offset"].cause,
-    "triton-heads-interleaved": FAULTS["heads-interleaved"].cause,
-    "triton-lse-mixes-bases": FAULTS["lse-sum-in-base-two"].cause,
-    "triton-unselected-gradient-unwritten": UNWRITTEN,
-    "triton-key-gradient-skips-diagonal": FAULTS["hides-own-key"].cause,
-    "tilelang-maximum-per-tile": FAULTS["maximum-not-running"].cause,
-    "tilelang-only-adjacent-repeats-dropped": FAULTS["repeats-count-twice"].cause,
-    "tilelang-values-cut-to-head-dim": FAULTS["value-dim-is-head-dim"].cause,
-    "tilelang-padding-rows-add-gradient": "overcounts selected keys; only for the last row",
-}
 _WRAPPERS = {
     "writes-past-output": ("memory", "out-of-bounds write"),
     "scales-q-in-place": ("memory", "input modified"),
@@ -55,7 +36,7 @@ class Mutant(NamedTuple):
     name: str
     kind: str
     where: str  # "model", "wrapper", "triton" or "tilelang"
-    cause: str | None  # the words that a right diagnosis or symptom holds
+    causes: tuple[str, ...]  # a right diagnosis or symptom holds one of these
 
     @property
     def ref(self) -> KernelRef:
@@ -64,9 +45,9 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = (
-    *(Mutant(f.name, f.kind, "model", f.cause) for f in FAULTS.values()),
-    *(Mutant(name, kind, "wrapper", cause) for name, (kind, cause) in _WRAPPERS.items()),
-    *(Mutant(p.name, p.kind, p.language, _CAUSE_OF_PATCH.get(p.name)) for p in PATCHES),
+    *(Mutant(f.name, f.kind, "model", (f.cause,)) for f in FAULTS.values()),
+    *(Mutant(name, kind, "wrapper", (cause,)) for name, (kind, cause) in _WRAPPERS.items()),
+    *(Mutant(p.name, p.kind, p.language, tuple(p.causes)) for p in PATCHES),
 )
 
 

@@ -44,8 +44,8 @@ class Score:
     @property
     def has_right_cause(self) -> bool:
         """Among the causes that a finding shows."""
-        wanted = self.mutant.cause
-        return wanted is not None and any(wanted in text for text in (self.symptom, *self.causes))
+        shown = self.symptom, *self.causes
+        return any(words in text for words in self.mutant.causes for text in shown)
 
 
 class _Watched:

@@ -39,10 +39,12 @@ def test_the_wheel_holds_every_module_and_runs(checkout, tmp_path):
     built = python("-m", "pip", "wheel", *OFFLINE, "--wheel-dir", tmp_path, checkout)
     assert built.returncode == 0, built.stderr
     (wheel,) = tmp_path.glob("*.whl")
-    assert {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")} == {
+    packed = zipfile.ZipFile(wheel).namelist()
+    assert {name for name in packed if name.endswith((".py", ".toml"))} == {
         f"{package.replace('.', '/')}/{path.relative_to(ROOT / folder)}"
         for package, folder in FOLDERS.items()
-        for path in (ROOT / folder).rglob("*.py")
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".py", ".toml")
     }
     install_and_check(wheel, checkout, tmp_path)
 

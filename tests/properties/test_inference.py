@@ -91,6 +91,11 @@ def shared_by_16_tokens(blocks, at):
         (changed("q", lambda q, at: q[..., ::-1]), SMALL, "q or K is read wrongly"),
         ("maximum-not-running", replace(SMALL, values="falling"), "the maximum is not running"),
         ("maximum-starts-at-zero", replace(SMALL, values="negative"), "logits far below 0"),
+        (
+            changed("logits", lambda logits, at: np.minimum(logits, 80)),
+            replace(SMALL, values="rising"),
+            "logits far above 0 are clipped",
+        ),
         ("no-maximum", replace(SMALL, values="rising"), "is not the row's"),
         ("product-in-half", replace(SMALL, values="negative", scale=0.001), "before the scale"),
         (

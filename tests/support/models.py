@@ -13,6 +13,7 @@ from sparsecheck.spec.verdict import Result
 class Style:
     folds_into_q: float | None = None  # rounds q × scale × this
     backward_folds_into_k: bool = False
+    rounds_scale: bool = False
     rounds_logits: bool = False
     sums_rounded_weights: bool = False
     normalises_first: bool = False
@@ -26,6 +27,7 @@ STYLES = {
     "fla": Style(folds_into_q=1.0),
     "base 2": Style(folds_into_q=math.log2(math.e), sums_rounded_weights=True),
     "tutorial": Style(backward_folds_into_k=True, scales_ds_first=True),
+    "narrow scale": Style(rounds_scale=True),
     "eager": Style(rounds_logits=True, normalises_first=True, rounds_dp=True),
 }
 
@@ -75,6 +77,7 @@ def _group(case, style, q, k, v, grad_out, mask):
     def maybe(wanted, values):
         return rounded(values) if wanted else values
 
+    scale = maybe(style.rounds_scale, np.full(1, scale))[0]
     scaled_q = q * scale
     if style.folds_into_q:
         factor = np.float32(style.folds_into_q)
