@@ -1,5 +1,6 @@
 """The command line. It imports the rest only once a command runs, so that --help is quick."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -135,6 +136,8 @@ def list_names() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # findings hold ±, × and σ
     app(prog_name="sparsecheck")
 
 

@@ -54,8 +54,10 @@ def _entry(number: int, entry: dict[str, Any]) -> KnownFailure:
     for key in entry:
         require_choice(f"a key of failure {number}", key, _KEYS)
     for key in dict.fromkeys(("kernel", "symptom", *entry)):
-        if not isinstance(entry.get(key), str):
-            raise invalid(f"{key} of failure {number}", entry.get(key), "text")
+        if key not in entry:
+            raise InputError(f"failure {number} has no {key}")
+        if not isinstance(entry[key], str):
+            raise invalid(f"{key} of failure {number}", entry[key], "text")
     return KnownFailure(**{key: text.strip() for key, text in entry.items()})
 
 

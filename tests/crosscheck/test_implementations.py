@@ -36,3 +36,9 @@ def test_every_implementation_matches_the_oracle(signature, sandbox, pytestconfi
     runners = [sandbox.runner(KernelRef(name)) for name in kernels if is_installed(name)]
     seed = 1000 * pytestconfig.getoption("--case-seed") + position
     check_generated(runners, signature, count, seed, record_property)
+
+
+def test_dense_torch_matches_the_oracle_in_float32(sandbox, pytestconfig, record_property):
+    runner = sandbox.runner(KernelRef("torch", domain={"dtype": "float32"}))
+    seed = pytestconfig.getoption("--case-seed")
+    check_generated([runner], {"dtype": "float32"}, 40, seed, record_property)

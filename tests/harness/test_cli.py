@@ -3,7 +3,10 @@ import re
 
 import pytest
 
+from sparsecheck.spec.case_file import SavedCase, format_case
 from sparsecheck.spec.dimensions import DIMENSIONS
+from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.recipe import Recipe
 from support import ROOT
 from support.cli import QUICK, plain, results, run
 
@@ -25,9 +28,10 @@ def test_a_right_kernel_passes_and_the_table_matches_the_results(tmp_path):
     assert len(worst) == 5
     assert re.search(row, outcome.output)
 
-    sample = json.loads((ROOT / "tests" / "samples" / "results-v1.jsonl").read_text())
-    assert sample.keys() <= lines[0].keys()
-    assert sample["tensors"]["out"].keys() <= lines[0]["tensors"]["out"].keys()
+    for text in (ROOT / "tests" / "samples" / "results-v1.jsonl").read_text().splitlines():
+        sample = json.loads(text)
+        assert sample.keys() <= lines[0].keys()
+        assert sample["tensors"].get("out", {}).keys() <= lines[0]["tensors"]["out"].keys()
 
 
 def test_a_finding_is_shrunk_saved_and_replayed(tmp_path):
@@ -100,3 +104,12 @@ def test_bad_usage_exits_2_with_the_cause(arguments, message):
 def test_list_shows_every_domain_key():
     output = run("list").output
     assert all(key in output for key in (*DIMENSIONS, "tilelang", "lse_base"))
+
+
+def test_a_finding_prints_on_a_terminal_that_is_not_utf_8(tmp_path):
+    case_file = tmp_path / "case.json"
+    case_file.write_text(format_case(SavedCase(KernelRef(""), Recipe())))
+    arguments = "replay", case_file, plain("sees_one_key_ahead"), "--like", "nsa"
+    outcome = python("-m", "sparsecheck", *arguments, PYTHONIOENCODING="ascii")
+    assert (outcome.returncode, outcome.stderr) == (1, "")
+    assert "\\xb1" in outcome.stdout

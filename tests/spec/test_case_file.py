@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from sparsecheck import InputError
+from sparsecheck import Conventions, InputError
+from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case_file import SavedCase, format_case, read_case
 from sparsecheck.spec.kernel import KernelRef
 from support import OUR_CLAIMS, ROOT, generated
@@ -21,6 +22,21 @@ def test_version_1_opens_whole():
     assert saved.kernel == KernelRef("Kernels/my nsa.py:Forward", "nsa", {"group": "2"}, {})
     assert (saved.recipe.k_lens, saved.recipe.encoding.width) == ((90, 0, 3), 4)
     assert saved.finding == "wrong out"
+
+
+def test_version_1_keeps_the_settings_of_a_launch():
+    saved = read_case(SAMPLE.with_stem("case-v1-settings"))
+    assert (saved.launches, saved.relation, saved.recipe.copies) == (100, "slot-order", 2)
+    assert saved.recipe.knobs == (("Stages", 3), ("fast_math", True))
+    assert saved.recipe.conventions == Conventions(repeats="budget", float32_matmul="tf32")
+
+
+def test_version_1_keeps_stored_tensors():
+    case = build_case(read_case(SAMPLE.with_stem("case-v1-tensors")).recipe)
+    assert case.q.ravel().tolist() == [n / 8 for n in range(16)]
+    assert (case.grad_out == case.q + 1).all()
+    assert case.selection.indices.tolist() == [[[0, -1]], [[0, 5]]]
+    assert (case.selection.counts, case.scale, case.dtype) == (1, 0.25, "float16")
 
 
 def test_generated_recipes_come_back_as_they_were_saved(tmp_path):

@@ -33,7 +33,8 @@ def test_version_1_opens_as_people_save_it(tmp_path, content):
     [
         ("version = 1", "version = 2", "needs a newer sparsecheck"),
         ("symptom", "sympton", "did you mean symptom"),
-        ('symptom = "wrong out"', "", "symptom of failure 1 is None; expected text"),
+        ('symptom = "wrong out"', "", "failure 1 has no symptom"),
+        ('"wrong out"', "3", "symptom of failure 1 is 3; expected text"),
         ("[[failure]]", "[failure]", r"expected tables that each start with \[\[failure"),
         ("[[failure]]", "[[failure", "is not a TOML file"),
     ],
