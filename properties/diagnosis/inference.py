@@ -98,7 +98,8 @@ def _by_range(lab: Lab, study: Study) -> str:
 
 def _by_nan(evidence: Evidence, needs: list[str]) -> str:
     prefix = "in the backward, " if evidence.in_backward else ""
-    if triggers.EMPTY_ROWS in needs or triggers.UNEQUAL in needs:
+    has_empty_rows = not Pairs(evidence.case).due.any(axis=2).all()
+    if has_empty_rows and (triggers.EMPTY_ROWS in needs or triggers.UNEQUAL in needs):
         return f"{prefix}a row that sees no key gives NaN"
     return f"{prefix}ordinary values give NaN, as a wholly masked tile does by -inf - -inf"
 

@@ -7,7 +7,7 @@ from sparsecheck.spec.case_file import SavedCase, format_case
 from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.recipe import Recipe
-from support import ROOT
+from support import ROOT, python
 from support.cli import QUICK, plain, results, run
 
 

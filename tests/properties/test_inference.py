@@ -108,6 +108,11 @@ def shared_by_16_tokens(blocks, at):
             SMALL,
             "channels past D enter a product, or a row stride is padded",
         ),
+        (
+            changed("out", lambda out, at: out * (np.nan if at.position[0] else 1)),
+            replace(SMALL, q_lens=(5,)),
+            "ordinary values give NaN",
+        ),
         ("empty-row-is-nan", replace(SMALL, empty_rows=True), "a row that sees no key gives NaN"),
     ],
 )
