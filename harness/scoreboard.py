@@ -31,7 +31,7 @@ def run_mutants(prefixes: list[str], settings: Settings) -> int:
             scores.append(_score(mutant, settings))
             console.print(plain(_line(scores[-1])), soft_wrap=True)
         except UnavailableError as error:
-            console.print(plain(f"{mutant.name:<40} not run: {error}"), soft_wrap=True)
+            console.print(plain(f"{mutant.name:<48} not run: {error}"), soft_wrap=True)
     if not scores:
         return 3
     _print_totals(console, scores)
@@ -54,7 +54,7 @@ def _score(mutant: Mutant, settings: Settings) -> Score:
 def _line(each: Score) -> str:
     cause = "right cause" if each.has_right_cause else "; ".join(each.causes) or "no cause"
     outcome = f"{each.symptom}, {cause}" if each.symptom else "MISSED"
-    return f"{each.mutant.name:<40}{each.seconds:6.1f} s {each.cases:4} cases  {outcome}"
+    return f"{each.mutant.name:<48}{each.seconds:6.1f} s {each.cases:4} cases  {outcome}"
 
 
 def _print_totals(console: Console, scores: list[Score]) -> None:

@@ -37,21 +37,25 @@ _BY_ELIMINATION = {
 
 
 def reads_dead_memory(lab: Lab, recipe: Recipe) -> bool:
-    """A stray read looks like a race or a stride fault where the inputs are copied first."""
-    plain = triggers.stored(recipe, strided=False, dead_memory="plain")
-    poisoned = evidence_of(lab.trial(triggers.stored(plain, dead_memory="nan")))
-    return bool(poisoned and not poisoned.is_finite() and lab.fails(plain) is False)
+    """A stray read can look like any fault where the inputs are copied first, without margins."""
+    for dtype in dict.fromkeys((recipe.dtype, "float16")):  # a stand-in for bfloat16 copies too
+        plain = triggers.stored(replace(recipe, dtype=dtype), strided=False, dead_memory="plain")
+        poisoned = evidence_of(lab.trial(triggers.stored(plain, dead_memory="nan")))
+        if poisoned and not poisoned.is_finite() and lab.fails(plain) is False:
+            return True
+    return False
 
 
 def infer(lab: Lab, study: Study, doubted: tuple[str, ...]) -> str:
     """`doubted` are known faults that matched one failing case and not another."""
     small, needs = study.small, study.needs
-    if STRIDED in needs and reads_dead_memory(lab, study.tamed.recipe):
+    is_finite = small is None or small.is_finite() or small.is_poison()
+    may_be_stray = STRIDED in needs or small is None or not is_finite
+    if may_be_stray and reads_dead_memory(lab, study.tamed.recipe):
         return DEAD_MEMORY
     if by_storage := [cause for need, cause in _BY_STORAGE.items() if need in needs]:
         return by_storage[0]
     is_imprecise = small is not None and is_slight(small, small.failing[0])
-    is_finite = small is None or small.is_finite() or small.is_poison()
     if triggers.NEGATIVE_SCALE in needs and (VALUES in needs or not is_finite):
         return "the scale is applied after the mask or the maximum, so a negative one flips it"
     needs_range = VALUES in needs and not is_imprecise

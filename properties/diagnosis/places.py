@@ -105,6 +105,7 @@ class Places:
         yield "the last block", self.block == last_block
         yield "the query's own block", self.block == self.position // self._size
         yield "keys after the query", self.key > self.position
+        yield "blocks after the query", self.block * self._size > self.position
         yield from _from_on("a block's keys from {} on", within, chosen, step=8)
         yield from _from_on("blocks from {} on", self.block, chosen)
         for text, slots in self._slots():

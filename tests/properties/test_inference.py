@@ -73,6 +73,11 @@ def shared_by_16_tokens(blocks, at):
             replace(SMALL, picks=1, empty_rows=True),
             "blocks that only other queries in its tile select",
         ),
+        (
+            changed("last_key", lambda key, at: at.position // at.size * at.size + at.size - 1),
+            replace(SMALL, causal=False),
+            "it leaves out blocks after the query",
+        ),
         ("drops-last-query", BACKWARD, "dv leaves out selected keys; only for the last token"),
         ("first-head-only", BACKWARD, "only for heads from 1 on in a group"),
         ("first-kv-head", replace(SMALL, kv_heads=2), "reads the V of another KV head"),
@@ -129,6 +134,14 @@ def test_extremes_that_a_fault_does_not_need_are_not_blamed():
 def test_what_a_failure_needs_is_listed():
     found = diagnosed("first-head-lists", replace(TWO, kv_heads=2, picks=1))
     assert found.needs == ("several KV heads",)
+
+
+def test_a_stray_read_is_sought_in_float16_since_a_stand_in_hides_it():
+    fault = changed("loaded", lambda loaded, at: loaded | (at.case.dtype == "float16"))
+    runner, recipe = ModelRunner(fault), replace(SMALL, q_lens=(1,), picks=1, dtype="bfloat16")
+    assert inference.reads_dead_memory(lab.Lab(runner, run_trial(runner, recipe)), recipe)
+    right = ModelRunner(None)
+    assert not inference.reads_dead_memory(lab.Lab(right, run_trial(right, recipe)), recipe)
 
 
 class Recording(ModelRunner):
