@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sparsecheck.properties.diagnosis import Diagnosis, find_causes
+from sparsecheck.properties.diagnosis import Diagnosis
 from sparsecheck.properties.diagnosis.evidence import evidence_of
-from sparsecheck.properties.diagnosis.rivals import still_explain
+from sparsecheck.properties.diagnosis.rivals import causes_of, still_explain
 from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.known_failures import KnownFailure
 
@@ -29,6 +29,6 @@ def same_finding(findings: list[Finding], trial: Trial) -> Finding | None:
     evidence = evidence_of(trial)
     for finding in alike:
         matches = *finding.diagnosis.causes, *finding.diagnosis.refuted
-        if matches and still_explain(evidence, matches):
+        if still_explain(evidence, matches):
             return finding
-    return None if find_causes(trial) else alike[0]
+    return None if evidence and causes_of(evidence) else alike[0]

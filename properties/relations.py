@@ -26,7 +26,7 @@ class Variation(NamedTuple):
 
 
 def _stored_otherwise(recipe: Recipe, **changes: object) -> Variation:
-    other = replace(recipe, encoding=replace(recipe.encoding, **changes))  # type: ignore[arg-type]
+    other = recipe.stored(**changes)
     return Variation([(other, build_case(other))])
 
 

@@ -81,9 +81,9 @@ def _simpler(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:
         yield replace(recipe, **{key: getattr(plain, key)})
     yield replace(recipe, grad_values=recipe.grad_values and "normal")
     for key in ("strided", "dead_memory", "holes", "order", "pad", "counts"):
-        yield replace(recipe, encoding=replace(recipe.encoding, **{key: domain[key][0]}))
+        yield recipe.stored(**{key: domain[key][0]})
     if len(set(zip(recipe.q_lens, recipe.k_lens, strict=True))) == 1:
-        yield replace(recipe, encoding=replace(recipe.encoding, layout="batched"))
+        yield recipe.stored(layout="batched")
 
     for key in knob_keys(domain):
         plainest = {**dict(recipe.knobs), key.removeprefix(KNOB): domain[key][0]}

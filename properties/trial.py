@@ -100,5 +100,5 @@ def _trial(recipe: Recipe, verdict: Verdict, launch: Launch) -> Trial:
     return Trial(recipe, verdict, launch.compile_seconds, result)
 
 
-def signature_of(runner: Runner, recipe: Recipe) -> tuple[Hashable, bool]:
+def signature_of(runner: Runner, recipe: Recipe) -> Hashable:
     return compile_key(runner.claims.forward, recipe), recipe.grad_values is not None

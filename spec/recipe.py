@@ -1,7 +1,8 @@
 """A case in a few words. Strategies draw recipes, and case files store them."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.encoding import Encoding
@@ -72,6 +73,10 @@ class Recipe:
         require_choice("pattern", self.pattern, PATTERNS)
         require_choice("values", self.values, VALUE_FAMILIES)
         require_choice("grad_values", self.grad_values, (None, *GRADIENT_FAMILIES))
+
+    def stored(self, **changes: Any) -> "Recipe":
+        """The same problem in another encoding."""
+        return replace(self, encoding=replace(self.encoding, **changes))
 
     @property
     def effective_scale(self) -> float:

@@ -67,16 +67,20 @@ def diagnose(runner: Runner, steps: Sequence[Trial]) -> Diagnosis:
     if status not in (Status.WRONG, Status.CRASH):
         return seen
 
-    study, candidates = study_failure(lab, smallest), matches
-    # With another symptom the tamed case may show a second fault, unless NaN had only hidden this.
-    if study.small and (
-        study.tamed.symptom == smallest.symptom or recipe.encoding.dead_memory == "nan"
-    ):
-        candidates = still_explain(study.small, matches)
-    causes, fits_tamed = _surviving(candidates, lab, study)
+    study = study_failure(lab, smallest)
+    fitting, fits_tamed = _fitting(matches, smallest, study)
+    # A fault that only some shapes reach is real all the same, if ordinary values show it.
+    is_shown = study.large and fits_tamed and not study.needs_extremes
+
+    def surviving() -> Causes:
+        """A cause must also predict the experiments that have passed so far."""
+        predicted = tuple(cause for cause in fitting if not would_fail(cause, lab.passed))
+        return predicted or (fitting if is_shown else ())
+
+    causes = surviving()
     if not (causes and fits_all and fits_tamed):
         study.needs.extend(needed_shapes(lab, study.tamed))
-        causes, _ = _surviving(candidates, lab, study)
+        causes = surviving()
         inferred = infer(lab, study, doubted=matches)
         inferred = "" if inferred in causes else inferred
         seen = replace(seen, needs=tuple(study.needs), inferred=inferred)
@@ -93,14 +97,15 @@ def _narrowed(causes: Causes, others: Iterable[Evidence | None]) -> tuple[Causes
     return causes, fits_all
 
 
-def _surviving(matches: Causes, lab: Lab, study: Study) -> tuple[Causes, bool]:
-    """A cause must also give what the kernel gave in the experiments, passes included."""
-    if matches == (UNWRITTEN,):
-        return matches, True
-    matches, fits_tamed = _narrowed(matches, [study.small])
-    if study.large and fits_tamed:
-        matches = still_explain(study.large, matches)
-    predicted = tuple(cause for cause in matches if not would_fail(cause, lab.passed))
-    # A fault that only some shapes reach is real all the same, if ordinary values show it.
-    is_shown = study.large and fits_tamed and not study.needs_extremes
-    return predicted or (matches if is_shown else ()), fits_tamed
+def _fitting(matches: Causes, smallest: Trial, study: Study) -> tuple[Causes, bool]:
+    """The matches that the study's failures leave, and whether the tamed one bears them out."""
+    remaining = still_explain(study.small, matches) if study.small else matches
+    # With another symptom the tamed case may show a second fault, unless NaN had only hidden this.
+    is_same_fault = (
+        study.tamed.symptom == smallest.symptom or smallest.recipe.encoding.dead_memory == "nan"
+    )
+    if matches and not remaining and not is_same_fault:
+        return matches, matches == (UNWRITTEN,)
+    if study.large and remaining != (UNWRITTEN,):
+        remaining = still_explain(study.large, remaining)
+    return remaining, True

@@ -9,7 +9,7 @@ from sparsecheck.properties.diagnosis.evidence import MAX_PAIRS, Evidence, evide
 from sparsecheck.properties.diagnosis.fits import fitted_cause
 from sparsecheck.properties.diagnosis.lab import Lab
 from sparsecheck.properties.diagnosis.pairs import Pairs
-from sparsecheck.properties.diagnosis.rivals import causes_of
+from sparsecheck.properties.diagnosis.rivals import IN_BACKWARD, causes_of
 from sparsecheck.properties.diagnosis.study import JUNK, NAN, STRIDED, VALUES, Study, grown
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.spec.case import Case
@@ -39,8 +39,8 @@ _BY_ELIMINATION = {
 def reads_dead_memory(lab: Lab, recipe: Recipe) -> bool:
     """A stray read can look like any fault where the inputs are copied first, without margins."""
     for dtype in dict.fromkeys((recipe.dtype, "float16")):  # a stand-in for bfloat16 copies too
-        plain = triggers.stored(replace(recipe, dtype=dtype), strided=False, dead_memory="plain")
-        poisoned = evidence_of(lab.trial(triggers.stored(plain, dead_memory="nan")))
+        plain = replace(recipe, dtype=dtype).stored(strided=False, dead_memory="plain")
+        poisoned = evidence_of(lab.trial(plain.stored(dead_memory="nan")))
         if poisoned and not poisoned.is_finite() and lab.fails(plain) is False:
             return True
     return False
@@ -81,9 +81,9 @@ def _product_overflows(case: Case) -> bool:
 def _by_range(lab: Lab, study: Study) -> str:
     recipe, evidence = study.tamed.recipe, study.small
     if evidence and evidence.in_backward:
-        overflow = "in the backward, exp is taken of masked or padded keys, and overflows"
+        overflow = IN_BACKWARD + "exp is taken of masked or padded keys, and overflows"
         return "" if evidence.is_finite() else overflow
-    ascending = triggers.stored(grown(lab, recipe), order="ascending")
+    ascending = grown(lab, recipe).stored(order="ascending")
     low, rising, falling = (
         lab.fails(replace(ascending, values=family)) for family in ("negative", "rising", "falling")
     )
@@ -101,7 +101,7 @@ def _by_range(lab: Lab, study: Study) -> str:
 
 
 def _by_nan(evidence: Evidence, needs: list[str]) -> str:
-    prefix = "in the backward, " if evidence.in_backward else ""
+    prefix = IN_BACKWARD if evidence.in_backward else ""
     has_empty_rows = not Pairs(evidence.case).due.any(axis=2).all()
     if has_empty_rows and (triggers.EMPTY_ROWS in needs or triggers.UNEQUAL in needs):
         return f"{prefix}a row that sees no key gives NaN"

@@ -5,6 +5,7 @@ import time
 from sparsecheck.properties.trial import Trial, run_trial, signature_of
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.domain import compile_key
 from sparsecheck.spec.kernel import Runner
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Result, Status
@@ -18,17 +19,17 @@ class Lab:
     """An experiment that cannot be made, or that decides nothing, gives None."""
 
     def __init__(self, runner: Runner, failure: Trial) -> None:
-        self._runner, self.domain = runner, runner.claims.forward
+        self._runner, self._domain = runner, runner.claims.forward
         self.passed: list[Trial] = []
         self._deadline = time.monotonic() + SECONDS
-        self._compiled = {signature_of(runner, failure.recipe)[0]}
+        self._compiled = {compile_key(self._domain, failure.recipe)}
 
     def trial(self, recipe: Recipe, relation: str | None = None) -> Trial | None:
         if self._runner.claims.violations(recipe) or time.monotonic() > self._deadline:
             return None
-        if not self.is_compiled(recipe) and len(self._compiled) > COMPILES:
+        if not self._is_compiled(recipe) and len(self._compiled) > COMPILES:
             return None
-        self._compiled.add(signature_of(self._runner, recipe)[0])
+        self._compiled.add(compile_key(self._domain, recipe))
         trial = run_trial(self._runner, recipe, relation=relation)
         if trial.verdict.status is Status.PASS:
             self.passed.append(trial)
@@ -45,9 +46,9 @@ class Lab:
         outcome = self._runner.launch(case, signature_of(self._runner, recipe)).outcome
         return outcome.tensors if isinstance(outcome, Result) else None
 
-    def is_compiled(self, recipe: Recipe) -> bool:
-        return signature_of(self._runner, recipe)[0] in self._compiled
+    def _is_compiled(self, recipe: Recipe) -> bool:
+        return compile_key(self._domain, recipe) in self._compiled
 
     def is_free(self, recipe: Recipe) -> bool:
         """In the domain, and needing no compile."""
-        return self.is_compiled(recipe) and not self._runner.claims.violations(recipe)
+        return self._is_compiled(recipe) and not self._runner.claims.violations(recipe)

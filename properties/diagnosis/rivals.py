@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from sparsecheck.oracle import evaluate
 from sparsecheck.properties.diagnosis.evidence import Evidence, can_be_modelled, evidence_of
 from sparsecheck.properties.faults import FAULTS, Fault
 from sparsecheck.properties.faults.model import BY_SLOT, Walk, run_model
@@ -14,7 +15,7 @@ from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.verdict import Result
 
 UNWRITTEN = "the output is never written, or comes from uninitialised memory"
-_BACKWARD = "in the backward, "
+IN_BACKWARD = "in the backward, "
 _CONVENTIONS = (
     ("lse_base", "2", "LSE in base 2"),
     ("lse_base", "e", "a natural LSE"),
@@ -39,21 +40,22 @@ def find_causes(trial: Trial) -> tuple[str, ...]:
 def still_explain(evidence: Evidence | None, causes: Sequence[str]) -> tuple[str, ...]:
     """Those causes of one failure that reproduce another too."""
     suspects = [fault for fault in FAULTS.values() if any(fault.cause in c for c in causes)]
-    found = causes_of(evidence, suspects) if evidence else ()
+    found = causes_of(evidence, suspects) if evidence and causes else ()
     return tuple(cause for cause in causes if cause in found)
 
 
 def would_fail(cause: str, passed: Iterable[Trial]) -> bool:
     """Whether a kernel with this fault would have failed one of the trials."""
-    in_backward, words = cause.startswith(_BACKWARD), cause.removeprefix(_BACKWARD)
+    in_backward, words = cause.startswith(IN_BACKWARD), cause.removeprefix(IN_BACKWARD)
     fault = next((fault for fault in FAULTS.values() if fault.cause == words), None)
 
     def fails(fault: Fault, trial: Trial) -> bool:
         case = build_case(trial.recipe)
+        truth = evaluate(case)
         for walk in _walks(fault, case):
             tensors = run_model(case, fault, walk=walk, backward_only=in_backward)
             result = Result({name: tensors[name] for name in trial.verdict.comparisons})
-            if not any(c.failed for c in compare(case, result).values()):
+            if not any(c.failed for c in compare(case, result, truth).values()):
                 return False
         return True
 
@@ -73,7 +75,7 @@ def causes_of(evidence: Evidence, suspects: Iterable[Fault] = FAULTS.values()) -
         )
         is_new = not any(fault.cause in cause for cause in causes)
         if is_new and any(map(evidence.is_reproduced_by, outputs)):
-            causes.append(_BACKWARD * in_backward + fault.cause)
+            causes.append(IN_BACKWARD * in_backward + fault.cause)
     return tuple(causes)
 
 
@@ -96,4 +98,4 @@ def _conventions(case: Case, result: Result, in_backward: bool) -> Iterator[tupl
         if passes:
             # A convention that the forward does not share cannot be intended.
             hint = f" (if intended: --convention {key}={value})"
-            yield key, _BACKWARD + text if in_backward else text + hint
+            yield key, IN_BACKWARD + text if in_backward else text + hint

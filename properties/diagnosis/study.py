@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from sparsecheck.properties.diagnosis.evidence import Evidence, evidence_of
 from sparsecheck.properties.diagnosis.lab import Lab
 from sparsecheck.properties.diagnosis.spelling import can_be_spelled
-from sparsecheck.properties.diagnosis.triggers import lengthened, stored
+from sparsecheck.properties.diagnosis.triggers import lengthened
 from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
@@ -39,14 +39,14 @@ def study_failure(lab: Lab, failure: Trial) -> Study:
 
 
 def _without_nan(recipe: Recipe) -> Recipe:
-    return stored(recipe, dead_memory="junk") if recipe.encoding.dead_memory == "nan" else recipe
+    return recipe.stored(dead_memory="junk") if recipe.encoding.dead_memory == "nan" else recipe
 
 
 # Extremes blur a fault's effect, so those that it does not need are dropped for good.
 _EXTREMES: dict[str, Callable[[Recipe], Recipe]] = {
-    STRIDED: lambda recipe: stored(recipe, strided=False),
+    STRIDED: lambda recipe: recipe.stored(strided=False),
     NAN: _without_nan,
-    JUNK: lambda recipe: stored(recipe, dead_memory="plain"),
+    JUNK: lambda recipe: recipe.stored(dead_memory="plain"),
     VALUES: lambda recipe: replace(recipe, values="normal"),
     "this dO": lambda recipe: replace(recipe, grad_values=recipe.grad_values and "normal"),
 }
@@ -84,5 +84,5 @@ def grown(lab: Lab, recipe: Recipe, picks: int = 2) -> Recipe:
     for _ in range(_GROWN_BLOCKS):
         recipe = attempt(longer(recipe, queries=True), longer(recipe, queries=False))
         recipe = attempt(replace(recipe, group=max(2, recipe.group)))
-    recipe = attempt(stored(recipe, width=max(picks, recipe.encoding.width)))
+    recipe = attempt(recipe.stored(width=max(picks, recipe.encoding.width)))
     return attempt(replace(recipe, picks=max(recipe.picks, min(picks, recipe.encoding.width))))

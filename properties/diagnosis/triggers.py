@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from sparsecheck.properties.diagnosis.lab import Lab
 from sparsecheck.properties.trial import Trial
@@ -12,10 +11,6 @@ from sparsecheck.spec.verdict import Status
 PAD, EMPTY_ROWS, UNEQUAL = "padding other than -1", "empty rows", "Tq unlike Tk"
 NEGATIVE_SCALE, SEVERAL_BLOCKS = "a negative scale", "several blocks in a list"
 SCALE, ODD_DIM = "this scale", "a D that is no power of two"
-
-
-def stored(recipe: Recipe, **changes: Any) -> Recipe:
-    return replace(recipe, encoding=replace(recipe.encoding, **changes))
 
 
 def needed_shapes(lab: Lab, failure: Trial) -> list[str]:
@@ -29,10 +24,10 @@ def needed_shapes(lab: Lab, failure: Trial) -> list[str]:
 
 
 def _ordinary(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
-    yield PAD, stored(recipe, pad="-1")
-    yield "holes in a list", stored(recipe, holes=False)
-    yield "unsorted lists", stored(recipe, order="ascending")
-    yield "block counts", stored(recipe, counts="none")
+    yield PAD, recipe.stored(pad="-1")
+    yield "holes in a list", recipe.stored(holes=False)
+    yield "unsorted lists", recipe.stored(order="ascending")
+    yield "block counts", recipe.stored(counts="none")
     yield "a repeated block", replace(recipe, duplicates=False)
     yield "listed future blocks", replace(recipe, future_blocks=False)
     yield EMPTY_ROWS, replace(recipe, empty_rows=False)

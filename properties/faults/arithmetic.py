@@ -68,13 +68,13 @@ def no_maximum(largest: Any, at: Head) -> Any:
 
 @fault(RANGE, "largest", "the maximum is taken before the causal mask")
 def maximum_before_mask(largest: Any, at: Head) -> Any:
-    visited = at.selected * (at.keys // at.size * at.size <= at.last_key[:, None]) > 0
-    return np.maximum(largest, np.where(visited, at.unmasked, -np.inf).max(axis=2, keepdims=True))
+    visited = np.where(_in_visited_blocks(at) > 0, at.unmasked, -np.inf)
+    return np.maximum(largest, visited.max(axis=2, keepdims=True))
 
 
 @fault(RANGE, "logits", "masked logits are 0, not -inf")
 def masks_with_zero(logits: Any, at: Head) -> Any:
-    at.copies = at.selected * (at.keys // at.size * at.size <= at.last_key[:, None])
+    at.copies = _in_visited_blocks(at)
     return np.where(np.isinf(logits) & (at.copies > 0), np.float32(0), logits)
 
 
@@ -201,6 +201,11 @@ def weights_in_bfloat16(weights: Any, at: Head) -> Any:
 @fault(PRECISION, "logits", "q · k is rounded to the dtype before the scale, and overflows")
 def product_in_half(logits: Any, at: Head) -> Any:
     return np.where(at.copies > 0, at.case.precision.round(logits / at.scale) * at.scale, logits)
+
+
+def _in_visited_blocks(at: Head) -> Any:
+    """[Tq, K]: the copies of every key, masked or not, in a block that a query sees part of."""
+    return at.selected * (at.keys // at.size * at.size <= at.last_key[:, None])
 
 
 def _against(maxima: Any, at: Head) -> Any:

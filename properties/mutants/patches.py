@@ -16,7 +16,7 @@ class Patch(NamedTuple):
     file: str
     old: str  # occurs exactly once in the file
     new: str
-    # Model-labelled: a right diagnosis holds one of these. None, if no diagnosis is precise enough.
+    # Model-labelled: a right diagnosis holds one of these. Empty if none is precise enough.
     causes: list[str]
 
 

@@ -7,7 +7,6 @@ import pytest
 
 from sparsecheck.properties import diagnosis
 from sparsecheck.properties.diagnosis import inference, lab
-from sparsecheck.properties.diagnosis.triggers import stored
 from sparsecheck.properties.faults import FAULTS, Fault
 from sparsecheck.properties.mutants.catalogue import CLAIMS, ModelRunner
 from sparsecheck.properties.trial import run_trial
@@ -58,14 +57,14 @@ def shared_by_16_tokens(blocks, at):
         ("one-key-ahead", SMALL, "it attends the key just after the query"),
         ("skips-block-zero", SMALL, "it leaves out block 0"),
         ("hides-own-key", SMALL, "it leaves out the key at the query's position"),
-        ("stops-at-a-hole", stored(SMALL, width=4, holes=True), "listed behind padding"),
+        ("stops-at-a-hole", SMALL.stored(width=4, holes=True), "listed behind padding"),
         ("block-rounds-up", replace(SMALL, block_size=24), "just past a selected block"),
         ("tail-unmasked", replace(SMALL, causal=False), "padded keys count in the denominator"),
         ("lists-without-offset", TWO, "read at a wrong index; only in sequences after the first"),
         ("keys-without-offset", TWO, "at a wrong offset; only in sequences after the first"),
         (
             "repeats-count-twice",
-            stored(replace(SMALL, duplicates=True, varied_picks=True), width=3),
+            replace(SMALL, duplicates=True, varied_picks=True).stored(width=3),
             "it overcounts a block that its list names twice",
         ),
         (
@@ -91,6 +90,7 @@ def shared_by_16_tokens(blocks, at):
         ("lse-sum-in-base-two", SMALL, "1 × the maximum + 1.44 × the sum's logarithm + 0"),
         ("no-delta", BACKWARD, "the term dO · out in ds is wrong"),
         ("lse-of-first-head", BACKWARD, "the backward uses a wrong LSE"),
+        (changed("out", lambda out, at: 3 * out), SMALL, "out is 3 times the truth"),
         ("group-averaged", BACKWARD, "dv is 0.5 times the truth"),
         ("weights-in-bfloat16", SMALL, "kept in too few bits"),
         (changed("q", lambda q, at: q[..., ::-1]), SMALL, "q or K is read wrongly"),
@@ -126,7 +126,7 @@ def test_the_cause_is_inferred(fault, recipe, words):
 
 
 def test_extremes_that_a_fault_does_not_need_are_not_blamed():
-    wild = stored(replace(SMALL, values="falling"), strided=True, dead_memory="nan")
+    wild = replace(SMALL, values="falling").stored(strided=True, dead_memory="nan")
     found = diagnosed("one-key-ahead", wild)
     assert (found.needs, found.inferred) == ((), "it attends the key just after the query")
 
