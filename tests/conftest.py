@@ -17,6 +17,7 @@ SLOW_FILES = (
     "test_examples",
     "test_implementations",
     "test_fla",
+    "test_float32",
     "test_triggers",
     "test_mutants",
     "test_findings",
@@ -48,6 +49,12 @@ def sandbox():
         yield sandbox
 
 
+@pytest.fixture
+def gpu(sandbox):
+    if sandbox.device != "cuda":
+        pytest.skip("needs a GPU")
+
+
 def pytest_terminal_summary(terminalreporter):
     """What the cross-checks really ran, gathered from every worker."""
     cases, spanning, worst = Counter(), Counter(), defaultdict(dict)
@@ -64,10 +71,10 @@ def pytest_terminal_summary(terminalreporter):
         return
     terminalreporter.section("worst error as a share of its budget")
     heads = "".join(f"{name:>6}" for name in TENSORS)
-    terminalreporter.line(f"{'kernel':<10}{'dtype':<9}{'cases':>6}{'3+ blocks':>10}{heads}  ran on")
+    terminalreporter.line(f"{'kernel':<12}{'dtype':<9}{'cases':>6}{'3+ blocks':>10}{heads}  ran on")
     for row in sorted(cases):
         kernel, dtype, backend = row
         shares = "".join(f"{worst[row][t]:6.2f}" if t in worst[row] else "     -" for t in TENSORS)
         terminalreporter.line(
-            f"{kernel:<10}{dtype:<9}{cases[row]:>6}{spanning[row]:>10}{shares}  {backend}"
+            f"{kernel:<12}{dtype:<9}{cases[row]:>6}{spanning[row]:>10}{shares}  {backend}"
         )

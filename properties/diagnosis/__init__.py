@@ -59,7 +59,7 @@ def diagnose(runner: Runner, steps: Sequence[Trial]) -> Diagnosis:
     smallest, recipe, status = steps[-1], steps[-1].recipe, steps[-1].verdict.status
     lab = Lab(runner, smallest)
     matches, fits_all = _narrowed(find_causes(smallest), map(evidence_of, steps[-2::-1]))
-    seen = Diagnosis(describe_pattern(steps[0]), probe_keys(lab, smallest), matches[:_MOST_CAUSES])
+    seen = Diagnosis(_pattern(steps), probe_keys(lab, smallest), matches[:_MOST_CAUSES])
     if recipe.tensors is not None or recipe.copies > 1:
         return seen  # there is no recipe to vary, or each launch is huge
     if status is Status.FLAKY:
@@ -86,6 +86,14 @@ def diagnose(runner: Runner, steps: Sequence[Trial]) -> Diagnosis:
         seen = replace(seen, needs=tuple(study.needs), inferred=inferred)
     refuted = tuple(cause for cause in matches if cause not in causes)
     return replace(seen, causes=causes[:_MOST_CAUSES], refuted=refuted)
+
+
+def _pattern(steps: Sequence[Trial]) -> str:
+    if steps[-1].verdict.status is not Status.FLAKY:
+        return describe_pattern(steps[0])
+    # A race strikes elsewhere each time, so only the launch that is shown can be described.
+    pattern = describe_pattern(steps[-1])
+    return pattern and f"in that launch, {pattern}"
 
 
 def _narrowed(causes: Causes, others: Iterable[Evidence | None]) -> tuple[Causes, bool]:

@@ -23,10 +23,8 @@ def patched_sources(patch: Patch) -> dict[str, str]:
     return sources
 
 
-def __getattr__(name: str) -> Adapter:
-    patch = next((p for p in PATCHES if p.name.replace("-", "_") == name), None)
-    if patch is None:
-        raise AttributeError(name)
+def patched_kernel(patch: Patch) -> Adapter:
+    name = patch.name.replace("-", "_")
     package = Path(_COPIES.name, name)
     if not package.exists():
         package.mkdir()
@@ -37,3 +35,10 @@ def __getattr__(name: str) -> Adapter:
         importlib.invalidate_caches()
     function = getattr(importlib.import_module(name), f"{patch.language}_nsa")
     return Adapter(call_like_ours(function), CLAIMS)
+
+
+def __getattr__(name: str) -> Adapter:
+    patch = next((p for p in PATCHES if p.name.replace("-", "_") == name), None)
+    if patch is None:
+        raise AttributeError(name)
+    return patched_kernel(patch)

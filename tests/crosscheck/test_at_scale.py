@@ -18,11 +18,7 @@ from sparsecheck.spec.verdict import Status
 from support import KERNELS, python
 from support.tally import is_installed
 
-
-@pytest.fixture(autouse=True)
-def needs_a_gpu(sandbox):
-    if sandbox.device != "cuda":
-        pytest.skip("needs a GPU")
+pytestmark = pytest.mark.usefixtures("gpu")
 
 
 def ours(sandbox, kernel):
@@ -41,15 +37,26 @@ def test_our_kernels_repeat_bit_for_bit_on_a_full_gpu(kernel, sandbox):
         assert verdict.status is Status.PASS, verdict.detail
 
 
-def test_our_kernels_pass_the_grid_and_offset_limits():
+def large_verdicts(ref):
+    with Sandbox() as own:  # it holds tens of gigabytes until it ends
+        runner = own.runner(ref)
+        verdicts = [run_trial(runner, recipe).verdict for recipe in large_recipes(runner.claims)]
+    for verdict in verdicts:
+        if verdict.status is Status.NOT_RUN:
+            pytest.skip(verdict.detail)
+    return verdicts
+
+
+@pytest.mark.skipif(not is_installed("tilelang"), reason="tilelang is not installed")
+def test_the_large_tier_passes_our_kernels_and_fails_32_bit_offsets():
+    """One test, because two at once would not fit on a GPU."""
     for kernel in ("triton", "tilelang"):
-        with Sandbox() as own:  # it holds tens of gigabytes until it ends
-            runner = ours(own, kernel)
-            for recipe in large_recipes(runner.claims):
-                verdict = run_trial(runner, recipe).verdict
-                if verdict.status is Status.NOT_RUN:
-                    pytest.skip(verdict.detail)
-                assert verdict.status is Status.PASS, f"{kernel}: {verdict.detail}"
+        for verdict in large_verdicts(KernelRef(kernel)):
+            assert verdict.status is Status.PASS, f"{kernel}: {verdict.detail}"
+    many_heads, many_elements = large_verdicts(KernelRef(f"{KERNELS / 'narrow_offsets.py'}:kernel"))
+    print(many_elements.status, many_elements.detail)
+    assert many_heads.status is Status.PASS
+    assert many_elements.status in (Status.WRONG, Status.CRASH)
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")

@@ -75,8 +75,7 @@ def test_varlen_reads_the_counts_of_the_first_sequence(sandbox):
     assert judge(case, runner.launch(case)).status is Status.PASS
 
 
+@pytest.mark.usefixtures("gpu")
 def test_forward_has_a_race_from_tilelang_0_1_12_on(sandbox):
-    if sandbox.device != "cuda":
-        pytest.skip("needs a GPU")
     _, trial = find(sandbox, "forward", "flaky")
     assert trial.verdict.comparisons["out"].failed

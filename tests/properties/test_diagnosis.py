@@ -9,6 +9,7 @@ from sparsecheck.properties.mutants.catalogue import ModelRunner
 from sparsecheck.properties.trial import run_trial
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.verdict import Status
 from support import OUR_CLAIMS
 
 RECIPE = Recipe(
@@ -93,3 +94,12 @@ def test_a_match_is_dropped_if_it_would_fail_a_case_that_the_kernel_passes():
 def underflows(copies, at):
     first_channel = at.case.q[0, 0, 0] * at.case.k[:, 0, 0] * at.case.scale
     return copies * (first_channel.max() > -100)
+
+
+def test_the_pattern_of_a_race_is_that_of_the_launch_shown():
+    launches = []
+    for fault in ("counts-without-offset", "first-kv-head"):
+        trial = run_trial(ModelRunner(FAULTS[fault]), RECIPE)
+        launches.append(replace(trial, verdict=replace(trial.verdict, status=Status.FLAKY)))
+    pattern = diagnose(ModelRunner(None), launches).pattern
+    assert pattern.startswith("in that launch, out: only KV head 1")

@@ -36,7 +36,8 @@ def check_generated(runners, signature, count, seed, record_property):
                 if trial.verdict.status is not Status.PASS:
                     _fail(runner, trial, seed)
                 assert ("dq" in trial.verdict.comparisons) == (recipe.grad_values is not None)
-                trials[runner.ref.name, recipe.dtype, str(trial.verdict.backend)].append(trial)
+                kernel = runner.ref.name.rpartition(":")[2]
+                trials[kernel, recipe.dtype, str(trial.verdict.backend)].append(trial)
     finally:
         for (kernel, dtype, backend), passed in trials.items():
             row = {"kernel": kernel, "dtype": dtype, "backend": backend}

@@ -1,0 +1,42 @@
+"""The float32 and TF32 budgets, on right kernels that use a GPU's tensor cores."""
+
+import pytest
+
+from sparsecheck.properties.diagnosis import diagnose
+from sparsecheck.properties.signatures import plan_signatures
+from sparsecheck.properties.sizes import EFFORT
+from sparsecheck.properties.trial import run_trial
+from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.recipe import Recipe
+from support import KERNELS
+from support.tally import check_generated, is_installed
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+CUBLAS = f"{KERNELS / 'single_precision.py'}:cublas_tf32"
+# Wider float32 tiles do not fit in shared memory.
+FLA_IN_FLOAT32 = {"dtype": "fp32", "head_dim": "16..128:8", "value_dim": "same"}
+RIGHT_KERNELS = {
+    "fla": KernelRef("fla", domain=FLA_IN_FLOAT32, conventions={"float32_matmul": "tf32"}),
+    "cublas": KernelRef(CUBLAS),
+    "efficient": KernelRef(f"{KERNELS / 'single_precision.py'}:efficient"),
+}
+
+
+@pytest.mark.parametrize("position", range(3))
+@pytest.mark.parametrize("kernel", RIGHT_KERNELS)
+def test_no_false_alarm(kernel, position, sandbox, pytestconfig, record_property):
+    if kernel == "fla" and not is_installed("fla"):
+        pytest.skip("fla-core is not installed")
+    runner = sandbox.runner(RIGHT_KERNELS[kernel])
+    signature = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[position]
+    seed = 1000 * pytestconfig.getoption("--case-seed") + position
+    check_generated([runner], signature, 150, seed, record_property)
+
+
+def test_undeclared_tf32_fails_and_is_named(sandbox):
+    runner = sandbox.runner(KernelRef(CUBLAS, conventions={"float32_matmul": "ieee"}))
+    sizes = {"head_dim": 64, "value_dim": 64, "group": 16, "q_lens": (128,), "k_lens": (128,)}
+    trial = run_trial(runner, Recipe(dtype="float32", **sizes))
+    assert trial.symptom == "wrong out"
+    assert "TF32" in diagnose(runner, [trial]).causes[0]
