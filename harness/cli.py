@@ -6,15 +6,35 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-from sparsecheck.spec.errors import InputError, UnavailableError, invalid, require_choice
-
-if TYPE_CHECKING:
-    from sparsecheck.session import Settings
-    from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.options import (
+    DEFAULT_OUT,
+    KERNEL,
+    OUT,
+    Budget,
+    CompileOnly,
+    CompileTimeout,
+    ConventionKeys,
+    Device,
+    DomainKeys,
+    Like,
+    New,
+    Old,
+    Ops,
+    OtherKernel,
+    Package,
+    Seed,
+    Timeout,
+    flag,
+    option,
+    read_package,
+    read_reference,
+    read_settings,
+)
+from sparsecheck.spec.errors import InputError, UnavailableError
 
 app = typer.Typer(
     help="Differential testing for block-sparse attention kernels.",
@@ -26,32 +46,11 @@ app = typer.Typer(
 )
 
 
-def _option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text)
-
-
-def _flag(name: str, text: str) -> Any:
-    return typer.Option(name, help=text)
-
-
-_KERNEL = "torch, triton, tilelang, fla, path.py:name or module:name."
-Like = Annotated[str | None, _option("PRESET", "Call a plain function as this preset does: nsa.")]
-DomainKeys = Annotated[list[str] | None, _option("KEY=VALUE", "Set a domain key: group=16,32.")]
-ConventionKeys = Annotated[list[str] | None, _option("KEY=VALUE", "Declare one: lse_base=2.")]
-Ops = Annotated[list[str] | None, _option("NAME", "The operator to check: nsa.")]
-Device = Annotated[str | None, _option("cpu|cuda", "Default: the GPU if there is one.")]
-Budget = Annotated[float, _option("SECONDS", "Search time for each kernel, without compiling.")]
-Seed = Annotated[int, _option("N", "Another seed draws other cases.")]
-Timeout = Annotated[float | None, _option("SECONDS", "For one launch. Default: 60, CPU 300.")]
-CompileTimeout = Annotated[float, _option("SECONDS", "For a signature's first launch.")]
-_OUT = _option("DIR", "Receives results.jsonl and cases/. Earlier contents stay.")
-
-
 @app.command()
 def check(
     kernels: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KERNEL]...", help=f"{_KERNEL} Default: the first three."),
+        typer.Argument(metavar="[KERNEL]...", help=f"{KERNEL} Default: the first three."),
     ] = None,
     like: Like = None,
     domain: DomainKeys = None,
@@ -62,11 +61,11 @@ def check(
     seed: Seed = 0,
     timeout: Timeout = None,
     compile_timeout: CompileTimeout = 120.0,
-    out: Annotated[Path, _OUT] = Path("sparsecheck-out"),
-    known_failures: Annotated[Path | None, _option("FILE", "Findings to expect, as TOML.")] = None,
-    large: Annotated[bool, _flag("--large", "Also pass 2^31 elements and 65,535 heads.")] = False,
+    out: Annotated[Path, OUT] = DEFAULT_OUT,
+    known_failures: Annotated[Path | None, option("FILE", "Findings to expect, as TOML.")] = None,
+    large: Annotated[bool, flag("--large", "Also pass 2^31 elements and 65,535 heads.")] = False,
     beyond_domain: Annotated[
-        bool, _flag("--beyond-domain", "Ask instead whether unsupported input is refused.")
+        bool, flag("--beyond-domain", "Ask instead whether unsupported input is refused.")
     ] = False,
 ) -> None:
     """Check kernels against the float64 oracle on generated cases."""
@@ -76,8 +75,8 @@ def check(
 
     with _clear_errors():
         names = dict.fromkeys(kernels or DEFAULT_KERNELS)
-        refs = [_reference(name, like, domain, convention) for name in names]
-        settings = _settings(op, device, budget, seed, timeout, compile_timeout)
+        refs = [read_reference(name, like, domain, convention) for name in names]
+        settings = read_settings(op, device, budget, seed, timeout, compile_timeout)
         known = read_known_failures(known_failures) if known_failures else ()
         command = commands.beyond_domain if beyond_domain else commands.check
         raise typer.Exit(command(refs, replace(settings, known=known, large=large), out))
@@ -86,7 +85,7 @@ def check(
 @app.command()
 def replay(
     case_file: Annotated[Path, typer.Argument(help="A file from cases/.")],
-    kernel: Annotated[str, typer.Argument(help=f"{_KERNEL} Default: the file's.")] = "",
+    kernel: OtherKernel = "",
     like: Like = None,
     domain: DomainKeys = None,
     convention: ConventionKeys = None,
@@ -96,16 +95,90 @@ def replay(
     seed: Seed = 0,
     timeout: Timeout = None,
     compile_timeout: CompileTimeout = 120.0,
-    out: Annotated[Path | None, _OUT] = None,
-    sanitize: Annotated[bool, _flag("--sanitize", "Run it under compute-sanitizer.")] = False,
+    out: Annotated[Path | None, OUT] = None,
+    sanitize: Annotated[bool, flag("--sanitize", "Run it under compute-sanitizer.")] = False,
+    compile_only: CompileOnly = False,
+    git_bisect: Annotated[bool, flag("--git-bisect", "Exit as `git bisect run` wants.")] = False,
 ) -> None:
     """Run one saved case again."""
     from sparsecheck import commands
+    from sparsecheck.bisecting.checkout import judge_commit
+    from sparsecheck.bisecting.subjects import GIT_ABORT, replay_of
+
+    with _clear_errors(GIT_ABORT if git_bisect else 2):
+        changes = read_reference(kernel, like, domain, convention)
+        settings = read_settings(op, device, budget, seed, timeout, compile_timeout)
+        saved = commands.open_case(case_file, changes)
+        if git_bisect or compile_only:
+            subject = replay_of(saved, settings, 1, compile_only=compile_only)
+            raise typer.Exit(judge_commit(subject, compile_only, for_git=git_bisect))
+        raise typer.Exit(commands.replay(saved, settings, out, sanitized=sanitize))
+
+
+@app.command()
+def bisect(
+    old: Old,
+    new: New,
+    kernel: OtherKernel = "",
+    case: Annotated[Path | None, option("CASE_FILE", "Follow a saved case.")] = None,
+    check: Annotated[str | None, option("KERNEL", "Follow what a fresh search finds.")] = None,
+    run: Annotated[
+        str | None, option("COMMAND", "Follow a shell command: 0 good, 125 skip, 1 to 127 bad.")
+    ] = None,
+    sweep: Annotated[bool, flag("--sweep", "Try every release, and list every edge.")] = False,
+    package: Package = "tilelang",
+    wheelhouse: Annotated[
+        Path | None, option("DIR", "Wheels to use in place of the index.")
+    ] = None,
+    cache: Annotated[Path | None, option("DIR", "For installs: ~/.cache/sparsecheck.")] = None,
+    compile_only: CompileOnly = False,
+    confidence: Annotated[float, option("SHARE", "In a good release, for a race.")] = 0.999,
+    repeats: Annotated[int, option("N", "The fewest launches or runs for a release.")] = 1,
+    jobs: Annotated[int | None, option("N", "Releases to try at a time.")] = None,
+    restart: Annotated[bool, flag("--restart", "Do not resume an interrupted run.")] = False,
+    like: Like = None,
+    domain: DomainKeys = None,
+    convention: ConventionKeys = None,
+    op: Ops = None,
+    device: Device = None,
+    budget: Budget = 30.0,
+    seed: Seed = 0,
+    timeout: Timeout = None,
+    compile_timeout: CompileTimeout = 120.0,
+    out: Annotated[Path, OUT] = DEFAULT_OUT,
+) -> None:
+    """Name the release in which a failure came or went."""
+    from sparsecheck.bisecting import arguments
+    from sparsecheck.bisecting.command import Bisect
 
     with _clear_errors():
-        changes = _reference(kernel, like, domain, convention)
-        settings = _settings(op, device, budget, seed, timeout, compile_timeout)
-        raise typer.Exit(commands.replay(case_file, changes, settings, out, sanitized=sanitize))
+        ref = read_reference(kernel, like, domain, convention)
+        settings = read_settings(op, device, budget, seed, timeout, compile_timeout)
+        arguments.check_numbers(confidence, repeats, jobs)
+        subject = arguments.read_subject(case, check, run, ref, settings, repeats, compile_only)
+        setup = arguments.read_setup(read_package(package), wheelhouse, cache, compile_only)
+        versions = arguments.read_versions(setup, old, new)
+        jobs = jobs or arguments.default_jobs(subject, sweep)
+        asked = Bisect(setup, versions, out, sweep, confidence, jobs, repeats, restart)
+        raise typer.Exit(asked.run(subject))
+
+
+@app.command()
+def wheelhouse(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Receives the wheels.")],
+    old: Old,
+    new: New,
+    package: Package = "tilelang",
+    python_version: Annotated[str | None, option("3.X", "The host's. Default: this one.")] = None,
+    machine: Annotated[str | None, option("x86_64|aarch64", "Default: this one.")] = None,
+) -> None:
+    """Download releases and their dependencies, to bisect on a host with no network."""
+    from sparsecheck.releases.fill import fill_wheelhouse
+    from sparsecheck.releases.sources import Host
+
+    with _clear_errors():
+        host = Host.parse(python_version, machine)
+        raise typer.Exit(fill_wheelhouse(folder, read_package(package), old, new, host))
 
 
 @app.command()
@@ -117,14 +190,16 @@ def mutants(
         ),
     ] = None,
     device: Device = None,
-    budget: Annotated[float, _option("SECONDS", "Search time for each mutant.")] = 120.0,
+    budget: Annotated[float, option("SECONDS", "Search time for each mutant.")] = 120.0,
     seed: Seed = 0,
 ) -> None:
     """Score the checker, and three common rules, on seeded faults."""
     from sparsecheck.scoreboard import run_mutants
 
     with _clear_errors():
-        raise typer.Exit(run_mutants(names or [], _settings(None, device, budget, seed, None, 300)))
+        raise typer.Exit(
+            run_mutants(names or [], read_settings(None, device, budget, seed, None, 300))
+        )
 
 
 @app.command("list")
@@ -142,65 +217,12 @@ def main() -> None:
 
 
 @contextmanager
-def _clear_errors() -> Iterator[None]:
+def _clear_errors(bad_input: int = 2) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(2) from None
+        raise typer.Exit(bad_input) from None
     except UnavailableError as error:
         print(f"not run: {error}", file=sys.stderr)
         raise typer.Exit(3) from None
-
-
-def _reference(
-    name: str, like: str | None, domain: list[str] | None, conventions: list[str] | None
-) -> "KernelRef":
-    from sparsecheck.spec.conventions import Conventions
-    from sparsecheck.spec.domain import Domain, override
-    from sparsecheck.spec.kernel import KernelRef
-
-    preset = like and like.lower()
-    ref = KernelRef(name, preset, _pairs("--domain", domain), _pairs("--convention", conventions))
-    # A mistake should not have to wait for a kernel to be imported.
-    override(Domain(), ref.domain)
-    Conventions().override(ref.conventions)
-    return ref
-
-
-def _pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
-    """A key that is given twice gets both values."""
-    pairs: dict[str, str] = {}
-    for text in texts or ():
-        key, equals, value = text.partition("=")
-        if not equals:
-            raise invalid(flag, text, "KEY=VALUE")
-        key = key.strip()
-        key = key if key.startswith("knob.") else key.lower().replace("-", "_")
-        pairs[key] = f"{pairs[key]},{value}" if key in pairs else value
-    return pairs
-
-
-def _settings(
-    ops: list[str] | None,
-    device: str | None,
-    budget: float,
-    seed: int,
-    timeout: float | None,
-    compile_timeout: float,
-) -> "Settings":
-    from sparsecheck.session import Settings
-    from sparsecheck.spec.case import OPS
-
-    for op in ops or ():
-        require_choice("--op", op.lower(), OPS)
-    if device is not None:
-        require_choice("--device", device.lower(), ("cpu", "cuda"))
-    if not 0 <= budget < float("inf"):
-        raise invalid("--budget", budget, "seconds, from 0")
-    if seed < 0:
-        raise invalid("--seed", seed, "an integer of at least 0")
-    for flag, seconds in (("--timeout", timeout), ("--compile-timeout", compile_timeout)):
-        if seconds is not None and not 0 < seconds <= 10**6:
-            raise invalid(flag, seconds, "seconds, above 0 and at most 1000000")
-    return Settings(device and device.lower(), budget, seed, timeout, compile_timeout)

@@ -16,9 +16,9 @@ from sparsecheck.properties.relations import RELATIONS
 from sparsecheck.properties.trial import run_trial
 from sparsecheck.results import OutputFolder
 from sparsecheck.sanitizer import sanitize
-from sparsecheck.session import Settings, Summary, check_kernel, exit_status
+from sparsecheck.session import INTERRUPTED, Settings, Summary, check_kernel, exit_status
 from sparsecheck.spec.build import build_case
-from sparsecheck.spec.case_file import read_case
+from sparsecheck.spec.case_file import SavedCase, read_case
 from sparsecheck.spec.catalogue import BUILT_IN
 from sparsecheck.spec.conventions import CONVENTION_CHOICES
 from sparsecheck.spec.dimensions import DIMENSIONS, format_options
@@ -26,7 +26,6 @@ from sparsecheck.spec.errors import InputError, UnavailableError, require_choice
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.verdict import Status
 
-INTERRUPTED = 130
 _HARMLESS = {Status.PASS, Status.REFUSED, Status.NOT_RUN}
 
 
@@ -49,10 +48,8 @@ def check(refs: list[KernelRef], settings: Settings, out: Path) -> int:
     return exit_status(summaries)
 
 
-def replay(
-    case_file: Path, changes: KernelRef, settings: Settings, out: Path | None, *, sanitized: bool
-) -> int:
-    """An empty name in `changes` keeps the file's kernel."""
+def open_case(case_file: Path, changes: KernelRef) -> SavedCase:
+    """With the command line's changes. An empty name there keeps the file's kernel."""
     saved = read_case(case_file)
     ref = KernelRef(
         changes.name or saved.kernel.name,
@@ -63,6 +60,12 @@ def replay(
     if not ref.name:
         raise InputError(f"{case_file} names no kernel; expected one after the file's name")
     require_choice("relation", saved.relation, (None, *RELATIONS))
+    # Another kernel need not fail in the same way.
+    return replace(saved, kernel=ref, finding=saved.finding * (ref.name == saved.kernel.name))
+
+
+def replay(saved: SavedCase, settings: Settings, out: Path | None, *, sanitized: bool) -> int:
+    ref = saved.kernel
     console = Console()
     with settings.open(ref) as runner:
         recipe = replace(saved.recipe, conventions=runner.claims.conventions)

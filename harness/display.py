@@ -1,6 +1,5 @@
 """What the command line prints. Kernel names and error text are never read as markup."""
 
-import re
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from sparsecheck.printable import printable
 from sparsecheck.properties.diagnosis import Diagnosis
 from sparsecheck.properties.findings import Finding
 from sparsecheck.properties.trial import Trial
@@ -19,12 +19,14 @@ from sparsecheck.session import Summary
 from sparsecheck.spec.case import TENSORS
 from sparsecheck.spec.verdict import Status
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
 
 def plain(text: str, style: str = "") -> Text:
     """Someone else's words, with terminal control codes spelled out."""
-    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style)
+    return Text(printable(text), style)
+
+
+def print_text(console: Console, text: str, style: str = "") -> None:
+    _line(console, plain(text, style))
 
 
 @contextmanager

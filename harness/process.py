@@ -1,6 +1,7 @@
 """Start, question and stop one worker process."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
@@ -13,6 +14,14 @@ from typing import Any
 from sparsecheck.spec.verdict import Status
 
 _LOG_TAIL = 1200  # characters
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent(parent: int, by: signal.Signals) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
+    if os.getppid() != parent:
+        sys.exit()
 
 
 class WorkerLostError(Exception):

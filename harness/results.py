@@ -19,6 +19,14 @@ from sparsecheck.spec.verdict import Status
 VERSION = 1
 
 
+def make_folder(path: Path) -> Path:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise invalid("--out", str(path), f"a writable folder ({error.strerror})") from None
+    return path
+
+
 class OutputFolder:
     """Only ever adds to the folder, so an earlier run's findings stay."""
 

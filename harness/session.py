@@ -20,6 +20,8 @@ from sparsecheck.spec.kernel import Claims, KernelRef
 from sparsecheck.spec.known_failures import KnownFailure
 from sparsecheck.spec.verdict import Backend, Status
 
+INTERRUPTED = 130  # the exit status after Ctrl-C
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -75,8 +77,8 @@ def check_kernel(
     summary: Summary,
     settings: Settings,
     folder: OutputFolder,
-    on_progress: Callable[[], None],
-    on_finding: Callable[[Finding], None],
+    on_progress: Callable[[], None] = lambda: None,
+    on_finding: Callable[[Finding], None] = lambda finding: None,
 ) -> None:
     """Fills in `summary` as it goes, so that an interrupted run can still be reported."""
     ref = summary.ref

@@ -1,17 +1,15 @@
 """The process in which kernels run. `isolation` starts it and speaks to it."""
 
-import ctypes
 import faulthandler
 import os
 import signal
 import sys
 from multiprocessing.connection import Connection
 
+from sparsecheck.process import die_with_parent
 from sparsecheck.spec.errors import InputError, UnavailableError
 from sparsecheck.spec.kernel import KernelRef, Runner
 from sparsecheck.spec.verdict import Status
-
-_PR_SET_PDEATHSIG = 1
 
 
 def serve(connection: Connection) -> None:
@@ -79,16 +77,9 @@ def _device_works(device: str) -> bool:
     return True
 
 
-def _die_with_parent(parent: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        sys.exit()
-
-
 if __name__ == "__main__":
     faulthandler.enable()
     descriptor, parent = map(int, sys.argv[1:])
     del sys.argv[1:]  # a kernel's file may parse its arguments on import
-    _die_with_parent(parent)
+    die_with_parent(parent, signal.SIGKILL)
     serve(Connection(descriptor))

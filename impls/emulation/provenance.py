@@ -1,5 +1,6 @@
 """Lets an emulator or stand-in say that it took part in a launch."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,13 @@ from dataclasses import dataclass
 
 INTERPRETER = "Triton interpreter"
 CPU_TARGET = "TileLang CPU target"
+COMPILE_ONLY = "compiled for sm_90a, not run"
+COMPILE_ONLY_VARIABLE = "SPARSECHECK_COMPILE_ONLY"
+
+
+def compiles_only() -> bool:
+    """Whether CPU tensors stand for a GPU's in this process, and no kernel is executed."""
+    return COMPILE_ONLY_VARIABLE in os.environ
 
 
 @dataclass

@@ -6,15 +6,15 @@ from typing import Any
 
 import tilelang
 
+from sparsecheck.impls.emulation.compile_only import hopper_target
 from sparsecheck.impls.emulation.tilelang_cpu import compile_for_cpu
 from sparsecheck.impls.tilelang.backward import key_gradient_kernel, query_gradient_kernel
 from sparsecheck.impls.tilelang.config import Config
 from sparsecheck.impls.tilelang.forward import forward_kernel
 
 _GPU_PASSES = {
-    # Every load is a masked gather in a one- or two-warp program, which suits neither feature.
+    # Every load is a masked gather in a one- or two-warp program, so no warp can only load.
     "tl.disable_warp_specialized": True,
-    "tl.disable_tma_lower": True,
     # The kernels guard their own accesses, and added guards would hide a missing one.
     "tl.disable_safe_memory_legalize": True,
 }
@@ -33,7 +33,7 @@ def compile_for_hopper(dtype: str, head_dim: int, value_dim: int, block_size: in
     return [
         tilelang.compile(
             factory(config),
-            target={"kind": "cuda", "arch": "sm_90a"},
+            target=hopper_target(tilelang),
             execution_backend="tvm_ffi",
             pass_configs=_GPU_PASSES,
         ).get_kernel_source()

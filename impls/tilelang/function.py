@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.emulation.provenance import CPU_TARGET, note_emulator, note_stand_in
+from sparsecheck.impls.emulation.provenance import (
+    CPU_TARGET,
+    compiles_only,
+    note_emulator,
+    note_stand_in,
+)
 from sparsecheck.impls.packed import CuSeqlens, Packed, dense, pack, require_tileable, unpack
 from sparsecheck.impls.tilelang.backward import key_gradient_kernel, query_gradient_kernel
 from sparsecheck.impls.tilelang.compiler import compiled
@@ -33,7 +38,7 @@ def tilelang_nsa(
     )
     require_tileable(q, v)
     inputs = [flat_q.unflatten(1, (k.shape[1], -1)), k, v]
-    if not q.is_cuda:
+    if not _is_for_gpu(q):
         note_emulator(CPU_TARGET)
         if q.dtype is torch.bfloat16:
             note_stand_in(CPU_TARGET)
@@ -43,13 +48,17 @@ def tilelang_nsa(
     return unpack(out, lse, q)
 
 
+def _is_for_gpu(q: Tensor) -> bool:
+    return q.is_cuda or compiles_only()
+
+
 class _Attention(torch.autograd.Function):
     """q: [query tokens, Hkv, group, D]; k: [key tokens, Hkv, D]; v: [key tokens, Hkv, Dv]."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
         dtype = str(q.dtype).removeprefix("torch.")
-        ctx.config = Config(dtype, q.shape[-1], v.shape[-1], packed.block_size, q.is_cuda)
+        ctx.config = Config(dtype, q.shape[-1], v.shape[-1], packed.block_size, _is_for_gpu(q))
         ctx.packed = packed
         ctx.has_work = len(k) > 0 and packed.indices.numel() > 0  # TileLang rejects empty tensors
         out = q.new_empty(*q.shape[:3], v.shape[-1])

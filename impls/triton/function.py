@@ -8,7 +8,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.emulation.provenance import INTERPRETER, note_emulator, note_stand_in
+from sparsecheck.impls.emulation.provenance import (
+    INTERPRETER,
+    compiles_only,
+    note_emulator,
+    note_stand_in,
+)
 from sparsecheck.impls.packed import CuSeqlens, Packed, dense, pack, require_tileable, unpack
 from sparsecheck.impls.triton.backward import key_gradient_kernel, query_gradient_kernel
 from sparsecheck.impls.triton.forward import forward_kernel
@@ -40,7 +45,7 @@ def triton_nsa(
         if q.dtype is torch.bfloat16:
             note_stand_in(INTERPRETER)
             flat = [tensor.float() for tensor in flat]
-    elif not q.is_cuda:
+    elif not (q.is_cuda or compiles_only()):
         raise UnavailableError("CPU tensors need TRITON_INTERPRET=1 before Triton is imported")
     with torch.cuda.device_of(q):
         out, lse = _Attention.apply(*flat, packed)  # type: ignore[no-untyped-call]

@@ -1,0 +1,1 @@
+"""Name the release in which a failure came or went."""

@@ -1,0 +1,103 @@
+"""The flags that commands share, and how their text becomes settings."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sparsecheck.spec.errors import invalid, require_choice
+
+if TYPE_CHECKING:
+    from sparsecheck.session import Settings
+    from sparsecheck.spec.kernel import KernelRef
+
+
+def option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+def flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+KERNEL = "torch, triton, tilelang, fla, path.py:name or module:name."
+OUT = option("DIR", "Receives results and case files. Earlier contents stay.")
+DEFAULT_OUT = Path("sparsecheck-out")
+
+Like = Annotated[str | None, option("PRESET", "Call a plain function as this preset does: nsa.")]
+DomainKeys = Annotated[list[str] | None, option("KEY=VALUE", "Set a domain key: group=16,32.")]
+ConventionKeys = Annotated[list[str] | None, option("KEY=VALUE", "Declare one: lse_base=2.")]
+Ops = Annotated[list[str] | None, option("NAME", "The operator to check: nsa.")]
+Device = Annotated[str | None, option("cpu|cuda", "Default: the GPU if there is one.")]
+Budget = Annotated[float, option("SECONDS", "Search time for each kernel, without compiling.")]
+Seed = Annotated[int, option("N", "Another seed draws other cases.")]
+Timeout = Annotated[float | None, option("SECONDS", "For one launch. Default: 60, CPU 300.")]
+CompileTimeout = Annotated[float, option("SECONDS", "For a signature's first launch.")]
+OtherKernel = Annotated[str, typer.Argument(help=f"{KERNEL} Default: the case file's.")]
+CompileOnly = Annotated[bool, flag("--compile-only", "Only compile, for sm_90a. Needs no GPU.")]
+Old = Annotated[str, option("VERSION", "The older release, or: installed.")]
+New = Annotated[str, option("VERSION", "The newer release, or: latest.")]
+Package = Annotated[str, option("NAME", "Whose releases: tilelang, triton or fla-core.")]
+
+
+def read_reference(
+    name: str, like: str | None, domain: list[str] | None, conventions: list[str] | None
+) -> "KernelRef":
+    from sparsecheck.spec.conventions import Conventions
+    from sparsecheck.spec.domain import Domain, override
+    from sparsecheck.spec.kernel import KernelRef
+
+    preset = like and like.lower()
+    ref = KernelRef(name, preset, _pairs("--domain", domain), _pairs("--convention", conventions))
+    # A mistake should not have to wait for a kernel to be imported.
+    override(Domain(), ref.domain)
+    Conventions().override(ref.conventions)
+    return ref
+
+
+def _pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
+    """A key that is given twice gets both values."""
+    pairs: dict[str, str] = {}
+    for text in texts or ():
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise invalid(flag, text, "KEY=VALUE")
+        key = key.strip()
+        key = key if key.startswith("knob.") else key.lower().replace("-", "_")
+        pairs[key] = f"{pairs[key]},{value}" if key in pairs else value
+    return pairs
+
+
+def read_settings(
+    ops: list[str] | None,
+    device: str | None,
+    budget: float,
+    seed: int,
+    timeout: float | None,
+    compile_timeout: float,
+) -> "Settings":
+    from sparsecheck.session import Settings
+    from sparsecheck.spec.case import OPS
+
+    for op in ops or ():
+        require_choice("--op", op.lower(), OPS)
+    if device is not None:
+        require_choice("--device", device.lower(), ("cpu", "cuda"))
+    if not 0 <= budget < float("inf"):
+        raise invalid("--budget", budget, "seconds, from 0")
+    if seed < 0:
+        raise invalid("--seed", seed, "an integer of at least 0")
+    for flag, seconds in (("--timeout", timeout), ("--compile-timeout", compile_timeout)):
+        if seconds is not None and not 0 < seconds <= 10**6:
+            raise invalid(flag, seconds, "seconds, above 0 and at most 1000000")
+    return Settings(device and device.lower(), budget, seed, timeout, compile_timeout)
+
+
+def read_package(name: str) -> str:
+    from packaging.utils import InvalidName, canonicalize_name
+
+    try:
+        package = canonicalize_name(name.strip(), validate=True)
+    except InvalidName:
+        raise invalid("--package", name, "a package's name, such as tilelang") from None
+    return {"fla": "fla-core"}.get(package, package)

@@ -1,0 +1,1 @@
+"""Any release of a package, installed apart from the user's environment."""
