@@ -8,7 +8,7 @@ INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 # Without cached bytecode, every kernel worker would compile torch from source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: check test lint install clean
+.PHONY: check test lint lint-ci install clean
 
 check: install
 	$(BIN)/sparsecheck check $(ARGS)
@@ -21,6 +21,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p sparsecheck
 	$(BIN)/lint-imports
+
+# actionlint and shellcheck are taken from the PATH, or else from conda-forge.
+lint-ci: export PATH := $(PATH):$(CURDIR)/$(VENV)/tools/bin
+lint-ci:
+	command -v actionlint && command -v shellcheck || \
+		micromamba create --quiet --yes --prefix $(CURDIR)/$(VENV)/tools -c conda-forge \
+			actionlint shellcheck
+	actionlint .github/workflows/*.yml && shellcheck ci/gpu-job ci/watch-release .ci/run
 
 install: $(INSTALLED)
 

@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
+from sparsecheck.folders import DEFAULT_OUT
 from sparsecheck.options import (
-    DEFAULT_OUT,
     KERNEL,
     OUT,
     Budget,
@@ -26,6 +26,7 @@ from sparsecheck.options import (
     Ops,
     OtherKernel,
     Package,
+    ProfileName,
     Seed,
     Timeout,
     flag,
@@ -67,19 +68,31 @@ def check(
     beyond_domain: Annotated[
         bool, flag("--beyond-domain", "Ask instead whether unsupported input is refused.")
     ] = False,
+    profile: ProfileName = None,
+    shard: Annotated[str, option("I/N", "Check this machine's share of the signatures.")] = "1/1",
+    require_gpu: Annotated[bool, flag("--require-gpu", "Exit 3 unless all ran on one.")] = False,
 ) -> None:
     """Check kernels against the float64 oracle on generated cases."""
     from sparsecheck import commands
     from sparsecheck.spec.catalogue import DEFAULT_KERNELS
     from sparsecheck.spec.known_failures import read_known_failures
+    from sparsecheck.spec.profiles import Shard
 
     with _clear_errors():
         names = dict.fromkeys(kernels or DEFAULT_KERNELS)
         refs = [read_reference(name, like, domain, convention) for name in names]
-        settings = read_settings(op, device, budget, seed, timeout, compile_timeout)
+        settings = read_settings(op, device, budget, seed, timeout, compile_timeout, profile)
         known = read_known_failures(known_failures) if known_failures else ()
-        command = commands.beyond_domain if beyond_domain else commands.check
-        raise typer.Exit(command(refs, replace(settings, known=known, large=large), out))
+        settings = replace(
+            settings,
+            device=settings.device or ("cuda" if require_gpu else None),
+            known=known,
+            large=large,
+            shard=Shard.parse(shard),
+        )
+        if beyond_domain:
+            raise typer.Exit(commands.beyond_domain(refs, settings, out))
+        raise typer.Exit(commands.check(refs, settings, out, requires_gpu=require_gpu))
 
 
 @app.command()
@@ -145,6 +158,7 @@ def bisect(
     seed: Seed = 0,
     timeout: Timeout = None,
     compile_timeout: CompileTimeout = 120.0,
+    profile: ProfileName = None,
     out: Annotated[Path, OUT] = DEFAULT_OUT,
 ) -> None:
     """Name the release in which a failure came or went."""
@@ -153,7 +167,7 @@ def bisect(
 
     with _clear_errors():
         ref = read_reference(kernel, like, domain, convention)
-        settings = read_settings(op, device, budget, seed, timeout, compile_timeout)
+        settings = read_settings(op, device, budget, seed, timeout, compile_timeout, profile)
         arguments.check_numbers(confidence, repeats, jobs)
         subject = arguments.read_subject(case, check, run, ref, settings, repeats, compile_only)
         setup = arguments.read_setup(read_package(package), wheelhouse, cache, compile_only)

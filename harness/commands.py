@@ -29,14 +29,15 @@ from sparsecheck.spec.verdict import Status
 _HARMLESS = {Status.PASS, Status.REFUSED, Status.NOT_RUN}
 
 
-def check(refs: list[KernelRef], settings: Settings, out: Path) -> int:
+def check(refs: list[KernelRef], settings: Settings, out: Path, *, requires_gpu: bool) -> int:
     console, folder = Console(), OutputFolder(out, settings.seed)
     summaries: list[Summary] = []
+    seconds = None if settings.profile else settings.budget
     try:
         for ref in refs:
             summaries.append(Summary(ref))
             on_finding = functools.partial(display.print_finding, console, ref.name)
-            with display.progress_bar(console, summaries[-1], settings.budget) as redraw:
+            with display.progress_bar(console, summaries[-1], seconds) as redraw:
                 check_kernel(summaries[-1], settings, folder, redraw, on_finding)
     except KeyboardInterrupt:
         console.print("Interrupted. The results so far are kept.")
@@ -45,7 +46,10 @@ def check(refs: list[KernelRef], settings: Settings, out: Path) -> int:
         # Also after a later kernel's bad input: what was checked before it still counts.
         if any(summary.statuses or summary.gaps for summary in summaries):
             display.print_summaries(console, summaries)
-    return exit_status(summaries)
+    for summary in summaries:
+        if requires_gpu and summary.off_the_gpu:
+            display.print_text(console, f"--require-gpu: {summary.ref.name}: {summary.off_the_gpu}")
+    return exit_status(summaries, requires_gpu=requires_gpu)
 
 
 def open_case(case_file: Path, changes: KernelRef) -> SavedCase:

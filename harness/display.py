@@ -30,7 +30,9 @@ def print_text(console: Console, text: str, style: str = "") -> None:
 
 
 @contextmanager
-def progress_bar(console: Console, summary: Summary, budget: float) -> Iterator[Callable[[], None]]:
+def progress_bar(
+    console: Console, summary: Summary, budget: float | None
+) -> Iterator[Callable[[], None]]:
     """Yields a function that redraws the bar from the summary."""
     name = TextColumn("{task.description}", markup=False)
     state = TextColumn("{task.fields[state]}", markup=False)
@@ -78,8 +80,8 @@ def print_finding(console: Console, kernel: str, finding: Finding) -> None:
     if finding.expected:
         _field(console, "known", finding.expected.reason or "listed as a known failure")
     _field(console, "replay", f"sparsecheck replay {shlex.quote(str(finding.case_file))}")
-    if (script := finding.case_file.with_suffix(".py")).exists():
-        _field(console, "script", str(script))
+    if finding.script:
+        _field(console, "script", str(finding.script))
     console.print()
 
 

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Hashable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Self
 
+from sparsecheck.compile_lock import compile_lock
 from sparsecheck.process import WorkerLostError, WorkerProcess
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import UnavailableError
@@ -20,7 +22,7 @@ class Sandbox:
     """A worker on one device, replaced whenever it is lost. Use it as a context manager.
 
     Raises UnavailableError for a device or kernel that cannot run here, and InputError for a
-    malformed kernel.
+    malformed kernel. Those on one machine that `takes_turns` compile each signature once.
     """
 
     def __init__(
@@ -28,7 +30,10 @@ class Sandbox:
         device: str | None = None,
         timeout: float | None = None,
         compile_timeout: float = COMPILE_TIMEOUT,
+        *,
+        takes_turns: bool = False,
     ) -> None:
+        self._takes_turns = takes_turns
         self._worker: WorkerProcess | None = None
         self._loaded: dict[str, Claims] = {}
         self._compiled: set[Hashable] = set()
@@ -61,9 +66,10 @@ class Sandbox:
         launch: Launch
         try:
             timeout = self._compile_timeout if compiles else self._timeout
-            launch, is_usable = self._ask(
-                (ref, case, repeats), timeout * max(1, repeats.launches / 20)
-            )
+            with compile_lock(ref, signature) if compiles and self._takes_turns else nullcontext():
+                launch, is_usable = self._ask(
+                    (ref, case, repeats), timeout * max(1, repeats.launches / 20)
+                )
         except WorkerLostError as lost:
             launch, is_usable = Launch(lost.status, self._backend, lost.detail), False
         self._backend = replace(launch.backend, stand_in=False)

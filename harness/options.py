@@ -1,6 +1,5 @@
 """The flags that commands share, and how their text becomes settings."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -22,7 +21,6 @@ def flag(name: str, text: str) -> Any:
 
 KERNEL = "torch, triton, tilelang, fla, path.py:name or module:name."
 OUT = option("DIR", "Receives results and case files. Earlier contents stay.")
-DEFAULT_OUT = Path("sparsecheck-out")
 
 Like = Annotated[str | None, option("PRESET", "Call a plain function as this preset does: nsa.")]
 DomainKeys = Annotated[list[str] | None, option("KEY=VALUE", "Set a domain key: group=16,32.")]
@@ -35,6 +33,9 @@ Timeout = Annotated[float | None, option("SECONDS", "For one launch. Default: 60
 CompileTimeout = Annotated[float, option("SECONDS", "For a signature's first launch.")]
 OtherKernel = Annotated[str, typer.Argument(help=f"{KERNEL} Default: the case file's.")]
 CompileOnly = Annotated[bool, flag("--compile-only", "Only compile, for sm_90a. Needs no GPU.")]
+ProfileName = Annotated[
+    str | None, option("smoke|ci|nightly", "Fixed counts of cases, in place of --budget.")
+]
 Old = Annotated[str, option("VERSION", "The older release, or: installed.")]
 New = Annotated[str, option("VERSION", "The newer release, or: latest.")]
 Package = Annotated[str, option("NAME", "Whose releases: tilelang, triton or fla-core.")]
@@ -75,9 +76,11 @@ def read_settings(
     seed: int,
     timeout: float | None,
     compile_timeout: float,
+    profile: str | None = None,
 ) -> "Settings":
     from sparsecheck.session import Settings
     from sparsecheck.spec.case import OPS
+    from sparsecheck.spec.profiles import read_profile
 
     for op in ops or ():
         require_choice("--op", op.lower(), OPS)
@@ -90,7 +93,10 @@ def read_settings(
     for flag, seconds in (("--timeout", timeout), ("--compile-timeout", compile_timeout)):
         if seconds is not None and not 0 < seconds <= 10**6:
             raise invalid(flag, seconds, "seconds, above 0 and at most 1000000")
-    return Settings(device and device.lower(), budget, seed, timeout, compile_timeout)
+    counts = read_profile(profile) if profile else None
+    return Settings(
+        device and device.lower(), budget, seed, timeout, compile_timeout, profile=counts
+    )
 
 
 def read_package(name: str) -> str:

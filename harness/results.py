@@ -3,41 +3,38 @@
 import hashlib
 import json
 import math
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from sparsecheck.folders import RESULTS, read_case_files, unwritable
 from sparsecheck.properties.trial import Trial
-from sparsecheck.spec.case_file import SavedCase, format_case, read_case
-from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.case_file import SavedCase, format_case, parse_case
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.verdict import Status
 
 VERSION = 1
 
 
-def make_folder(path: Path) -> Path:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise invalid("--out", str(path), f"a writable folder ({error.strerror})") from None
-    return path
-
-
 class OutputFolder:
-    """Only ever adds to the folder, so an earlier run's findings stay."""
+    """Only ever adds to the folder, so an earlier run's findings stay. Processes may share one."""
 
-    def __init__(self, path: Path, seed: int) -> None:
-        self._results, self._cases = path / "results.jsonl", path / "cases"
-        self._run = {"started": datetime.now(UTC).isoformat(timespec="milliseconds"), "seed": seed}
-        try:
-            self._cases.mkdir(parents=True, exist_ok=True)
-            self._end_cut_line()
-        except OSError as error:
-            raise invalid("--out", str(path), f"a writable folder ({error.strerror})") from None
+    def __init__(
+        self,
+        path: Path,
+        seed: int,
+        started: str | None = None,
+        earlier_cases: Mapping[str, bytes] | None = None,
+    ) -> None:
+        self.path, self.cases = path, path / "cases"
+        self.started = started or datetime.now(UTC).isoformat(timespec="milliseconds")
+        self._run = {"started": self.started, "seed": seed}
+        self._prepare()
+        self._earlier_cases = read_case_files(path) if earlier_cases is None else earlier_cases
 
     def record(self, ref: KernelRef, trial: Trial) -> None:
         verdict = trial.verdict
@@ -52,10 +49,10 @@ class OutputFolder:
             "relation": trial.relation,
         }
         details |= {"launches": verdict.launches, "deviating": verdict.deviating}
-        self._append(ref, verdict.status, verdict.detail, {**details, "tensors": tensors})
+        self._record(ref, verdict.status, verdict.detail, {**details, "tensors": tensors})
 
     def record_gap(self, ref: KernelRef, reason: str) -> None:
-        self._append(ref, Status.NOT_RUN, reason, {"backend": None, "recipe": None, "tensors": {}})
+        self._record(ref, Status.NOT_RUN, reason, {"backend": None, "recipe": None, "tensors": {}})
 
     def save_case(self, ref: KernelRef, trial: Trial) -> Path:
         text = format_case(
@@ -63,32 +60,44 @@ class OutputFolder:
         )
         label = re.sub(r"[^a-z0-9]+", "-", f"{ref.name.rpartition(':')[2]} {trial.symptom}".lower())
         digest = hashlib.sha256(text.encode()).hexdigest()[:8]
-        path = self._cases / f"{label.strip('-')[:60]}-{digest}.json"
-        partial = path.with_suffix(".partial")
-        partial.write_text(text, encoding="utf-8")
-        return partial.replace(path)
+        return self.write(f"{label.strip('-')[:60]}-{digest}.json", text)
 
-    def case_files(self) -> list[Path]:
-        return sorted(self._cases.glob("*.json"))
+    def write(self, name: str, text: str) -> Path:
+        """A file in cases/, whole or not at all."""
+        partial = self.cases / f"{name}.{os.getpid()}.partial"
+        partial.write_text(text, encoding="utf-8")
+        return partial.replace(self.cases / name)
+
+    def discard(self, case_file: Path) -> None:
+        if case_file.name not in self._earlier_cases:
+            case_file.unlink(missing_ok=True)
 
     def saved_cases(self, ref: KernelRef) -> Iterator[SavedCase]:
         """What earlier runs saved for this kernel. A file that cannot be read is an error."""
-        every = map(read_case, self.case_files())
+        every = (parse_case(raw, self.cases / name) for name, raw in self._earlier_cases.items())
         return (saved for saved in every if saved.kernel.name == ref.name)
 
-    def _append(self, ref: KernelRef, status: Status, detail: str, rest: dict[str, Any]) -> None:
-        line = {"version": VERSION, "kernel": ref.name, "op": "nsa", "verdict": status}
-        line |= {"detail": detail, **rest, "run": self._run}
-        with self._results.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
+    def append(self, line: str) -> None:
+        # Unbuffered, it is one write, which another process's cannot split.
+        with (self.path / RESULTS).open("ab", buffering=0) as file:
+            file.write(f"{line}\n".encode())
 
-    def _end_cut_line(self) -> None:
-        """A killed run may have left half a line, which must not swallow our first."""
-        with self._results.open("a+b") as file:
-            if file.tell():
-                file.seek(-1, 2)
-                if file.read(1) != b"\n":
-                    file.write(b"\n")
+    def _record(self, ref: KernelRef, status: Status, detail: str, rest: dict[str, Any]) -> None:
+        line = {"version": VERSION, "kernel": ref.name, "op": "nsa", "verdict": status}
+        self.append(
+            json.dumps(line | {"detail": detail, **rest, "run": self._run}, allow_nan=False)
+        )
+
+    def _prepare(self) -> None:
+        try:
+            self.cases.mkdir(parents=True, exist_ok=True)
+            # A killed run may have left half a line, which must not swallow our first.
+            with (self.path / RESULTS).open("a+b") as file:
+                if file.tell():
+                    file.seek(-1, os.SEEK_END)
+                    file.write(b"" if file.read(1) == b"\n" else b"\n")
+        except OSError as error:
+            raise unwritable(self.path, error) from None
 
 
 def _json_number(value: object) -> object:

@@ -9,6 +9,7 @@ from sparsecheck.isolation import COMPILE_TIMEOUT, IsolatedRunner, Sandbox
 from sparsecheck.properties.diagnosis import investigate
 from sparsecheck.properties.findings import Finding, same_finding
 from sparsecheck.properties.large import large_recipes
+from sparsecheck.properties.quota import profile_trials
 from sparsecheck.properties.search import Search
 from sparsecheck.properties.shrinking import SHRINK_SECONDS
 from sparsecheck.properties.trial import Trial, run_trial
@@ -18,6 +19,7 @@ from sparsecheck.spec.domain import compile_key
 from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.kernel import Claims, KernelRef
 from sparsecheck.spec.known_failures import KnownFailure
+from sparsecheck.spec.profiles import WHOLE, Profile, Shard
 from sparsecheck.spec.verdict import Backend, Status
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
@@ -32,10 +34,16 @@ class Settings:
     compile_timeout: float = COMPILE_TIMEOUT
     known: tuple[KnownFailure, ...] = ()
     large: bool = False
+    profile: Profile | None = None  # fixed counts, in place of the budget
+    shard: Shard = WHOLE
+    sandbox: Sandbox | None = None  # one that outlives this check
 
     @contextmanager
     def open(self, ref: KernelRef) -> Iterator[IsolatedRunner]:
-        """A worker of its own, so that no kernel can spoil another's verdicts."""
+        """By default in a worker of its own, so that no kernel can spoil another's verdicts."""
+        if self.sandbox:
+            yield self.sandbox.runner(ref)
+            return
         with Sandbox(self.device, self.timeout, self.compile_timeout) as sandbox:
             yield sandbox.runner(ref)
 
@@ -59,6 +67,13 @@ class Summary:
     @property
     def judged(self) -> int:
         return self.statuses.total() - self.statuses[Status.REFUSED] - self.statuses[Status.NOT_RUN]
+
+    @property
+    def off_the_gpu(self) -> str:
+        """Why some case did not run on a GPU, if any did not."""
+        emulated = (f"it ran on {b}" for b in self.backends if b.emulator or b.device == "cpu")
+        nothing = "" if self.judged else "no case was judged"
+        return self.gaps.get(Status.NOT_RUN) or next(emulated, nothing)
 
     def add(self, trial: Trial, claims: Claims) -> None:
         verdict = trial.verdict
@@ -101,7 +116,7 @@ def check_kernel(
     except UnavailableError as error:
         summary.gaps[Status.NOT_RUN] = str(error)
         folder.record_gap(ref, str(error))
-    if summary.judged:
+    if summary.judged and settings.shard == WHOLE:  # another shard may meet the rest
         met = {finding.expected for finding in summary.findings}
         summary.stale = [k for k in settings.known if k.kernel == ref.name and k not in met]
 
@@ -110,15 +125,20 @@ def _trials(
     runner: IsolatedRunner, settings: Settings, folder: OutputFolder, summary: Summary
 ) -> Iterator[Trial]:
     """Saved cases first, since they have failed before, then new ones."""
-    for saved in list(folder.saved_cases(runner.ref)):
+    is_first_shard, profile = settings.shard.number == 1, settings.profile
+    is_large = settings.large or bool(profile and profile.large and runner.device == "cuda")
+    for saved in list(folder.saved_cases(runner.ref)) if is_first_shard else ():
         recipe = replace(saved.recipe, conventions=runner.claims.conventions)
-        if not runner.claims.violations(recipe) and (settings.large or recipe.copies == 1):
+        if not runner.claims.violations(recipe) and (is_large or recipe.copies == 1):
             yield run_trial(runner, recipe, saved.launches, saved.relation)
-    search = Search(runner, settings.budget, settings.seed)
-    for trial in search:
-        summary.spent = search.spent
-        yield trial
-    if settings.large:
+    if profile:
+        yield from profile_trials(runner, profile, settings.seed, settings.shard)
+    else:
+        search = Search(runner, settings.budget, settings.seed, settings.shard)
+        for trial in search:
+            summary.spent = search.spent
+            yield trial
+    if is_large and is_first_shard:
         yield from (run_trial(runner, recipe) for recipe in large_recipes(runner.claims))
 
 
@@ -131,17 +151,16 @@ def _investigate(
     on_finding: Callable[[Finding], None],
 ) -> None:
     ref = summary.ref
-    # Saved at once, in case shrinking is interrupted. A file from an earlier run must stay.
-    earlier_files = folder.case_files()
+    # Saved at once, in case shrinking is interrupted.
     finding = Finding(found, folder.save_case(ref, found))
     summary.findings.append(finding)
     seconds = min(SHRINK_SECONDS, max(5.0, settings.budget))
     finding.trial, finding.diagnosis = investigate(runner, found, seconds)
     unshrunk, finding.case_file = finding.case_file, folder.save_case(ref, finding.trial)
-    if unshrunk != finding.case_file and unshrunk not in earlier_files:
-        unshrunk.unlink()
+    if unshrunk not in [other.case_file for other in summary.findings]:
+        folder.discard(unshrunk)
     if script := reproducer(ref, finding.trial, is_adapter=runner.claims.declared):
-        finding.case_file.with_suffix(".py").write_text(script, encoding="utf-8")
+        finding.script = folder.write(f"{finding.case_file.stem}.py", script)
     known = (
         k
         for k in settings.known
@@ -151,7 +170,9 @@ def _investigate(
     on_finding(finding)
 
 
-def exit_status(summaries: list[Summary]) -> int:
+def exit_status(summaries: list[Summary], *, requires_gpu: bool = False) -> int:
     if any(not finding.expected for summary in summaries for finding in summary.findings):
         return 1
+    if requires_gpu and any(summary.off_the_gpu for summary in summaries):
+        return 3
     return 0 if any(summary.judged for summary in summaries) else 3

@@ -17,6 +17,7 @@ class Finding:
     trial: Trial
     case_file: Path
     diagnosis: Diagnosis = field(default_factory=Diagnosis)
+    script: Path | None = None
     cases: int = 1
     expected: KnownFailure | None = None
 

@@ -13,6 +13,7 @@ from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.properties.trial import Trial, run_trial
 from sparsecheck.spec.kernel import Claims, Runner
+from sparsecheck.spec.profiles import WHOLE, Shard
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 
@@ -30,9 +31,9 @@ _UNSUPPORTED = Status.REFUSED, Status.NOT_RUN
 class Search:
     """Iterate for trials. Compiling, and whatever the caller does between trials, is not timed."""
 
-    def __init__(self, runner: Runner, budget: float, seed: int) -> None:
+    def __init__(self, runner: Runner, budget: float, seed: int, shard: Shard = WHOLE) -> None:
         self.spent = 0.0
-        self._runner, self._budget, self._seed = runner, budget, seed
+        self._runner, self._budget, self._seed, self._shard = runner, budget, seed, shard
         self._effort = EFFORT[runner.device]
         self._seen: set[Recipe] = set()
         self._unsupported: set[Hashable] = set()
@@ -60,7 +61,8 @@ class Search:
             before = len(self._seen)
             seed = self._seed * 1000 + lap
             plan = plan_signatures(self._runner.claims.forward, self._effort, seed)
-            for position, signature in enumerate(plan):
+            for position in self._shard.positions(max(len(plan), self._shard.shards)):
+                signature = plan[position % len(plan)]
                 if _key(signature) not in self._unsupported:
                     yield from self._visit(signature, _FIRST_VISIT << lap, seed * 1000 + position)
             if not self._judged or len(self._seen) == before:
@@ -83,17 +85,24 @@ class Search:
                     return
             accepted = True
             searched = self.spent - started
-            has_paid = searched * COMPILE_RATIO >= self._compiling - compiled_before
+            has_paid = self._pays_for(searched, self._compiling - compiled_before)
             if has_paid and (done >= cases or searched >= self._budget / _VISITS):
                 return
             if done == _STRESS_AFTER:
                 yield from self._stress(signature, plainest)
 
+    def _pays_for(self, searched: float, compiling: float) -> bool:
+        return compiling <= COMPILE_RATIO * searched
+
+    def _is_stress_due(self) -> bool:
+        """For the first few signatures, and then for a share of the time."""
+        return self._stressed < _STRESSED_FIRST or self._stressed * _STRESS_EVERY < self.spent
+
     def _next_relation(self) -> str | None:
         """Every few cases also check a property, each in turn."""
         is_due = len(self._seen) % _RELATION_EVERY == 0
         # A property's variants may need compiles of their own, which must be paid for too.
-        is_affordable = self._compiling <= COMPILE_RATIO * self.spent
+        is_affordable = self._pays_for(self.spent, self._compiling)
         return next(self._relations) if is_due and is_affordable else None
 
     def _confirmed(self, trial: Trial) -> Trial:
@@ -113,9 +122,7 @@ class Search:
         return trial
 
     def _stress(self, signature: Signature, plainest: Recipe) -> Iterator[Trial]:
-        """Fill the GPU for the first few signatures, and then for a share of the time."""
-        is_due = self._stressed < _STRESSED_FIRST or self._stressed * _STRESS_EVERY < self.spent
-        if self._runner.device != "cuda" or not is_due:
+        if self._runner.device != "cuda" or not self._is_stress_due():
             return
         if _key(signature) in self._forward_only:
             plainest = replace(plainest, grad_values=None)

@@ -54,9 +54,14 @@ def save_case(case: Case, path: str | os.PathLike[str]) -> None:
 
 def read_case(path: Path) -> SavedCase:
     try:
-        return _parse(json.loads(path.read_bytes(), object_pairs_hook=_lower_case_keys))
+        return parse_case(path.read_bytes(), path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+
+
+def parse_case(raw: bytes, path: Path) -> SavedCase:
+    try:
+        return _parse(json.loads(raw, object_pairs_hook=_lower_case_keys))
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not a JSON case file: {error}") from None
     except InputError as error:

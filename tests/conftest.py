@@ -1,18 +1,16 @@
-import os
 from collections import Counter, defaultdict
 from itertools import zip_longest
 
 import pytest
 
-# xdist already fills the cores. This must come before numpy or torch is imported.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-
-from sparsecheck.isolation import Sandbox
+from sparsecheck.plugin.run import RUN
 from sparsecheck.spec.case import TENSORS
+from support.tally import CrossCheck
 
 SLOW_FILES = (
     "test_at_scale",
+    "test_real_releases",
+    "test_remote_workers",
     "test_hopper",
     "test_examples",
     "test_implementations",
@@ -29,9 +27,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cases",
         type=int,
-        help="generated cases for each kernel and dtype (default: 2000 on a GPU, 12 without)",
+        help="generated cases for each kernel and dtype (ci profile: 2000 on a GPU, 12 without)",
     )
-    parser.addoption("--case-seed", type=int, default=0, help="another seed draws other cases")
+    parser.addoption(
+        "--require-index", action="store_true", help="fail, not skip, without the package index"
+    )
+    parser.addoption("--case-seed", type=int, dest="sparsecheck_seed", help="--sparsecheck-seed")
 
 
 def pytest_collection_modifyitems(items):
@@ -43,10 +44,13 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def sandbox():
-    """One kernel process for each xdist worker, on the GPU if there is one."""
-    with Sandbox(compile_timeout=600) as sandbox:
-        yield sandbox
+def sandbox(sparsecheck_sandbox):
+    return sparsecheck_sandbox
+
+
+@pytest.fixture
+def crosscheck(pytestconfig, record_property):
+    return CrossCheck(pytestconfig.stash[RUN], record_property)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from sparsecheck.bisecting.search import Mark, edges, next_to_try
 from sparsecheck.bisecting.subjects import Command, Hunt, Replay, Subject
 from sparsecheck.bisecting.workspace import Workspace, open_workspace
 from sparsecheck.display import print_text
-from sparsecheck.results import make_folder
+from sparsecheck.folders import make_folder
 from sparsecheck.session import INTERRUPTED
 from sparsecheck.spec.case_file import read_case
 from sparsecheck.spec.errors import InputError
@@ -69,7 +69,8 @@ class _Run:
         for one in followed:
             if isinstance(one, Replay) and one.saved.finding:
                 self._say(f"Following {one.saved.kernel.name}: {one.saved.finding}", "bold")
-            histories.append(self._follow(one, "run" if isinstance(one, Command) else "launch"))
+            unit = "compile" if self.asked.setup.compile_only else "launch"
+            histories.append(self._follow(one, "run" if isinstance(one, Command) else unit))
             self._answer(histories[-1])
             if edges(histories[-1].marks):
                 issues.append(Issue(histories[-1], one, self.workspace).write(self.asked.out))
@@ -84,7 +85,8 @@ class _Run:
     def _follow(self, subject: Subject, unit: str) -> History:
         symptom = subject.saved.finding if isinstance(subject, Replay) else ""
         history = History(self.asked.versions, symptom, self.asked.confidence, unit)
-        while positions := next_to_try(history.marks, sweep=self.asked.sweep):
+        has_rate = not isinstance(subject, Hunt)  # which the ends measure for the rest of a sweep
+        while positions := next_to_try(history.marks, sweep=self.asked.sweep, ends_first=has_rate):
             versions = [history.versions[position] for position in positions]
             wanted = [(version, history.launches_wanted(version)) for version in versions]
             # Until the failure is known, a release cannot be called good or bad.

@@ -1,14 +1,17 @@
 """The answer as Markdown, ready to paste into an upstream issue."""
 
+import bisect
 import json
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 from sparsecheck import markdown
 from sparsecheck.bisecting.generated import code_diff, generated_code
 from sparsecheck.bisecting.history import History
+from sparsecheck.bisecting.observation import Observation
 from sparsecheck.bisecting.search import Edge, edges
 from sparsecheck.bisecting.subjects import Command, Replay
 from sparsecheck.bisecting.workspace import Workspace, fingerprint
@@ -16,8 +19,7 @@ from sparsecheck.environment import describe_environment
 from sparsecheck.properties.wording import describe_recipe
 from sparsecheck.spec.case_file import format_case
 
-_DIFF_LINES = 250  # GitHub takes 65,536 characters in an issue
-_LINE_LENGTH = 160
+_DIFF_LENGTH = 20_000  # GitHub takes 65,536 characters in an issue
 _CASE_LENGTH = 4000
 
 
@@ -40,9 +42,18 @@ class Issue:
         (folder / "issue.md").write_text(text, encoding="utf-8", errors="backslashreplace")
         return folder / "issue.md", text
 
+    @property
+    def _bad_release(self) -> str:
+        """The one at the first edge, which is what a maintainer would install."""
+        edge = edges(self.history.marks)[0]
+        return self.history.versions[edge.after if edge.is_break else edge.before]
+
+    @property
+    def _failure(self) -> Observation:
+        return self.history.seen[self._bad_release]
+
     def _range(self) -> Iterator[str]:
-        history, failure = self.history, self.history.failure
-        assert failure is not None
+        history, failure = self.history, self._failure
         changes = (
             f"{'breaks' if edge.is_break else 'works again'} in "
             + " or ".join(history.suspects(edge))
@@ -57,13 +68,12 @@ class Issue:
         rows = [(v, str(history.mark(v)), history.evidence(v)) for v in tried]
         yield markdown.table(("Release", "Verdict", "Evidence"), rows)
         yield history.certainty()
-        yield f"On {history.reference}:"
+        yield f"On {self._bad_release}:"
         causes = [f"matches: {cause}" for cause in failure.causes[:1]]
         yield markdown.block("\n".join([failure.detail, *causes]))
 
     def _environment(self) -> Iterator[str]:
-        failure = self.history.failure
-        assert failure is not None
+        failure = self._failure
         swapped = {pin.partition("==")[0] for pin in failure.pins}
         facts: Mapping[str, str] = {"ran on": failure.ran_on, **describe_environment()}
         yield "### Environment"
@@ -71,8 +81,7 @@ class Issue:
         yield markdown.table(("", "Version"), rows)
 
     def _reproducer(self, folder: Path) -> Iterator[str]:
-        failure, setup = self.history.failure, self.workspace.setup
-        assert failure is not None
+        failure, setup = self._failure, self.workspace.setup
         install = shlex.join(["pip", "install", *failure.pins])
         yield "### Reproducer"
         if isinstance(self.subject, Command):
@@ -105,7 +114,7 @@ class Issue:
         elif lines := code_diff(before, after, (old, new)):
             name = f"{old}-to-{new}.diff"
             (folder / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
-            shown = [line[:_LINE_LENGTH] for line in lines[:_DIFF_LINES]]
+            shown = lines[: bisect.bisect(list(accumulate(map(len, lines))), _DIFF_LENGTH)]
             title = (
                 name if shown == lines else f"The start of {name}, which has {len(lines):,} lines"
             )

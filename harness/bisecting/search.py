@@ -26,9 +26,9 @@ class Edge(NamedTuple):
     is_break: bool  # or a fix
 
 
-def next_to_try(marks: Marks, *, sweep: bool = False) -> list[int]:
+def next_to_try(marks: Marks, *, sweep: bool = False, ends_first: bool = True) -> list[int]:
     """Releases that can be tried at the same time. None are left once the answer is known."""
-    if ends := untried_ends(marks):
+    if (ends := untried_ends(marks)) and (ends_first or not sweep):
         return ends
     untried = [position for position, mark in enumerate(marks) if mark is None]
     if sweep:

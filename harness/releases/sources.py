@@ -92,6 +92,10 @@ class Wheelhouse:
 class Index(Wheelhouse):
     """Downloads into `folder` whatever that lacks."""
 
+    def __init__(self, folder: Path, host: Host | None = None) -> None:
+        super().__init__(folder, host)
+        self._listings: dict[tuple[str, tuple[str, ...]], list[Version]] = {}
+
     @classmethod
     def cached_in(cls, cache: Path) -> "Index":
         """Two indexes may hold different files under one name, so each has its own folder."""
@@ -119,9 +123,11 @@ class Index(Wheelhouse):
         return super().wheel(name, version)
 
     def _list(self, name: str, *options: str) -> list[Version]:
-        listing = run_pip("index", "versions", *options, *self._target(), name)
-        line = listing.partition("Available versions:")[2].partition("\n")[0]
-        return sorted(filter(None, map(read_version, line.split(","))))
+        if (name, options) not in self._listings:
+            listing = run_pip("index", "versions", *options, *self._target(), name)
+            line = listing.partition("Available versions:")[2].partition("\n")[0]
+            self._listings[name, options] = sorted(filter(None, map(read_version, line.split(","))))
+        return self._listings[name, options]
 
     def _target(self) -> list[str]:
         if self.host is None:

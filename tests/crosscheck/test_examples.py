@@ -20,6 +20,7 @@ from support import ROOT
 from support.tally import is_installed
 
 pytestmark = [
+    pytest.mark.upstream,
     pytest.mark.skipif(
         not os.environ.get("SPARSECHECK_UPSTREAM"),
         reason="set SPARSECHECK_UPSTREAM to the examples/ folder of TileLang (October 2025)",

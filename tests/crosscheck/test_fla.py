@@ -7,7 +7,7 @@ from sparsecheck.properties.search import Search
 from sparsecheck.properties.signatures import plan_signatures
 from sparsecheck.properties.sizes import EFFORT
 from sparsecheck.spec.kernel import KernelRef
-from support.tally import check_generated, is_installed
+from support.tally import is_installed
 
 SIGNATURES = 10  # fla autotunes each for about a minute
 CASES = {"cuda": 200, "cpu": 1}
@@ -17,17 +17,16 @@ INTERPRETED = {"length": "1..20", "block_size": "16", "kv_heads": "1", "sequence
 
 @pytest.mark.skipif(not is_installed("fla"), reason="fla-core is not installed")
 @pytest.mark.parametrize("position", range(SIGNATURES))
-def test_fla_passes_inside_its_domain(position, sandbox, pytestconfig, record_property):
+def test_fla_passes_inside_its_domain(position, sandbox, crosscheck):
     runner = sandbox.runner(KernelRef("fla", domain=INTERPRETED if sandbox.device == "cpu" else {}))
     plan = plan_signatures(runner.claims.forward, EFFORT[sandbox.device], seed=0)
-    seed = 1000 * pytestconfig.getoption("--case-seed") + position
-    check_generated([runner], plan[position], CASES[sandbox.device], seed, record_property)
+    cases = crosscheck.scaled(CASES[sandbox.device], sandbox.device)
+    crosscheck([runner], plan[position], cases, position)
 
 
 @pytest.mark.skipif(not is_installed("fla"), reason="fla-core is not installed")
+@pytest.mark.usefixtures("gpu")  # it takes a minute in the interpreter
 def test_an_int_count_is_found_to_be_ignored(sandbox):
-    if sandbox.device != "cuda":
-        pytest.skip("takes a minute in the interpreter")
     runner = sandbox.runner(KernelRef("fla", domain={"counts": "int"}))
     trial = next(trial for trial in Search(runner, 60, seed=0) if trial.is_finding(runner.claims))
     assert "block counts are ignored" in investigate(runner, trial, seconds=5)[1].causes

@@ -9,7 +9,7 @@ from sparsecheck.properties.trial import run_trial
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.recipe import Recipe
 from support import KERNELS
-from support.tally import check_generated, is_installed
+from support.tally import is_installed
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -25,13 +25,12 @@ RIGHT_KERNELS = {
 
 @pytest.mark.parametrize("position", range(3))
 @pytest.mark.parametrize("kernel", RIGHT_KERNELS)
-def test_no_false_alarm(kernel, position, sandbox, pytestconfig, record_property):
+def test_no_false_alarm(kernel, position, sandbox, crosscheck):
     if kernel == "fla" and not is_installed("fla"):
         pytest.skip("fla-core is not installed")
     runner = sandbox.runner(RIGHT_KERNELS[kernel])
     signature = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[position]
-    seed = 1000 * pytestconfig.getoption("--case-seed") + position
-    check_generated([runner], signature, 150, seed, record_property)
+    crosscheck([runner], signature, crosscheck.scaled(150, "cuda"), position)
 
 
 def test_undeclared_tf32_fails_and_is_named(sandbox):

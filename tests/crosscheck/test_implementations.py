@@ -4,15 +4,23 @@ import math
 
 import pytest
 
+from sparsecheck.plugin.run import RUN
 from sparsecheck.properties.signatures import plan_signatures
 from sparsecheck.properties.sizes import EFFORT
 from sparsecheck.spec.catalogue import DEFAULT_KERNELS, OUR_DOMAIN
 from sparsecheck.spec.kernel import KernelRef
-from support.tally import check_generated, is_installed, name_of
+from support.tally import is_installed, name_of
 
 CASES = {"cuda": 2000, "cpu": 12}
 PLAN = plan_signatures(OUR_DOMAIN, EFFORT["cuda"], seed=0)
 CPU_SIGNATURES = 4  # each costs three TileLang compiles
+
+
+def pytest_generate_tests(metafunc):
+    if "signature" in metafunc.fixturenames:
+        profile = metafunc.config.stash[RUN].profile
+        plan = PLAN if profile.all_signatures else PLAN[: profile.parts]
+        metafunc.parametrize("signature", sorted(plan, key=lambda s: -s["block_size"]), ids=name_of)
 
 
 @pytest.mark.parametrize("kernel", DEFAULT_KERNELS)
@@ -22,8 +30,7 @@ def test_the_kernel_takes_part(kernel, sandbox):
     assert sandbox.runner(KernelRef(kernel)).claims.backward is not None
 
 
-@pytest.mark.parametrize("signature", sorted(PLAN, key=lambda s: -s["block_size"]), ids=name_of)
-def test_every_implementation_matches_the_oracle(signature, sandbox, pytestconfig, record_property):
+def test_every_implementation_matches_the_oracle(signature, sandbox, crosscheck, pytestconfig):
     position = PLAN.index(signature)
     plan, kernels = PLAN, DEFAULT_KERNELS
     if sandbox.device == "cpu":
@@ -34,11 +41,9 @@ def test_every_implementation_matches_the_oracle(signature, sandbox, pytestconfi
         kernels, count = ("torch", "triton"), math.ceil(count / 6)
 
     runners = [sandbox.runner(KernelRef(name)) for name in kernels if is_installed(name)]
-    seed = 1000 * pytestconfig.getoption("--case-seed") + position
-    check_generated(runners, signature, count, seed, record_property)
+    crosscheck(runners, signature, crosscheck.scaled(count, sandbox.device), position)
 
 
-def test_dense_torch_matches_the_oracle_in_float32(sandbox, pytestconfig, record_property):
+def test_dense_torch_matches_the_oracle_in_float32(sandbox, crosscheck):
     runner = sandbox.runner(KernelRef("torch", domain={"dtype": "float32"}))
-    seed = pytestconfig.getoption("--case-seed")
-    check_generated([runner], {"dtype": "float32"}, 40, seed, record_property)
+    crosscheck([runner], {"dtype": "float32"}, crosscheck.scaled(40, sandbox.device))

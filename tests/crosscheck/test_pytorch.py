@@ -5,7 +5,6 @@ import pytest
 from sparsecheck.properties.signatures import plan_signatures
 from sparsecheck.properties.sizes import EFFORT
 from sparsecheck.spec.kernel import KernelRef
-from support.tally import check_generated
 
 CASES = {"cuda": 200, "cpu": 3}
 # cuDNN builds a kernel for each length, so it gets fewer cases.
@@ -13,11 +12,10 @@ BATCHES = [*(("cudnn", n) for n in range(8)), *(("flash", n) for n in range(30))
 
 
 @pytest.mark.parametrize(("kernel", "batch"), BATCHES)
-def test_no_false_alarm(kernel, batch, sandbox, pytestconfig, record_property):
+def test_no_false_alarm(kernel, batch, sandbox, crosscheck):
     if kernel == "cudnn" and sandbox.device == "cpu":
         pytest.skip("cuDNN needs a GPU")
     runner = sandbox.runner(KernelRef(kernel))
     plan = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=batch)
     cases = CASES[sandbox.device] // (4 if kernel == "cudnn" else 1)
-    seed = 1000 * pytestconfig.getoption("--case-seed") + batch
-    check_generated([runner], plan[batch % len(plan)], cases, seed, record_property)
+    crosscheck([runner], plan[batch % len(plan)], crosscheck.scaled(cases, sandbox.device), batch)

@@ -1,8 +1,6 @@
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +10,7 @@ from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 from support import KERNELS
+from support.processes import is_running, wait_until
 
 LONG = Recipe(q_lens=(50,), k_lens=(50,))
 
@@ -29,20 +28,6 @@ def test_a_lost_worker_is_a_verdict_and_is_replaced(kernel, status, detail):
         verdicts = [run_trial(runner, recipe).verdict for recipe in (Recipe(), LONG, Recipe())]
     assert [verdict.status for verdict in verdicts] == [Status.PASS, status, Status.PASS]
     assert detail in verdicts[1].detail
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def is_running(pid):
-    try:
-        return "(zombie)" not in Path(f"/proc/{pid}/status").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])

@@ -60,13 +60,14 @@ def test_a_git_url_installs_and_runs(checkout, tmp_path):
 def test_the_import_contract_names_every_module_of_the_harness():
     contracts = PROJECT["tool"]["importlinter"]["contracts"]
     (contract,) = (c for c in contracts if c["name"] == "No floor imports the harness")
-    modules = {f"sparsecheck.{path.stem}" for path in (ROOT / "harness").glob("[a-z]*.py")}
+    files, folders = (list((ROOT / "harness").glob(p)) for p in ("[a-z]*.py", "*/__init__.py"))
+    modules = {f"sparsecheck.{path.stem}" for path in (*files, *(f.parent for f in folders))}
     assert set(contract["forbidden_modules"]) == modules
 
 
 def test_importing_needs_no_tensor_framework():
     program = (
-        "import sys, sparsecheck, sparsecheck.cli, sparsecheck.commands\n"
+        "import sys, sparsecheck, sparsecheck.cli, sparsecheck.commands, sparsecheck.plugin\n"
         "sparsecheck.Case, sparsecheck.Domain, sparsecheck.assert_correct\n"
         "print({'torch', 'triton', 'tilelang'} & set(sys.modules))"
     )

@@ -23,6 +23,7 @@ def python(*arguments, cwd=None, **environment):
         env={**os.environ, "COLUMNS": "200", **environment},
         capture_output=True,
         text=True,
+        timeout=900,
         check=False,
     )
 

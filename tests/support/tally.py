@@ -1,8 +1,8 @@
 """Run generated cases on kernels, fail on the first bad verdict, and count what ran."""
 
 import importlib.util
+import math
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +11,7 @@ from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.properties.trial import cross_check
 from sparsecheck.properties.wording import describe_recipe
-from sparsecheck.results import OutputFolder
+from sparsecheck.spec.profiles import PROFILES
 from sparsecheck.spec.verdict import Status
 
 SUITE_EFFORT = {**EFFORT, "cpu": INTERPRETED_EFFORT}
@@ -25,23 +25,42 @@ def name_of(signature):
     return "-".join(f"{key}={value}" for key, value in signature.items())
 
 
-def check_generated(runners, signature, count, seed, record_property):
-    claims, effort = runners[0].claims, SUITE_EFFORT[runners[0].device]
-    recipes = draw_recipes(claims, signature, effort, count + 5, seed)[1 : count + 1]
-    assert len(recipes) == count
-    trials = defaultdict(list)
-    try:
-        for recipe in recipes:
-            for runner, trial in zip(runners, cross_check(runners, recipe), strict=True):
-                if trial.verdict.status is not Status.PASS:
-                    _fail(runner, trial, seed)
-                assert ("dq" in trial.verdict.comparisons) == (recipe.grad_values is not None)
-                kernel = runner.ref.name.rpartition(":")[2]
-                trials[kernel, recipe.dtype, str(trial.verdict.backend)].append(trial)
-    finally:
-        for (kernel, dtype, backend), passed in trials.items():
-            row = {"kernel": kernel, "dtype": dtype, "backend": backend}
-            record_property("sparsecheck", row | _totals(passed))
+class CrossCheck:
+    def __init__(self, run, record_property):
+        self._run, self._record_property = run, record_property
+
+    def scaled(self, cases, device):
+        """`cases` is the count in the ci profile."""
+        return math.ceil(cases * self._run.profile.cases[device] / PROFILES["ci"].cases[device])
+
+    def __call__(self, runners, signature, count, batch=0):
+        claims, effort = runners[0].claims, SUITE_EFFORT[runners[0].device]
+        seed = 1000 * self._run.seed + batch
+        recipes = draw_recipes(claims, signature, effort, count + 5, seed)[1 : count + 1]
+        assert len(recipes) == count
+        trials = defaultdict(list)
+        try:
+            for recipe in recipes:
+                for runner, trial in zip(runners, cross_check(runners, recipe), strict=True):
+                    self._run.folder.record(runner.ref, trial)
+                    if trial.verdict.status is not Status.PASS:
+                        self._fail(runner, trial)
+                    assert ("dq" in trial.verdict.comparisons) == (recipe.grad_values is not None)
+                    kernel = runner.ref.name.rpartition(":")[2]
+                    trials[kernel, recipe.dtype, str(trial.verdict.backend)].append(trial)
+        finally:
+            for (kernel, dtype, backend), passed in trials.items():
+                row = {"kernel": kernel, "dtype": dtype, "backend": backend}
+                self._record_property("sparsecheck", row | _totals(passed))
+
+    def _fail(self, runner, trial):
+        trial = shrink(runner, trial, seconds=10)
+        path = self._run.folder.save_case(runner.ref, trial)
+        pytest.fail(
+            f"{runner.ref.name}: {trial.symptom} on {describe_recipe(trial.recipe)}\n"
+            f"{trial.verdict.detail}\nsparsecheck replay {path}",
+            pytrace=False,
+        )
 
 
 def _totals(trials):
@@ -51,13 +70,3 @@ def _totals(trials):
             worst[name] = max(worst[name], comparison.share)
     spanning = sum(trial.recipe.blocks_spanned >= 3 for trial in trials)
     return {"cases": len(trials), "spanning": spanning, "worst": dict(worst)}
-
-
-def _fail(runner, trial, seed):
-    trial = shrink(runner, trial, seconds=10)
-    path = OutputFolder(Path("sparsecheck-out"), seed).save_case(runner.ref, trial)
-    pytest.fail(
-        f"{runner.ref.name}: {trial.symptom} on {describe_recipe(trial.recipe)}\n"
-        f"{trial.verdict.detail}\nsparsecheck replay {path}",
-        pytrace=False,
-    )

@@ -1,0 +1,91 @@
+"""One part of a kernel's check, as the outcome of a test."""
+
+import contextlib
+import inspect
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pytest
+from rich.console import Console
+
+from sparsecheck.compile_lock import machine_lock
+from sparsecheck.display import print_finding
+from sparsecheck.plugin.run import Run
+from sparsecheck.session import Settings, Summary, check_kernel
+from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.dimensions import Options, format_options
+from sparsecheck.spec.domain import KNOB, Domain, override
+from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.profiles import Shard
+
+
+def check_part(
+    run: Run,
+    part: Shard,
+    kernel: Any,
+    *,
+    like: str | None = None,
+    domain: Mapping[str, Any] | None = None,
+    conventions: Mapping[str, Any] | None = None,
+) -> None:
+    __tracebackhide__ = True
+    summary = Summary(_reference(kernel, like, domain or {}, conventions or {}))
+    is_large = run.profile.large and part.number == 1 and run.sandbox.device == "cuda"
+    settings = Settings(
+        seed=run.seed,
+        known=run.known,
+        profile=run.profile,
+        shard=part,
+        sandbox=run.sandbox,
+    )
+    with contextlib.ExitStack() as stack:
+        if is_large:  # it takes most of a GPU's memory
+            stack.enter_context(machine_lock("large"))
+            stack.callback(run.sandbox.close)
+        check_kernel(summary, settings, run.folder)
+
+    console = Console(file=(text := io.StringIO()), color_system=None)
+    for finding in summary.findings:
+        print_finding(console, summary.ref.name, finding)
+    if any(not finding.expected for finding in summary.findings):
+        pytest.fail(text.getvalue(), pytrace=False)
+    if summary.findings:
+        pytest.xfail("; ".join(f"known: {finding.trial.symptom}" for finding in summary.findings))
+    if not summary.judged or (run.requires_gpu and summary.off_the_gpu):
+        reasons = [f"{status}: {reason}" for status, reason in summary.gaps.items()]
+        pytest.skip(f"{summary.ref.name}: {'; '.join(reasons) or summary.off_the_gpu}")
+
+
+def _reference(
+    kernel: Any, like: str | None, domain: Mapping[str, Any], conventions: Mapping[str, Any]
+) -> KernelRef:
+    """Everything as the command line would have it, since the case file records that."""
+    declared = override(Domain(), domain)
+    Conventions().override(conventions)
+    return KernelRef(
+        kernel if isinstance(kernel, str) else _name_of(kernel),
+        like and like.lower(),
+        {key: _as_typed(key, declared[key]) for key in domain},
+        {key: str(value) for key, value in conventions.items()},
+    )
+
+
+def _as_typed(key: str, options: Options) -> str:
+    return ",".join(map(str, options)) if key.startswith(KNOB) else format_options(options)
+
+
+def _name_of(kernel: Any) -> str:
+    """A kernel reaches its own process by name."""
+    function = getattr(kernel, "function", kernel)  # that of an adapter
+    module = inspect.getmodule(function)
+    names = [name for name, value in vars(module).items() if value is kernel] if module else []
+    if module and module.__file__ and names:
+        # Loaded by its path, a package's module could not import its neighbours.
+        is_test = Path(module.__file__).stem.startswith(("test_", "conftest"))
+        path = os.path.relpath(module.__file__)
+        return f"{module.__name__ if module.__package__ and not is_test else path}:{names[0]}"
+    raise invalid("kernel", kernel, "a name, or a function or adapter at the top level of a file")

@@ -1,0 +1,84 @@
+"""One pytest run's settings, kernel process and results, on the controller or on a worker."""
+
+from collections.abc import Generator
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from sparsecheck.folders import DEFAULT_OUT, read_case_files
+from sparsecheck.plugin.placement import take_place
+from sparsecheck.spec.errors import require_integer
+from sparsecheck.spec.known_failures import KnownFailure, read_known_failures
+from sparsecheck.spec.profiles import read_profile
+
+if TYPE_CHECKING:
+    from sparsecheck.isolation import Sandbox
+    from sparsecheck.results import OutputFolder
+
+RUN = pytest.StashKey["Run"]()
+_KEY = "sparsecheck"
+_COMPILE_TIMEOUT = 600.0  # every core is compiling at once
+
+
+class Run:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, option = config, config.option
+        self.profile = read_profile(
+            option.sparsecheck_profile or config.getini("sparsecheck_profile") or "ci"
+        )
+        self.seed = require_integer("--sparsecheck-seed", option.sparsecheck_seed or 0, 0)
+        self.requires_gpu: bool = option.sparsecheck_require_gpu
+        # A worker takes these from the controller, whose files it may not have.
+        self._shared = getattr(config, "workerinput", {}).get(_KEY) or self._read_shared()
+        self.out = Path(self._shared["out"])
+        self._is_remote = self._shared.get("is_remote", False)
+        self.known = tuple(KnownFailure(**entry) for entry in self._shared["known"])
+
+    def _read_shared(self) -> dict[str, Any]:
+        option, here = self._config.option, self._config.invocation_params.dir
+        known = option.sparsecheck_known_failures
+        out = here / (option.sparsecheck_out or DEFAULT_OUT)
+        return {
+            "out": str(out),
+            "cases": read_case_files(out),  # now, before any worker has added one
+            "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "known": [vars(entry) for entry in read_known_failures(here / known)] if known else [],
+        }
+
+    @cached_property
+    def sandbox(self) -> "Sandbox":
+        from sparsecheck.isolation import Sandbox
+
+        take_place()
+        sandbox = Sandbox(compile_timeout=_COMPILE_TIMEOUT, takes_turns=True)
+        self._config.add_cleanup(sandbox.close)
+        return sandbox
+
+    @cached_property
+    def folder(self) -> "OutputFolder":
+        from sparsecheck.results import OutputFolder
+        from sparsecheck.shipping import RemoteFolder
+
+        kind = RemoteFolder if self._is_remote else OutputFolder
+        return kind(self.out, self.seed, self._shared["started"], self._shared["cases"])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        is_local = node.gateway.spec.popen and not node.gateway.spec.via
+        node.workerinput[_KEY] = self._shared | {"is_remote": not is_local}
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any]:
+        """A remote worker's results travel with its reports."""
+        report = (yield).get_result()
+        if self._is_remote and "folder" in vars(self):
+            report.sparsecheck_parcel = vars(self)["folder"].take_parcel()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not self._is_remote and (parcel := vars(report).pop("sparsecheck_parcel", None)):
+            from sparsecheck.shipping import deliver
+
+            deliver(parcel, self.folder)

@@ -1,0 +1,46 @@
+"""How much a CI run checks, and how it is divided between machines."""
+
+import re
+from typing import NamedTuple
+
+from sparsecheck.spec.errors import invalid, require_choice
+
+
+class Profile(NamedTuple):
+    """Counts, not seconds: a run then draws the same cases on any number of workers."""
+
+    parts: int  # tests into which a kernel's check is split
+    all_signatures: bool  # or one for each part
+    cases: dict[str, int]  # for each signature, by device
+    stressed: int  # signatures that also get a case that fills the GPU
+    large: bool = False
+
+
+PROFILES = {
+    "smoke": Profile(2, False, {"cuda": 20, "cpu": 3}, stressed=1),
+    "ci": Profile(16, True, {"cuda": 150, "cpu": 8}, stressed=2),
+    "nightly": Profile(16, True, {"cuda": 900, "cpu": 48}, stressed=16, large=True),
+}
+
+
+def read_profile(name: str) -> Profile:
+    require_choice("the profile", name.strip().lower(), PROFILES)
+    return PROFILES[name.strip().lower()]
+
+
+class Shard(NamedTuple):
+    number: int = 1
+    shards: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> "Shard":
+        match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise invalid("--shard", text, "I/N with I from 1 to N, such as 2/4")
+        return cls(int(match[1]), int(match[2]))
+
+    def positions(self, total: int) -> range:
+        return range(self.number - 1, total, self.shards)
+
+
+WHOLE = Shard()
