@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 # The install links each source file, so it is redone when one is added or removed.
-SOURCES := $(sort $(shell find spec oracle impls properties harness -name '*.py' -o -name '*.toml'))
+SOURCES := $(sort $(shell find spec oracle impls properties harness -name '*.py' -o -name '*.toml' -o -name '*.html'))
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
 # Without cached bytecode, every kernel worker would compile torch from source again.

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from sparsecheck.properties.pass_rule import compare, describe_failures
+from sparsecheck.listeners import ON_ASSERTION
+from sparsecheck.properties.pass_rule import judge
 from sparsecheck.spec.arrays import Floats, copy_floats, dtype_name
 from sparsecheck.spec.case import GRADIENTS, TENSORS, Case
 from sparsecheck.spec.errors import InputError, invalid, require_choice
-from sparsecheck.spec.verdict import Result
+from sparsecheck.spec.kernel import Launch
+from sparsecheck.spec.verdict import Backend, Result
 
 
 def assert_correct(case: Case, **tensors: Any) -> None:
@@ -21,9 +23,12 @@ def assert_correct(case: Case, **tensors: Any) -> None:
         raise InputError(f"nothing to check; expected at least one of {', '.join(TENSORS)}")
     arrays = {name: _read(case, name, tensor) for name, tensor in tensors.items()}
     lse_dtype = dtype_name("lse", tensors["lse"]) if "lse" in tensors else "float32"
-    failures = describe_failures(compare(case, Result(arrays, lse_dtype)))
-    if failures:
-        raise AssertionError(f"the kernel disagrees with the float64 oracle\n{failures}")
+    device = str(getattr(next(iter(tensors.values())), "device", "cpu")).partition(":")[0]
+    verdict = judge(case, Launch(Result(arrays, lse_dtype), Backend(device)))
+    for listener in ON_ASSERTION:
+        listener(case, verdict)
+    if verdict.detail:
+        raise AssertionError(f"the kernel disagrees with the float64 oracle\n{verdict.detail}")
 
 
 def _read(case: Case, name: str, tensor: Any) -> Floats:

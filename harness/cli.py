@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from sparsecheck.config import KERNEL_KEYS, read_config
 from sparsecheck.folders import DEFAULT_OUT
 from sparsecheck.options import (
     KERNEL,
@@ -29,12 +30,14 @@ from sparsecheck.options import (
     ProfileName,
     Seed,
     Timeout,
+    chosen_profile,
     flag,
     option,
     read_package,
     read_reference,
     read_settings,
 )
+from sparsecheck.printable import printable
 from sparsecheck.spec.errors import InputError, UnavailableError
 
 app = typer.Typer(
@@ -47,8 +50,22 @@ app = typer.Typer(
 )
 
 
+@app.callback()
+def read_defaults(context: typer.Context) -> None:
+    with _clear_errors():
+        config = read_config(Path.cwd())
+    context.obj = config
+    # A case file has its own kernel and domain, and `replay` writes only where it is told to.
+    shared = {key: value for key, value in config.items() if key not in KERNEL_KEYS}
+    context.default_map = {
+        **dict.fromkeys(("check", "bisect", "wheelhouse"), shared),
+        "replay": {key: value for key, value in shared.items() if key != "out"},
+    }
+
+
 @app.command()
 def check(
+    context: typer.Context,
     kernels: Annotated[
         list[str] | None,
         typer.Argument(metavar="[KERNEL]...", help=f"{KERNEL} Default: the first three."),
@@ -64,13 +81,17 @@ def check(
     compile_timeout: CompileTimeout = 120.0,
     out: Annotated[Path, OUT] = DEFAULT_OUT,
     known_failures: Annotated[Path | None, option("FILE", "Findings to expect, as TOML.")] = None,
-    large: Annotated[bool, flag("--large", "Also pass 2^31 elements and 65,535 heads.")] = False,
+    large: Annotated[
+        bool, flag("--large/--no-large", "Also pass 2^31 elements and 65,535 heads.")
+    ] = False,
     beyond_domain: Annotated[
         bool, flag("--beyond-domain", "Ask instead whether unsupported input is refused.")
     ] = False,
     profile: ProfileName = None,
     shard: Annotated[str, option("I/N", "Check this machine's share of the signatures.")] = "1/1",
-    require_gpu: Annotated[bool, flag("--require-gpu", "Exit 3 unless all ran on one.")] = False,
+    require_gpu: Annotated[
+        bool, flag("--require-gpu/--no-require-gpu", "Exit 3 unless all ran on one.")
+    ] = False,
 ) -> None:
     """Check kernels against the float64 oracle on generated cases."""
     from sparsecheck import commands
@@ -79,8 +100,9 @@ def check(
     from sparsecheck.spec.profiles import Shard
 
     with _clear_errors():
-        names = dict.fromkeys(kernels or DEFAULT_KERNELS)
-        refs = [read_reference(name, like, domain, convention) for name in names]
+        names = dict.fromkeys(kernels or context.obj.get("kernels") or DEFAULT_KERNELS)
+        refs = [read_reference(name, like, domain, convention, context.obj) for name in names]
+        profile = chosen_profile(context, profile)
         settings = read_settings(op, device, budget, seed, timeout, compile_timeout, profile)
         known = read_known_failures(known_failures) if known_failures else ()
         settings = replace(
@@ -129,7 +151,23 @@ def replay(
 
 
 @app.command()
+def report(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Output folders of runs or shards.")
+    ],
+    baseline: Annotated[Path | None, option("DIR", "Exit 1 only for what is worse.")] = None,
+    out: Annotated[Path | None, option("DIR", "Default: DIR, or sparsecheck-report.")] = None,
+) -> None:
+    """Merge results, and write them as HTML, Markdown and JUnit XML."""
+    from sparsecheck import commands
+
+    with _clear_errors():
+        raise typer.Exit(commands.report(folders, baseline, out))
+
+
+@app.command()
 def bisect(
+    context: typer.Context,
     old: Old,
     new: New,
     kernel: OtherKernel = "",
@@ -166,7 +204,8 @@ def bisect(
     from sparsecheck.bisecting.command import Bisect
 
     with _clear_errors():
-        ref = read_reference(kernel, like, domain, convention)
+        ref = read_reference(kernel, like, domain, convention, context.obj if check else None)
+        profile = chosen_profile(context, profile)
         settings = read_settings(op, device, budget, seed, timeout, compile_timeout, profile)
         arguments.check_numbers(confidence, repeats, jobs)
         subject = arguments.read_subject(case, check, run, ref, settings, repeats, compile_only)
@@ -235,8 +274,8 @@ def _clear_errors(bad_input: int = 2) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         raise typer.Exit(bad_input) from None
     except UnavailableError as error:
-        print(f"not run: {error}", file=sys.stderr)
+        print(printable(f"not run: {error}"), file=sys.stderr)
         raise typer.Exit(3) from None

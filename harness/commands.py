@@ -10,8 +10,10 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from sparsecheck import display
+from sparsecheck.folders import MERGED_OUT
 from sparsecheck.properties.beyond import excursions
-from sparsecheck.properties.diagnosis import diagnose
+from sparsecheck.properties.diagnosis import Diagnosis, diagnose
+from sparsecheck.properties.findings import Finding
 from sparsecheck.properties.relations import RELATIONS
 from sparsecheck.properties.trial import run_trial
 from sparsecheck.results import OutputFolder
@@ -46,6 +48,7 @@ def check(refs: list[KernelRef], settings: Settings, out: Path, *, requires_gpu:
         # Also after a later kernel's bad input: what was checked before it still counts.
         if any(summary.statuses or summary.gaps for summary in summaries):
             display.print_summaries(console, summaries)
+            _report_on(folder)
     for summary in summaries:
         if requires_gpu and summary.off_the_gpu:
             display.print_text(console, f"--require-gpu: {summary.ref.name}: {summary.off_the_gpu}")
@@ -75,9 +78,13 @@ def replay(saved: SavedCase, settings: Settings, out: Path | None, *, sanitized:
         recipe = replace(saved.recipe, conventions=runner.claims.conventions)
         trial = run_trial(runner, recipe, saved.launches, saved.relation)
         display.print_trial(console, ref.name, trial)
-        display.print_diagnosis(console, diagnose(runner, [trial]))
+        display.print_diagnosis(console, diagnosis := diagnose(runner, [trial]))
     if out is not None:
-        OutputFolder(out, settings.seed).record(ref, trial)
+        folder = OutputFolder(out, settings.seed)
+        folder.record(ref, trial)
+        if trial.is_finding(runner.claims):
+            folder.record_finding(ref, Finding(trial, folder.save_case(ref, trial), diagnosis))
+        _report_on(folder)
     errors = []
     if sanitized:
         if runner.device != "cuda":
@@ -98,13 +105,35 @@ def beyond_domain(refs: list[KernelRef], settings: Settings, out: Path) -> int:
             for key, value, trial in excursions(runner, settings.seed):
                 status = trial.verdict.status
                 statuses.add(status)
-                file = "" if status in _HARMLESS else str(folder.save_case(ref, trial))
+                folder.record(ref, trial)
+                file = ""
+                if status not in _HARMLESS:
+                    finding = Finding(trial, folder.save_case(ref, trial))
+                    finding.diagnosis = Diagnosis(needs=(f"{key}={value}, beyond the domain",))
+                    folder.record_finding(ref, finding)
+                    file = str(finding.case_file)
                 cells = f"{key}={str(value).lower()}", words.get(status, status), file
                 table.add_row(*map(display.plain, cells))
         Console().print(display.plain(ref.name, "bold"), table)
+    _report_on(folder)
     if statuses - _HARMLESS:
         return 1
     return 0 if statuses - {Status.NOT_RUN} else 3
+
+
+def report(sources: list[Path], baseline: Path | None, out: Path | None) -> int:
+    from sparsecheck.reports.writing import report_on_folders
+
+    out = out or (sources[0] if len(sources) == 1 and sources[0].is_dir() else MERGED_OUT)
+    written = report_on_folders(sources, baseline, out)
+    display.print_report(Console(), written, out)
+    return written.exit_status
+
+
+def _report_on(folder: OutputFolder) -> None:
+    from sparsecheck.reports.writing import report_on_run  # matplotlib is slow to import
+
+    display.print_whereabouts(Console(), report_on_run(folder.path, folder.started), folder.path)
 
 
 def list_names() -> int:

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -10,14 +11,18 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from sparsecheck.folders import PAGE
 from sparsecheck.printable import printable
 from sparsecheck.properties.diagnosis import Diagnosis
 from sparsecheck.properties.findings import Finding
 from sparsecheck.properties.trial import Trial
 from sparsecheck.properties.wording import describe_recipe
+from sparsecheck.reports.report import Report, count, format_share
 from sparsecheck.session import Summary
 from sparsecheck.spec.case import TENSORS
 from sparsecheck.spec.verdict import Status
+
+_MOST_LISTED = 20
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -42,7 +47,7 @@ def progress_bar(
         task = bar.add_task(plain(summary.ref.name).plain, total=budget, state="starting")
 
         def redraw() -> None:
-            cases = _count(summary.statuses.total(), "case")
+            cases = count(summary.statuses.total(), "case")
             bar.update(task, completed=summary.spent, state=f"{cases}, {summary.activity}")
 
         yield redraw
@@ -108,6 +113,26 @@ def print_summaries(console: Console, summaries: list[Summary]) -> None:
             _line(console, Text.assemble(plain(summary.ref.name, "bold"), ": ", plain(note)))
 
 
+def print_report(console: Console, report: Report, out: Path) -> None:
+    print_text(console, report.headline, "bold")
+    for finding in report.findings[:_MOST_LISTED]:
+        print_text(
+            console, f"  {finding.kernel}: {finding.symptom}{' (known)' * bool(finding.known)}"
+        )
+    if report.changes:
+        print_text(console, report.changes.headline, "bold")
+        for kind, kernel, text in report.changes.rows:
+            print_text(console, f"  {kind}: {kernel}: {text}")
+    print_whereabouts(console, report, out)
+
+
+def print_whereabouts(console: Console, report: Report, out: Path) -> None:
+    for warning in report.warnings:
+        print_text(Console(stderr=True), f"warning: {warning}", "yellow")
+    kept = f" (it also lists {count(len(report.earlier), 'earlier finding')})"
+    print_text(console, f"report: {out / PAGE}{kept if report.earlier else ''}")
+
+
 def _verdict(summary: Summary) -> Text:
     if unexpected := [finding for finding in summary.findings if not finding.expected]:
         return Text(unexpected[0].trial.verdict.status, "bold red")
@@ -121,31 +146,27 @@ def _verdict(summary: Summary) -> Text:
 def _share(share: float | None) -> Text:
     if share is None:
         return Text("-", "dim")
-    return Text(f"{share:.2f}" if share < 100 else f"{share:.0e}", "red" if share > 1 else "")
+    return Text(format_share(share), "red" if share > 1 else "")
 
 
 def _notes(summary: Summary) -> Iterator[str]:
     if summary.judged:
-        ran = "; ".join(f"{count:,} on {backend}" for backend, count in summary.backends.items())
-        yield f"{_count(len(summary.signatures), 'signature')}; {ran}"
+        ran = "; ".join(f"{cases:,} on {backend}" for backend, cases in summary.backends.items())
+        yield f"{count(len(summary.signatures), 'signature')}; {ran}"
     if summary.relations:
         yield f"properties checked: {', '.join(sorted(summary.relations))}"
     for finding in summary.findings:
         name = finding.trial.symptom + (" (known)" if finding.expected else "")
-        yield f"{name} in {_count(finding.cases, 'case')}: {finding.case_file}"
+        yield f"{name} in {count(finding.cases, 'case')}: {finding.case_file}"
     for entry in summary.stale:
         yield f"known failure no longer fails: {entry.symptom} {entry.cause}".rstrip()
     for status, reason in summary.gaps.items():
-        count, total = summary.statuses[status], summary.statuses.total()
+        cases, total = summary.statuses[status], summary.statuses.total()
         share = (
-            f" {count:,} of {_count(total, 'case')} ({count / total:.0%}), first" if count else ""
+            f" {cases:,} of {count(total, 'case')} ({cases / total:.0%}), first" if cases else ""
         )
         lines = reason.strip().splitlines() or [""]
         yield f"{status}{share}: {lines[0]}" + (f" ... {lines[-1]}" if len(lines) > 1 else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _field(console: Console, label: str, text: str) -> None:

@@ -1,11 +1,12 @@
 """Where things lie in an output folder. It is light enough for the pytest plugin to import."""
 
+import os
 from pathlib import Path
 
 from sparsecheck.spec.errors import InputError, invalid
 
-DEFAULT_OUT = Path("sparsecheck-out")
-RESULTS = "results.jsonl"
+DEFAULT_OUT, MERGED_OUT = Path("sparsecheck-out"), Path("sparsecheck-report")
+RESULTS, FINDINGS, PAGE = "results.jsonl", "findings.jsonl", "report.html"
 
 
 def make_folder(path: Path) -> Path:
@@ -14,6 +15,21 @@ def make_folder(path: Path) -> Path:
     except OSError as error:
         raise unwritable(path, error) from None
     return path
+
+
+def write_whole(path: Path, text: str) -> Path:
+    """Or not at all, if the process is killed."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.write_text(text, encoding="utf-8")
+    return partial.replace(path)
+
+
+def end_cut_line(path: Path) -> None:
+    """A killed run may have left half a line, which must not swallow the next."""
+    with path.open("a+b") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            file.write(b"" if file.read(1) == b"\n" else b"\n")
 
 
 def read_case_files(out: Path) -> dict[str, bytes]:

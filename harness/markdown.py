@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from sparsecheck.printable import printable
 
-# Also @ and #, which on GitHub would call people and link issues, and : for its emoji.
-_SPECIAL = re.compile(r"[\\`*_\[\]<>|~$&!@#]|:(?=[\w/])")
+# Also what GitHub reads: @ and # call people and link issues, and : makes links and emoji.
+_SPECIAL = re.compile(r"[\\`*\[\]<>|~$&@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]+:)")
 
 
 def text(words: str) -> str:

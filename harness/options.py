@@ -42,14 +42,25 @@ Package = Annotated[str, option("NAME", "Whose releases: tilelang, triton or fla
 
 
 def read_reference(
-    name: str, like: str | None, domain: list[str] | None, conventions: list[str] | None
+    name: str,
+    like: str | None,
+    domain: list[str] | None,
+    conventions: list[str] | None,
+    config: dict[str, Any] | None = None,
 ) -> "KernelRef":
+    """A key on the command line replaces that key of the `config`, and leaves the others."""
     from sparsecheck.spec.conventions import Conventions
     from sparsecheck.spec.domain import Domain, override
     from sparsecheck.spec.kernel import KernelRef
 
-    preset = like and like.lower()
-    ref = KernelRef(name, preset, _pairs("--domain", domain), _pairs("--convention", conventions))
+    config = config or {}
+    like = like or config.get("like")
+    ref = KernelRef(
+        name,
+        like and like.strip().lower(),
+        _pairs("domain", config.get("domain")) | _pairs("--domain", domain),
+        _pairs("convention", config.get("convention")) | _pairs("--convention", conventions),
+    )
     # A mistake should not have to wait for a kernel to be imported.
     override(Domain(), ref.domain)
     Conventions().override(ref.conventions)
@@ -67,6 +78,13 @@ def _pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
         key = key if key.startswith("knob.") else key.lower().replace("-", "_")
         pairs[key] = f"{pairs[key]},{value}" if key in pairs else value
     return pairs
+
+
+def chosen_profile(context: typer.Context, profile: str | None) -> str | None:
+    """A --budget that is typed beats a profile from the config."""
+    budget, named = (context.get_parameter_source(name) for name in ("budget", "profile"))
+    is_typed = [source is not None and source.name == "COMMANDLINE" for source in (budget, named)]
+    return None if is_typed == [True, False] else profile
 
 
 def read_settings(

@@ -1,23 +1,34 @@
-"""The output folder: `results.jsonl`, appended as a run goes, and `cases/`."""
+"""The output folder: `results.jsonl` and `findings.jsonl`, appended as a run goes, and `cases/`."""
 
 import hashlib
 import json
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from sparsecheck.folders import RESULTS, read_case_files, unwritable
+from sparsecheck.environment import describe_environment
+from sparsecheck.folders import (
+    FINDINGS,
+    RESULTS,
+    end_cut_line,
+    read_case_files,
+    unwritable,
+    write_whole,
+)
+from sparsecheck.properties.diagnosis.pictures import error_map
+from sparsecheck.properties.findings import Finding
 from sparsecheck.properties.trial import Trial
+from sparsecheck.properties.wording import describe_recipe
 from sparsecheck.spec.case_file import SavedCase, format_case, parse_case
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.verdict import Status
 
-VERSION = 1
+VERSION = 1  # of both files
+_COPIED = "launches", "deviating", "most_keys", "logit_range", "triggers"
 
 
 class OutputFolder:
@@ -32,24 +43,49 @@ class OutputFolder:
     ) -> None:
         self.path, self.cases = path, path / "cases"
         self.started = started or datetime.now(UTC).isoformat(timespec="milliseconds")
-        self._run = {"started": self.started, "seed": seed}
+        self._run = {"started": self.started, "seed": seed, "environment": describe_environment()}
         self._prepare()
         self._earlier_cases = read_case_files(path) if earlier_cases is None else earlier_cases
 
     def record(self, ref: KernelRef, trial: Trial) -> None:
-        verdict = trial.verdict
-        tensors = {
-            name: {key: _json_number(value) for key, value in asdict(comparison).items()}
-            for name, comparison in verdict.comparisons.items()
-        }
-        recipe = asdict(trial.recipe) | {"tensors": trial.recipe.tensors and "stored"}
-        details: dict[str, Any] = {
+        verdict, stored = trial.verdict, trial.recipe.tensors
+        details = {
+            "symptom": None if verdict.status is Status.PASS else trial.symptom,
             "backend": asdict(verdict.backend),
-            "recipe": recipe,
+            "recipe": asdict(replace(trial.recipe, tensors=stored and "stored")),
+            "stored": stored and hashlib.sha256(stored.encode()).hexdigest()[:16],
             "relation": trial.relation,
+            **{name: getattr(verdict, name) for name in _COPIED},
+            "tensors": {name: asdict(found) for name, found in verdict.comparisons.items()},
         }
-        details |= {"launches": verdict.launches, "deviating": verdict.deviating}
-        self._record(ref, verdict.status, verdict.detail, {**details, "tensors": tensors})
+        self._record(ref, verdict.status, verdict.detail, details)
+
+    def record_finding(self, ref: KernelRef, finding: Finding, found: Trial | None = None) -> None:
+        """`found` is the failure before it was shrunk, which shows a pattern better."""
+        trial, diagnosis, known = finding.trial, finding.diagnosis, finding.expected
+        shown = {"the case to replay": trial}
+        if found and found.recipe != trial.recipe:
+            shown = {"the case as first found": found, **shown}
+        maps = ((words, error_map(one)) for words, one in shown.items())
+        line = {
+            "symptom": trial.symptom,
+            "case": describe_recipe(trial.recipe),
+            "ran_on": str(trial.verdict.backend),
+            "detail": trial.verdict.detail,
+            "case_file": finding.case_file.name,
+            "script": finding.script and finding.script.name,
+            "pattern": diagnosis.pattern,
+            "probe": diagnosis.keys,
+            "causes": diagnosis.causes,
+            "needs": diagnosis.needs,
+            "suggests": diagnosis.inferred,
+            "known": known and (known.reason or "listed as a known failure"),
+            "error_maps": [
+                asdict(m) | {"title": f"{m.title} in {words}"} for words, m in maps if m
+            ],
+            "mask": diagnosis.mask and asdict(diagnosis.mask),
+        }
+        self._add(FINDINGS, ref, line)
 
     def record_gap(self, ref: KernelRef, reason: str) -> None:
         self._record(ref, Status.NOT_RUN, reason, {"backend": None, "recipe": None, "tensors": {}})
@@ -64,9 +100,7 @@ class OutputFolder:
 
     def write(self, name: str, text: str) -> Path:
         """A file in cases/, whole or not at all."""
-        partial = self.cases / f"{name}.{os.getpid()}.partial"
-        partial.write_text(text, encoding="utf-8")
-        return partial.replace(self.cases / name)
+        return write_whole(self.cases / name, text)
 
     def discard(self, case_file: Path) -> None:
         if case_file.name not in self._earlier_cases:
@@ -77,28 +111,32 @@ class OutputFolder:
         every = (parse_case(raw, self.cases / name) for name, raw in self._earlier_cases.items())
         return (saved for saved in every if saved.kernel.name == ref.name)
 
-    def append(self, line: str) -> None:
+    def append(self, name: str, line: str) -> None:
         # Unbuffered, it is one write, which another process's cannot split.
-        with (self.path / RESULTS).open("ab", buffering=0) as file:
+        with (self.path / name).open("ab", buffering=0) as file:
             file.write(f"{line}\n".encode())
 
     def _record(self, ref: KernelRef, status: Status, detail: str, rest: dict[str, Any]) -> None:
-        line = {"version": VERSION, "kernel": ref.name, "op": "nsa", "verdict": status}
-        self.append(
-            json.dumps(line | {"detail": detail, **rest, "run": self._run}, allow_nan=False)
-        )
+        self._add(RESULTS, ref, {"verdict": status, "detail": detail, **rest})
+
+    def _add(self, name: str, ref: KernelRef, body: dict[str, Any]) -> None:
+        line = {"version": VERSION, "kernel": ref.name, "op": "nsa", **body, "run": self._run}
+        self.append(name, json.dumps(_spelled_out(line), allow_nan=False))
 
     def _prepare(self) -> None:
         try:
             self.cases.mkdir(parents=True, exist_ok=True)
-            # A killed run may have left half a line, which must not swallow our first.
-            with (self.path / RESULTS).open("a+b") as file:
-                if file.tell():
-                    file.seek(-1, os.SEEK_END)
-                    file.write(b"" if file.read(1) == b"\n" else b"\n")
+            end_cut_line(self.path / RESULTS)
+            if (self.path / FINDINGS).exists():
+                end_cut_line(self.path / FINDINGS)
         except OSError as error:
             raise unwritable(self.path, error) from None
 
 
-def _json_number(value: object) -> object:
+def _spelled_out(value: Any) -> Any:
+    """JSON has no inf or nan, so they become text."""
+    if isinstance(value, dict):
+        return {key: _spelled_out(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spelled_out(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

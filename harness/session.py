@@ -167,6 +167,7 @@ def _investigate(
         if k.matches(ref.name, found.symptom, finding.diagnosis.explanations)
     )
     finding.expected = next(known, None)
+    folder.record_finding(ref, finding, found)
     on_finding(finding)
 
 

@@ -8,7 +8,7 @@ from sparsecheck.results import OutputFolder
 
 
 class Parcel(TypedDict):
-    lines: list[str]
+    lines: list[tuple[str, str]]  # each with the name of its file
     files: dict[str, str]  # by name, inside cases/
 
 
@@ -23,8 +23,8 @@ class RemoteFolder(OutputFolder):
         parcel, self._parcel = self._parcel, Parcel(lines=[], files={})
         return parcel if parcel["lines"] or parcel["files"] else None
 
-    def append(self, line: str) -> None:
-        self._parcel["lines"].append(line)
+    def append(self, name: str, line: str) -> None:
+        self._parcel["lines"].append((name, line))
 
     def write(self, name: str, text: str) -> Path:
         self._parcel["files"][name] = text
@@ -40,5 +40,5 @@ class RemoteFolder(OutputFolder):
 def deliver(parcel: Parcel, folder: OutputFolder) -> None:
     for name, text in parcel["files"].items():
         folder.write(Path(name).name, text)
-    for line in parcel["lines"]:
-        folder.append(line)
+    for name, line in parcel["lines"]:
+        folder.append(Path(name).name, line)

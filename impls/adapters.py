@@ -19,6 +19,7 @@ from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.domain import Domain, narrow
 from sparsecheck.spec.errors import InputError, UnavailableError, invalid
 from sparsecheck.spec.kernel import ONCE, Claims, Repeats
+from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.verdict import Result
 
 Function = Callable[[Any], Any]
@@ -41,6 +42,9 @@ class Adapter:
             ) from None
 
     def run(self, case: Case, device: str, repeats: Repeats = ONCE) -> Result:
+        copied = 4 * case.copies * (case.q.nbytes + case.k.nbytes + case.v.nbytes)
+        if device == "cpu" and (shortfall := memory_shortfall("the case", copied)):
+            raise UnavailableError(shortfall)
         try:
             return self._run_in(case.dtype, case, device, repeats)
         except NoBfloat16Error as limit:

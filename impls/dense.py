@@ -1,11 +1,16 @@
 """Selected-block attention as dense masked attention, in float32, through autograd."""
 
+import operator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from sparsecheck.impls.packed import CuSeqlens, Packed, pack, unpack
+from sparsecheck.spec.errors import UnavailableError
+from sparsecheck.spec.memory import memory_shortfall
+
+_BYTES_EACH = 16  # four float32 matrices over every query, key and head
 
 
 def torch_nsa(
@@ -26,6 +31,9 @@ def torch_nsa(
     )
     if not packed.q_lens:  # torch.cat rejects an empty batch
         packed = replace(packed, q_lens=(0,), k_lens=(0,))
+    pairs = sum(map(operator.mul, packed.q_lens, packed.k_lens)) * q.shape[-2]
+    if not q.is_cuda and (shortfall := memory_shortfall("dense attention", _BYTES_EACH * pairs)):
+        raise UnavailableError(shortfall)  # or the system would kill it, which looks like a crash
     outs, lses = [], []
     for queries, keys, values, indices, counts in zip(
         flat_q.float().split(packed.q_lens),

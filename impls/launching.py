@@ -49,6 +49,8 @@ def classify(error: BaseException, device: str) -> tuple[Status, str]:
         return Status.NOT_RUN, _shortened(str(error))
     if isinstance(error, torch.OutOfMemoryError):
         return Status.NOT_RUN, str(error).partition(". ")[0]
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        return Status.NOT_RUN, f"out of memory: {describe(error)}"
     if isinstance(error, ModuleNotFoundError):
         return Status.NOT_RUN, f"{error.name or error} is not installed"
     if device == "cpu" and _NEEDS_GPU.search(str(error)):

@@ -29,6 +29,15 @@ class Truth:
     sigmas: dict[str, Floats]
     scale_slope: Floats  # of out, by the logarithm of the scale
     independent: bool  # no tokens are so alike that their rounding errors agree
+    most_keys: int  # that one query sees
+    logit_range: float  # the widest within one row
+
+
+@dataclass
+class _Extremes:
+    multiplicity: float = 1.0
+    keys: int = 0
+    logit_range: float = 0.0
 
 
 def evaluate(case: Case) -> Truth:
@@ -37,15 +46,15 @@ def evaluate(case: Case) -> Truth:
     values: dict[str, Floats] = {name: np.zeros(case.shape_of(name)) for name in names}
     variances: dict[str, Floats] = {name: np.zeros(case.shape_of(name)) for name in names}
     values["lse"][:] = -np.inf
-    values[_SLOPE], alike = np.zeros(case.shape_of("out")), 1.0
+    values[_SLOPE], most = np.zeros(case.shape_of("out")), _Extremes()
     # The tiles are too small to gain from BLAS threads, which would only fight other workers.
     with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(under="ignore"):
         for span in case.sequences():
             for kv_head in range(case.kv_heads):
-                alike = max(alike, _evaluate_head(case, span, kv_head, values, variances))
+                _evaluate_head(case, span, kv_head, values, variances, most)
     sigmas = {name: np.sqrt(array, out=array) for name, array in variances.items()}
     slope = values.pop(_SLOPE)
-    return Truth(values, sigmas, slope, independent=alike < _UNRELATED)
+    return Truth(values, sigmas, slope, most.multiplicity < _UNRELATED, most.keys, most.logit_range)
 
 
 @functools.cache
@@ -54,9 +63,14 @@ def _thread_pools() -> ThreadpoolController:
 
 
 def _evaluate_head(
-    case: Case, span: Span, kv_head: int, values: dict[str, Floats], variances: dict[str, Floats]
-) -> float:
-    """Fills in this head's part of each tensor, and returns its tokens' largest multiplicity."""
+    case: Case,
+    span: Span,
+    kv_head: int,
+    values: dict[str, Floats],
+    variances: dict[str, Floats],
+    most: _Extremes,
+) -> None:
+    """Fills in this head's part of each tensor, and raises `most` to its extremes."""
     rows = span.queries, slice(kv_head * case.group, (kv_head + 1) * case.group)
     keys = span.keys, kv_head
     readers = np.zeros(span.k_len)
@@ -69,12 +83,12 @@ def _evaluate_head(
     k, v = _live("k", case.k[keys], seen), _live("v", case.v[keys], seen)
     key_multiplicity = np.ones(span.k_len)
     key_multiplicity[seen] = multiplicity(k[seen], v[seen], centred=True)
-    alike = float(key_multiplicity.max(initial=1.0))
+    most.multiplicity = float(key_multiplicity.max(initial=most.multiplicity))
     if case.grad_out is not None:
         grad_out = _live("grad_out", case.grad_out[rows], seeing)
         row_multiplicity = multiplicity(_flat(q), _flat(grad_out), centred=False)
         row_multiplicity = row_multiplicity.reshape(span.q_len, case.group)
-        alike = float(row_multiplicity.max(initial=alike))
+        most.multiplicity = float(row_multiplicity.max(initial=most.multiplicity))
         drifts = {"dk": np.zeros(k.shape), "dv": np.zeros(v.shape)}
 
     for tile in tiles(case, span, kv_head):
@@ -96,7 +110,10 @@ def _evaluate_head(
                 drifts[name][its_keys] += share.drift
         slope = attention.scale_slope(x, y)
         values[_SLOPE][rows][tile.tokens] = slope.reshape(len(tile.tokens), case.group, -1)
-        growth = accumulation_growth(np.count_nonzero(copies, axis=1), case.precision)
+        keys_seen = np.count_nonzero(copies, axis=1)
+        most.keys = int(keys_seen.max(initial=most.keys))
+        most.logit_range = -float(y.gap.min(where=copies > 0, initial=-most.logit_range))
+        growth = accumulation_growth(keys_seen, case.precision)
         for name, (value, variance) in by_row.items():
             shape = len(tile.tokens), case.group, *value.shape[1:]
             values[name][rows][tile.tokens] = value.reshape(shape)
@@ -109,7 +126,6 @@ def _evaluate_head(
             stored = (case.precision.roundoff * values[name][keys]) ** 2 + underflow
             variances[name][keys] += drift**2 + stored * seen[:, None]
             variances[name][keys] *= accumulation_growth(readers, case.precision)[:, None]
-    return alike
 
 
 def _live(name: str, tokens: Floats, used: Flags) -> Floats:

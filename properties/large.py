@@ -6,14 +6,12 @@ The oracle judges one copy, and the others are compared with it on the device.
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sparsecheck.properties.coverage import GRID_LIMIT, OFFSET_LIMIT
 from sparsecheck.properties.signatures import plan_signatures
 from sparsecheck.properties.sizes import EFFORT, allowed_lengths, at_most
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.spec.kernel import Claims
 from sparsecheck.spec.recipe import Recipe
-
-GRID_LIMIT = 65_535  # of a CUDA grid's second and third axes
-OFFSET_LIMIT = 2**31
 
 
 def large_recipes(claims: Claims) -> Iterator[Recipe]:

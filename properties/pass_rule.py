@@ -7,6 +7,8 @@ import numpy as np
 
 from sparsecheck.oracle import Truth, evaluate
 from sparsecheck.properties.aggregate import systematic_error
+from sparsecheck.properties.closeness import closeness
+from sparsecheck.properties.coverage import triggers_of
 from sparsecheck.spec.arrays import Floats, first_index
 from sparsecheck.spec.case import GRADIENTS, TENSORS, Case
 from sparsecheck.spec.kernel import Launch
@@ -19,7 +21,12 @@ SIGMAS = 5.0  # an element's budget, in units of its expected rounding error
 def judge(case: Case, launch: Launch, truth: Truth | None = None, launches: int = 1) -> Verdict:
     if isinstance(launch.outcome, Status):
         return Verdict(launch.outcome, launch.backend, launch.detail)
+    truth = truth or _truth_for(case, launch.outcome)
     comparisons = compare(case, launch.outcome, truth)
+    for name, comparison in comparisons.items():
+        expected, budget = expectation(case, name, truth, launch.outcome)
+        close = closeness(launch.outcome.tensors[name], expected, budget, case.dtype)
+        comparisons[name] = replace(comparison, closeness=close)
     detail, deviating = describe_failures(comparisons), launch.outcome.deviating
     status = Status.FLAKY if deviating else Status.WRONG if detail else Status.PASS
     if deviating:
@@ -30,13 +37,18 @@ def judge(case: Case, launch: Launch, truth: Truth | None = None, launches: int 
             "all within budget: if the kernel uses atomics, declare the convention repeats=budget"
         )
         detail = f"{rate}\n{detail or advice}"
-    return Verdict(status, launch.backend, detail, comparisons, launches, deviating)
+    traits = truth.most_keys, truth.logit_range, triggers_of(case, launches)
+    return Verdict(status, launch.backend, detail, comparisons, launches, deviating, *traits)
+
+
+def _truth_for(case: Case, result: Result) -> Truth:
+    has_gradients = any(name in result.tensors for name in GRADIENTS)
+    return evaluate(case if has_gradients else replace(case, grad_out=None))
 
 
 def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str, Comparison]:
     """Each tensor of the result against the oracle. Several results can share one `truth`."""
-    has_gradients = any(name in result.tensors for name in GRADIENTS)
-    truth = truth or evaluate(case if has_gradients else replace(case, grad_out=None))
+    truth = truth or _truth_for(case, result)
     comparisons = {
         name: _locate(case, name, result.tensors[name], *measure(case, name, truth, result))
         for name in TENSORS

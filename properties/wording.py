@@ -14,12 +14,13 @@ def describe_recipe(recipe: Recipe) -> str:
     if recipe.value_dim != recipe.head_dim:
         dims += f" Dv={recipe.value_dim}"
     picks = f"1 to {recipe.picks}" if recipe.varied_picks and recipe.picks > 1 else recipe.picks
+    blocks, slots = "block" + "s" * (recipe.picks > 1), "slot" + "s" * (encoding.width > 1)
     parts = [
         recipe.dtype,
         f"{encoding.layout} {lengths}",
         f"{recipe.group * recipe.kv_heads}/{recipe.kv_heads} heads",
         dims,
-        f"{picks} {recipe.pattern} blocks of {recipe.block_size} in {encoding.width} slots",
+        f"{picks} {recipe.pattern} {blocks} of {recipe.block_size} in {encoding.width} {slots}",
     ]
     if recipe.tensors is not None:
         return ", ".join([*parts[:-1], f"blocks of {recipe.block_size}", "stored tensors"])

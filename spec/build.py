@@ -5,6 +5,7 @@ import numpy as np
 from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError
+from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.patterns import PATTERNS
 from sparsecheck.spec.precision import PRECISIONS
@@ -14,15 +15,15 @@ from sparsecheck.spec.stored_tensors import case_held_by
 from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES, Draft, tame_for_scale
 
 JUNK = 40.0  # far above live values, yet its products stay finite in float16
-MAX_ELEMENTS = 2**29
 _DEAD_FILL = {"plain": 0.0, "junk": JUNK, "nan": float("nan")}
 _HIDDEN = 1e9  # a rank behind every visible block's
 
 
 def build_case(recipe: Recipe) -> Case:
+    if shortfall := memory_shortfall("the case", bytes_to_judge(recipe)):
+        raise InputError(shortfall)
     if recipe.tensors is not None:
         return case_held_by(recipe)
-    _refuse_oversized(recipe)
     selection, dead = _build_selection(recipe)
     draft = _draft_values(recipe)
     fill = _DEAD_FILL[recipe.encoding.dead_memory]
@@ -50,13 +51,15 @@ def build_case(recipe: Recipe) -> Case:
     )
 
 
-def _refuse_oversized(recipe: Recipe) -> None:
+def bytes_to_judge(recipe: Recipe) -> int:
+    """About the most that building a case, its truth and one result take at a time."""
     queries, keys = sum(recipe.q_lens), sum(recipe.k_lens)
     values = (queries * recipe.group + keys) * (recipe.head_dim + recipe.value_dim)
-    lists = queries * (recipe.blocks_spanned + recipe.encoding.width)
-    elements = recipe.kv_heads * (values + lists)
-    if elements > MAX_ELEMENTS:
-        raise InputError(f"the case has {elements:,} elements; expected at most {MAX_ELEMENTS:,}")
+    ranks = 0 if recipe.tensors else max(recipe.q_lens) * recipe.blocks_spanned
+    lists = ranks + queries * recipe.encoding.width
+    seen = min(max(recipe.k_lens), recipe.picks * recipe.block_size) + recipe.block_size
+    tile = max(128, recipe.group) * seen
+    return recipe.kv_heads * (96 * values + 48 * lists) + 200 * tile
 
 
 def _draft_values(recipe: Recipe) -> Draft:

@@ -39,3 +39,8 @@ OUR_DOMAIN = override(
     },
 )
 OUR_CONVENTIONS = Conventions(duplicates="once")
+
+
+def canonical_kernel(name: str) -> str:
+    """A built-in's name in any letter case. In a path or a module's name, case matters."""
+    return name.strip().lower() if name.strip().lower() in BUILT_IN else name.strip()

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.catalogue import canonical_kernel
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.domain import Domain, violations
 from sparsecheck.spec.errors import invalid
@@ -21,6 +22,9 @@ class KernelRef:
     like: str | None = None
     domain: dict[str, str] = field(default_factory=dict)  # overrides, as typed
     conventions: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", canonical_kernel(self.name))
 
 
 @dataclass(frozen=True)

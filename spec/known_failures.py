@@ -1,13 +1,12 @@
 """The known-failures file: findings that a team has seen, and expects until they are fixed."""
 
-import codecs
-import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sparsecheck.spec.errors import InputError, invalid, require_choice, require_integer
+from sparsecheck.spec.toml_file import lower_case_keys, read_toml
 
 VERSION = 1
 _KEYS = ("kernel", "symptom", "cause", "reason")
@@ -26,14 +25,9 @@ class KnownFailure:
 
 
 def read_known_failures(path: Path) -> tuple[KnownFailure, ...]:
+    document = read_toml(path)
     try:
-        raw = path.read_bytes()
-        is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return _parse(_lowered(tomllib.loads(raw.decode("utf-16" if is_wide else "utf-8-sig"))))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is not a TOML file: {error}") from None
+        return _parse(lower_case_keys(document))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -47,7 +41,9 @@ def _parse(document: dict[str, Any]) -> tuple[KnownFailure, ...]:
     entries = document.get("failure", [])
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise invalid("failure", entries, "tables that each start with [[failure]]")
-    return tuple(_entry(number, _lowered(entry)) for number, entry in enumerate(entries, start=1))
+    return tuple(
+        _entry(number, lower_case_keys(entry)) for number, entry in enumerate(entries, start=1)
+    )
 
 
 def _entry(number: int, entry: dict[str, Any]) -> KnownFailure:
@@ -58,14 +54,10 @@ def _entry(number: int, entry: dict[str, Any]) -> KnownFailure:
             raise InputError(f"failure {number} has no {key}")
         if not isinstance(entry[key], str):
             raise invalid(f"{key} of failure {number}", entry[key], "text")
-    return KnownFailure(**{key: text.strip() for key, text in entry.items()})
+    from sparsecheck.spec.catalogue import canonical_kernel  # the pytest plugin loads no numpy
 
-
-def _lowered(table: dict[str, Any]) -> dict[str, Any]:
-    lowered = {key.lower(): value for key, value in table.items()}
-    if len(lowered) < len(table):
-        raise invalid("the keys", list(table), "each key once, in any letter case")
-    return lowered
+    texts = {key: text.strip() for key, text in entry.items()}
+    return KnownFailure(**texts | {"kernel": canonical_kernel(texts["kernel"])})
 
 
 def _words(text: str) -> str:

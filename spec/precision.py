@@ -35,6 +35,7 @@ PRECISIONS = {
     # A float32 kernel has no narrower format to round to, but each step costs it a few ulps.
     "float32": Precision("float32", roundoff=2.0**-21, underflow=2.0**-126, largest=3.4028e38),
 }
+ASSERT_CLOSE_RTOL = {"float16": 1e-3, "bfloat16": 1.6e-2, "float32": 1.3e-6}  # torch's defaults
 HALF_TYPES = ("float16", "bfloat16")
 # Tensor cores cut both operands to 10 bits. Cutting errs twice as far as rounding, and one way,
 # so the eight cuts on the way to a gradient add up.

@@ -4,6 +4,7 @@ import base64
 import io
 import zipfile
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.errors import InputError
+from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.selection import Selection
 
@@ -21,6 +23,12 @@ def recipe_holding(case: Case) -> Recipe:
     arrays |= {"block_indices": case.selection.indices, "block_counts": counts}
     archive = io.BytesIO()
     np.savez_compressed(archive, **{name: a for name, a in arrays.items() if a is not None})
+    return replace(recipe_describing(case), tensors=base64.b64encode(archive.getvalue()).decode())
+
+
+def recipe_describing(case: Case) -> Recipe:
+    """Its sizes alone."""
+    counts = case.selection.counts
     kind = "none" if counts is None else "tensor" if isinstance(counts, np.ndarray) else "int"
     return Recipe(
         dtype=case.dtype,
@@ -36,7 +44,6 @@ def recipe_holding(case: Case) -> Recipe:
         grad_values=None if case.grad_out is None else "normal",
         encoding=Encoding(layout=case.layout, width=max(1, case.width), counts=kind),
         conventions=case.conventions,
-        tensors=base64.b64encode(archive.getvalue()).decode(),
     )
 
 
@@ -45,9 +52,14 @@ def case_held_by(recipe: Recipe) -> Case:
         with np.load(
             io.BytesIO(base64.b64decode(recipe.tensors or "")), allow_pickle=False
         ) as file:
+            unpacked = sum(member.file_size for member in file.zip.infolist())
+            if shortfall := memory_shortfall("the case", 16 * unpacked):
+                raise MemoryError(shortfall)
             q, k, v, indices = (file[name] for name in ("q", "k", "v", "block_indices"))
             grad_out = file["grad_out"] if recipe.grad_values else None
             counts = file.get("block_counts")
+    except MemoryError as error:
+        raise InputError(str(error)) from None
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"tensors is damaged ({error}); expected a base64 .npz archive") from None
     if counts is not None and counts.ndim == 0:

@@ -39,6 +39,18 @@ class Backend:
 
 
 @dataclass(frozen=True)
+class Closeness:
+    """One tensor's errors, for reports."""
+
+    rms_share: float
+    absolute: float  # the largest error
+    relative: float  # the norm of the error over the norm of the truth
+    atol: float  # the least that passes `assert_close` beside its default rtol
+    atol_and_rtol: float  # the least value that passes as both
+    sketch: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class Comparison:
     """One tensor against the oracle, with the element that is furthest out."""
 
@@ -53,6 +65,7 @@ class Comparison:
     expected: float = 0.0
     budget: float = 0.0
     systematic: str = ""  # an error that no single element shows
+    closeness: Closeness | None = None
 
     @property
     def is_wrong(self) -> bool:
@@ -77,3 +90,6 @@ class Verdict:
     comparisons: dict[str, Comparison] = field(default_factory=dict)
     launches: int = 1
     deviating: int = 0
+    most_keys: int | None = None  # that one query sees
+    logit_range: float | None = None  # the widest within one row
+    triggers: tuple[str, ...] = ()

@@ -1,10 +1,8 @@
-from collections import Counter, defaultdict
 from itertools import zip_longest
 
 import pytest
 
 from sparsecheck.plugin.run import RUN
-from sparsecheck.spec.case import TENSORS
 from support.tally import CrossCheck
 
 SLOW_FILES = (
@@ -49,36 +47,11 @@ def sandbox(sparsecheck_sandbox):
 
 
 @pytest.fixture
-def crosscheck(pytestconfig, record_property):
-    return CrossCheck(pytestconfig.stash[RUN], record_property)
+def crosscheck(pytestconfig):
+    return CrossCheck(pytestconfig.stash[RUN])
 
 
 @pytest.fixture
 def gpu(sandbox):
     if sandbox.device != "cuda":
         pytest.skip("needs a GPU")
-
-
-def pytest_terminal_summary(terminalreporter):
-    """What the cross-checks really ran, gathered from every worker."""
-    cases, spanning, worst = Counter(), Counter(), defaultdict(dict)
-    for outcome in ("passed", "failed"):
-        for report in terminalreporter.getreports(outcome):
-            for name, tally in report.user_properties:
-                if name == "sparsecheck":
-                    row = tally["kernel"], tally["dtype"], tally["backend"]
-                    cases[row] += tally["cases"]
-                    spanning[row] += tally["spanning"]
-                    for tensor, share in tally["worst"].items():
-                        worst[row][tensor] = max(share, worst[row].get(tensor, 0.0))
-    if not cases:
-        return
-    terminalreporter.section("worst error as a share of its budget")
-    heads = "".join(f"{name:>6}" for name in TENSORS)
-    terminalreporter.line(f"{'kernel':<12}{'dtype':<9}{'cases':>6}{'3+ blocks':>10}{heads}  ran on")
-    for row in sorted(cases):
-        kernel, dtype, backend = row
-        shares = "".join(f"{worst[row][t]:6.2f}" if t in worst[row] else "     -" for t in TENSORS)
-        terminalreporter.line(
-            f"{kernel:<12}{dtype:<9}{cases[row]:>6}{spanning[row]:>10}{shares}  {backend}"
-        )

@@ -25,6 +25,8 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: ci/gpu-job "$PROFILE"
+      - if: always() && hashFiles('sparsecheck-out/report.md') != ''
+        run: cat sparsecheck-out/report.md >>"$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: always()
         with:

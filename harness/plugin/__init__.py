@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from sparsecheck.plugin.assertions import AssertionRecorder
 from sparsecheck.plugin.fixtures import (
     check_kernel,
     pytest_generate_tests,
@@ -19,6 +20,7 @@ from sparsecheck.plugin.placement import (
     pytest_xdist_setupnodes,
     take_place,
 )
+from sparsecheck.plugin.reporting import Reporter
 from sparsecheck.plugin.run import RUN, Run
 from sparsecheck.plugin.selection import RequireGpu, Sharding
 from sparsecheck.spec.errors import InputError
@@ -72,5 +74,9 @@ def pytest_configure(config: pytest.Config) -> None:
             config.pluginmanager.register(Sharding(Shard.parse(shard)))
     except InputError as error:
         raise pytest.UsageError(str(error)) from None
+    if has_opted_in(config) or config.option.sparsecheck_out:
+        config.pluginmanager.register(AssertionRecorder(config.stash[RUN]))
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Reporter(config.stash[RUN]))
     if config.option.sparsecheck_require_gpu:
         config.pluginmanager.register(RequireGpu(config.stash[RUN]))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from sparsecheck.config import read_config
 from sparsecheck.folders import DEFAULT_OUT, read_case_files
 from sparsecheck.plugin.placement import take_place
 from sparsecheck.spec.errors import require_integer
@@ -26,22 +27,34 @@ _COMPILE_TIMEOUT = 600.0  # every core is compiling at once
 class Run:
     def __init__(self, config: pytest.Config) -> None:
         self._config, option = config, config.option
-        self.profile = read_profile(
-            option.sparsecheck_profile or config.getini("sparsecheck_profile") or "ci"
-        )
-        self.seed = require_integer("--sparsecheck-seed", option.sparsecheck_seed or 0, 0)
-        self.requires_gpu: bool = option.sparsecheck_require_gpu
         # A worker takes these from the controller, whose files it may not have.
         self._shared = getattr(config, "workerinput", {}).get(_KEY) or self._read_shared()
-        self.out = Path(self._shared["out"])
         self._is_remote = self._shared.get("is_remote", False)
+        self.requires_gpu: bool = option.sparsecheck_require_gpu
+        self.profile = read_profile(self._shared["profile"])
+        self.seed = require_integer("--sparsecheck-seed", self._shared["seed"], 0)
+        self.out, self.started = Path(self._shared["out"]), str(self._shared["started"])
         self.known = tuple(KnownFailure(**entry) for entry in self._shared["known"])
 
     def _read_shared(self) -> dict[str, Any]:
-        option, here = self._config.option, self._config.invocation_params.dir
-        known = option.sparsecheck_known_failures
-        out = here / (option.sparsecheck_out or DEFAULT_OUT)
+        config, here = self._config, self._config.invocation_params.dir
+        defaults = read_config(config.rootpath)
+        if profile := config.getini("sparsecheck_profile"):
+            defaults["profile"] = profile
+
+        def setting(name: str, otherwise: Any = None) -> Any:
+            given = getattr(config.option, f"sparsecheck_{name}", None)
+            return defaults.get(name, otherwise) if given is None else given
+
+        out, known = here / setting("out", DEFAULT_OUT), setting("known_failures")
         return {
+            "profile": setting("profile", "ci"),
+            "seed": setting("seed", 0),
+            "sandbox": (
+                setting("device"),
+                setting("timeout"),
+                setting("compile_timeout", _COMPILE_TIMEOUT),
+            ),
             "out": str(out),
             "cases": read_case_files(out),  # now, before any worker has added one
             "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -53,7 +66,7 @@ class Run:
         from sparsecheck.isolation import Sandbox
 
         take_place()
-        sandbox = Sandbox(compile_timeout=_COMPILE_TIMEOUT, takes_turns=True)
+        sandbox = Sandbox(*self._shared["sandbox"], takes_turns=True)
         self._config.add_cleanup(sandbox.close)
         return sandbox
 
@@ -63,7 +76,7 @@ class Run:
         from sparsecheck.shipping import RemoteFolder
 
         kind = RemoteFolder if self._is_remote else OutputFolder
-        return kind(self.out, self.seed, self._shared["started"], self._shared["cases"])
+        return kind(self.out, self.seed, self.started, self._shared["cases"])
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -7,6 +7,7 @@ from sparsecheck.properties.diagnosis.evidence import Evidence, evidence_of
 from sparsecheck.properties.diagnosis.inference import DEAD_MEMORY, infer, reads_dead_memory
 from sparsecheck.properties.diagnosis.lab import Lab
 from sparsecheck.properties.diagnosis.patterns import describe_pattern
+from sparsecheck.properties.diagnosis.pictures import Picture
 from sparsecheck.properties.diagnosis.probe import probe_keys
 from sparsecheck.properties.diagnosis.rivals import (
     UNWRITTEN,
@@ -35,6 +36,7 @@ class Diagnosis:
     needs: tuple[str, ...] = ()  # without any one of these, the case passes
     inferred: str = ""  # from experiments, where no cause reproduces every failing case
     refuted: Causes = ()  # they reproduce the smallest case by chance, and are not shown
+    mask: Picture | None = None
 
     @property
     def explanations(self) -> Causes:
@@ -59,7 +61,8 @@ def diagnose(runner: Runner, steps: Sequence[Trial]) -> Diagnosis:
     smallest, recipe, status = steps[-1], steps[-1].recipe, steps[-1].verdict.status
     lab = Lab(runner, smallest)
     matches, fits_all = _narrowed(find_causes(smallest), map(evidence_of, steps[-2::-1]))
-    seen = Diagnosis(_pattern(steps), probe_keys(lab, smallest), matches[:_MOST_CAUSES])
+    keys, mask = probe_keys(lab, smallest)
+    seen = Diagnosis(_pattern(steps), keys, matches[:_MOST_CAUSES], mask=mask)
     if recipe.tensors is not None or recipe.copies > 1:
         return seen  # there is no recipe to vary, or each launch is huge
     if status is Status.FLAKY:

@@ -6,37 +6,53 @@ import numpy as np
 
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.diagnosis.lab import Lab
+from sparsecheck.properties.diagnosis.pictures import Picture, mask_picture
 from sparsecheck.properties.diagnosis.spelling import one_hot_cases
 from sparsecheck.properties.trial import Trial
-from sparsecheck.spec.arrays import Flags
+from sparsecheck.spec.arrays import Flags, Floats
 from sparsecheck.spec.build import build_case
+from sparsecheck.spec.case import GRADIENTS, Case, Span
 from sparsecheck.spec.verdict import Status
 
 _RUNS_SHOWN = 6
 
 
-def probe_keys(lab: Lab, trial: Trial) -> str:
-    """For the query with the worst out or LSE."""
-    comparisons = trial.verdict.comparisons
-    worst = next((c for n, c in comparisons.items() if n in ("out", "lse") and c.failed), None)
+def probe_keys(lab: Lab, trial: Trial) -> tuple[str, Picture | None]:
+    """In words for the query with the worst out or LSE, and as a picture for its whole head."""
+    name, worst = next(
+        ((n, c) for n, c in trial.verdict.comparisons.items() if c.failed), ("", None)
+    )
     if worst is None or trial.recipe.copies > 1 or trial.verdict.status is not Status.WRONG:
-        return ""
+        return "", None
     recipe = replace(trial.recipe, grad_values=None)
-    case = build_case(recipe)
+    case = replace(build_case(recipe), grad_out=None)
     span = list(case.sequences())[worst.sequence]
-    row = span.queries.start + worst.token, worst.head
+    rows = span.queries, worst.head * (case.group if name in ("dk", "dv") else 1)
     got, expected = [], []
-    for probe in one_hot_cases(case, "v"):
+    for probe in one_hot_cases(case, "v") if span.q_len else ():
         tensors = lab.launch(recipe, probe)
-        if tensors is None or not np.isfinite(tensors["out"][row]).all():
-            return ""
-        got.append(tensors["out"][row])
-        expected.append(evaluate(probe).values["out"][row])
+        if tensors is None or "out" not in tensors:
+            return "", None
+        got.append(tensors["out"][rows])
+        expected.append(evaluate(probe).values["out"][rows])
     if not got:
-        return ""
+        return "", None
 
-    weights = np.concatenate(got)[: len(case.k)]
-    attended, due = weights > 0, np.concatenate(expected)[: len(case.k)] > 0
+    weights = np.concatenate(got, axis=1)[:, : len(case.k)]
+    due = np.concatenate(expected, axis=1)[:, : len(case.k)] > 0
+    # NaN spells nothing, but a row that should be empty may hold it by convention.
+    is_legible = np.isfinite(weights).all(axis=1)
+    picture = None
+    if (is_legible | ~due.any(axis=1)).all():
+        picture = mask_picture(f"sequence {worst.sequence}, head {rows[1]}", due, weights > 0)
+    if name in GRADIENTS or not is_legible[worst.token]:
+        return "", picture
+    where = f"sequence {worst.sequence}, token {worst.token}, head {worst.head}"
+    return f"{where} {_describe(case, span, weights[worst.token], due[worst.token])}", picture
+
+
+def _describe(case: Case, span: Span, weights: Floats, due: Flags) -> str:
+    attended = weights > 0
     findings = [
         f"{verb} {_keys(keys, span.keys.start)}"
         for verb, keys in (("wrongly attends", attended & ~due), ("misses", due & ~attended))
@@ -44,8 +60,7 @@ def probe_keys(lab: Lab, trial: Trial) -> str:
     ]
     if not findings and due.any() and weights.sum() < 1 - 8 * case.precision.roundoff:
         findings = [f"has weights that add up to only {weights.sum():.3f}"]
-    where = f"sequence {worst.sequence}, token {worst.token}, head {worst.head}"
-    return f"{where} {', and '.join(findings) or 'attends exactly the right keys'}"
+    return ", and ".join(findings) or "attends exactly the right keys"
 
 
 def _keys(flags: Flags, origin: int) -> str:

@@ -1,5 +1,7 @@
 """The float32 and TF32 budgets, on right kernels that use a GPU's tensor cores."""
 
+import os
+
 import pytest
 
 from sparsecheck.properties.diagnosis import diagnose
@@ -13,13 +15,14 @@ from support.tally import is_installed
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
-CUBLAS = f"{KERNELS / 'single_precision.py'}:cublas_tf32"
+PYTORCH = os.path.relpath(KERNELS / "single_precision.py")  # the name that reports show
+CUBLAS = f"{PYTORCH}:cublas_tf32"
 # Wider float32 tiles do not fit in shared memory.
 FLA_IN_FLOAT32 = {"dtype": "fp32", "head_dim": "16..128:8", "value_dim": "same"}
 RIGHT_KERNELS = {
     "fla": KernelRef("fla", domain=FLA_IN_FLOAT32, conventions={"float32_matmul": "tf32"}),
     "cublas": KernelRef(CUBLAS),
-    "efficient": KernelRef(f"{KERNELS / 'single_precision.py'}:efficient"),
+    "efficient": KernelRef(f"{PYTORCH}:efficient"),
 }
 
 

@@ -10,6 +10,7 @@ from support import ROOT, python
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 FOLDERS = PROJECT["tool"]["setuptools"]["package-dir"]
+SOURCES = ".py", ".toml", ".html", ".css"
 OFFLINE = "--quiet", "--no-deps", "--no-build-isolation", "--no-index"
 
 
@@ -40,11 +41,11 @@ def test_the_wheel_holds_every_module_and_runs(checkout, tmp_path):
     assert built.returncode == 0, built.stderr
     (wheel,) = tmp_path.glob("*.whl")
     packed = zipfile.ZipFile(wheel).namelist()
-    assert {name for name in packed if name.endswith((".py", ".toml"))} == {
+    assert {name for name in packed if name.endswith(SOURCES)} == {
         f"{package.replace('.', '/')}/{path.relative_to(ROOT / folder)}"
         for package, folder in FOLDERS.items()
         for path in (ROOT / folder).rglob("*")
-        if path.suffix in (".py", ".toml")
+        if path.suffix in SOURCES
     }
     install_and_check(wheel, checkout, tmp_path)
 

@@ -8,14 +8,32 @@ from collections import Counter
 
 import numpy as np
 
+from sparsecheck.properties.coverage import TRIGGERS, triggers_of
 from sparsecheck.spec.build import build_case
 from support import OUR_CLAIMS, generated
-from support.triggers import CROSSED, TRIGGERS, triggers_of
+
+# One from each kind. Every pair of these must occur together.
+CROSSED = {
+    "maxima fall by 100",
+    "a row of only padding",
+    "holes",
+    "unsorted",
+    "live ids behind a count",
+    "ragged tail",
+    "NaN past the end",
+    "unequal sequences",
+    "Tq < Tk with differing rows",
+    "group differs from Hkv, both above 1",
+    "Dv differs from D",
+    "strided",
+    "another scale",
+    "a block that none selects",
+}
 
 
 def test_every_trigger_is_reached_alone_and_crossed_with_the_others():
     recipes = generated(OUR_CLAIMS, each=30)
-    found = [triggers_of(build_case(recipe)) for recipe in recipes]
+    found = [set(triggers_of(build_case(recipe))) for recipe in recipes]
     counts = Counter(itertools.chain(*found))
     assert {name: counts[name] for name in TRIGGERS if counts[name] < 2} == {}
 

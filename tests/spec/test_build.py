@@ -1,5 +1,6 @@
 import itertools
 import json
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -7,9 +8,12 @@ import pytest
 
 from sparsecheck import InputError
 from sparsecheck.oracle import evaluate
-from sparsecheck.spec.build import build_case
+from sparsecheck.properties.pass_rule import judge
+from sparsecheck.spec.build import build_case, bytes_to_judge
 from sparsecheck.spec.encoding import COUNTS, DEAD_MEMORY, ORDERS, PADS, Encoding
+from sparsecheck.spec.kernel import Launch
 from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.verdict import Backend, Result
 from support import ROOT
 from support.frozen import BASE, VARIANTS
 
@@ -36,6 +40,30 @@ def test_every_encoding_of_a_problem_has_one_answer():
     assert len(stored) == 18
 
 
-def test_an_oversized_recipe_is_refused_before_anything_is_allocated():
-    with pytest.raises(InputError, match="expected at most 536,870,912"):
-        build_case(Recipe(q_lens=(10**9,), k_lens=(10**9,)))
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"q_lens": (10**9,), "k_lens": (10**9,)},
+        {"q_lens": (10**6,), "k_lens": (10**6,), "block_size": 1},
+        {"q_lens": (1,), "k_lens": (10**400,)},
+        {"head_dim": 10**12},
+        {"group": 10**11},
+        {"block_size": 10**11},
+        {"encoding": Encoding(width=10**12)},
+    ],
+    ids=lambda sizes: next(reversed(sizes)),
+)
+def test_an_oversized_recipe_is_refused_before_anything_is_allocated(sizes):
+    with pytest.raises(InputError, match=r"needs about .* GiB of memory, and the limit here is \d"):
+        build_case(Recipe(**sizes))
+
+
+@pytest.mark.parametrize("sizes", [{"group": 16, "head_dim": 128}, {"block_size": 1}])
+def test_the_memory_estimate_is_above_the_real_peak_but_not_far(sizes):
+    recipe = Recipe(q_lens=(1024,), k_lens=(1024,), grad_values="normal", **sizes)
+    tracemalloc.start()
+    case = build_case(recipe)
+    judge(case, Launch(Result(evaluate(case).values), Backend("cpu")))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < bytes_to_judge(recipe) < 3 * peak

@@ -1,12 +1,12 @@
-"""Run generated cases on kernels, fail on the first bad verdict, and count what ran."""
+"""Run generated cases on kernels, fail on the first bad verdict, and record what ran."""
 
 import importlib.util
 import math
-from collections import defaultdict
 
 import pytest
 
-from sparsecheck.properties.shrinking import shrink
+from sparsecheck.properties.diagnosis import investigate
+from sparsecheck.properties.findings import Finding
 from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.properties.trial import cross_check
@@ -26,8 +26,8 @@ def name_of(signature):
 
 
 class CrossCheck:
-    def __init__(self, run, record_property):
-        self._run, self._record_property = run, record_property
+    def __init__(self, run):
+        self._run = run
 
     def scaled(self, cases, device):
         """`cases` is the count in the ci profile."""
@@ -38,35 +38,19 @@ class CrossCheck:
         seed = 1000 * self._run.seed + batch
         recipes = draw_recipes(claims, signature, effort, count + 5, seed)[1 : count + 1]
         assert len(recipes) == count
-        trials = defaultdict(list)
-        try:
-            for recipe in recipes:
-                for runner, trial in zip(runners, cross_check(runners, recipe), strict=True):
-                    self._run.folder.record(runner.ref, trial)
-                    if trial.verdict.status is not Status.PASS:
-                        self._fail(runner, trial)
-                    assert ("dq" in trial.verdict.comparisons) == (recipe.grad_values is not None)
-                    kernel = runner.ref.name.rpartition(":")[2]
-                    trials[kernel, recipe.dtype, str(trial.verdict.backend)].append(trial)
-        finally:
-            for (kernel, dtype, backend), passed in trials.items():
-                row = {"kernel": kernel, "dtype": dtype, "backend": backend}
-                self._record_property("sparsecheck", row | _totals(passed))
+        for recipe in recipes:
+            for runner, trial in zip(runners, cross_check(runners, recipe), strict=True):
+                self._run.folder.record(runner.ref, trial)
+                if trial.verdict.status is not Status.PASS:
+                    self._fail(runner, trial)
+                assert ("dq" in trial.verdict.comparisons) == (recipe.grad_values is not None)
 
-    def _fail(self, runner, trial):
-        trial = shrink(runner, trial, seconds=10)
+    def _fail(self, runner, found):
+        trial, diagnosis = investigate(runner, found, seconds=10)
         path = self._run.folder.save_case(runner.ref, trial)
+        self._run.folder.record_finding(runner.ref, Finding(trial, path, diagnosis), found)
         pytest.fail(
             f"{runner.ref.name}: {trial.symptom} on {describe_recipe(trial.recipe)}\n"
             f"{trial.verdict.detail}\nsparsecheck replay {path}",
             pytrace=False,
         )
-
-
-def _totals(trials):
-    worst = defaultdict(float)
-    for trial in trials:
-        for name, comparison in trial.verdict.comparisons.items():
-            worst[name] = max(worst[name], comparison.share)
-    spanning = sum(trial.recipe.blocks_spanned >= 3 for trial in trials)
-    return {"cases": len(trials), "spanning": spanning, "worst": dict(worst)}

@@ -10,7 +10,7 @@ import pytest
 
 from sparsecheck.gpus import Gpu, visible_gpus, worker_slots
 from support import KERNELS, ROOT
-from support.cli import plain, run
+from support.cli import plain, results, run
 from support.suites import outcomes, run_pytest
 
 SMOKE = "--sparsecheck-profile=smoke"
@@ -28,6 +28,22 @@ def test_wrong(check_kernel):
 
 def test_refuses(check_kernel):
     check_kernel(plain.refuses, like="nsa")
+"""
+ASSERTIONS = """
+import numpy as np, pytest, sparsecheck
+q = np.ones((1, 4, 1, 16), np.float16)
+case = sparsecheck.Case.from_nsa(q, q, q, np.zeros((1, 4, 1, 1), np.int32), block_size=16)
+
+@pytest.mark.parametrize("twice", "ab")
+def test_right(twice):
+    sparsecheck.assert_correct(case, out=q)
+
+def test_wrong():
+    sparsecheck.assert_correct(case, out=2 * q)
+
+def test_meant():
+    with pytest.raises(AssertionError):
+        sparsecheck.assert_correct(case, out=2 * q)
 """
 
 
@@ -51,6 +67,7 @@ def test_a_finding_fails_a_refusal_skips_and_a_known_failure_is_expected():
     first = run_pytest(SMOKE, "-k", "part1")
     assert "1 failed, 1 passed, 1 skipped" in first.stdout
     assert run("replay", re.search(r"sparsecheck replay (\S+)", first.stdout)[1]).exit_code == 1
+    assert "a query sees one key too far ahead" in Path("sparsecheck-out/report.html").read_text()
     kernel = plain("sees_one_key_ahead")
     Path("known.toml").write_text(f"[[failure]]\nkernel = '{kernel}'\nsymptom = 'wrong out'")
     known = run_pytest(SMOKE, "-k", "wrong and part1", "--sparsecheck-known-failures=known.toml")
@@ -65,8 +82,19 @@ def test_shards_add_up_to_the_whole_from_pytest_and_from_the_command_line():
     domain = "--like", "nsa", "--domain", "group=1,2", "--domain", "head_dim=16"
     assert run("check", kernel, *domain, "--profile", "smoke", "--out", "whole").exit_code == 0
     assert run("check", kernel, *domain, "--profile=smoke", "--shard=2/2", "--out=c").exit_code == 0
-    assert outcomes("1", "2") == outcomes("whole")
+    assert run("report", "1", "2", "--out", "merged").exit_code == 0
+    assert outcomes("merged") == outcomes("whole")
     assert outcomes("2") == outcomes("c") != outcomes("1")
+
+
+def test_a_run_with_workers_writes_one_report_of_its_assertions():
+    Path("test_mine.py").write_text(ASSERTIONS)
+    suite = run_pytest("-n2", "--sparsecheck-out=out")
+    assert "1 failed, 3 passed" in suite.stdout
+    verdicts = sorted((line["kernel"], line["verdict"]) for line in results(Path("out")))
+    right, wrong = ("test_mine.py::test_right", "pass"), ("test_mine.py::test_wrong", "wrong")
+    assert verdicts == [right, right, wrong]
+    assert "1 finding in 1 of 2 kernels" in Path("out/report.html").read_text()
 
 
 def test_require_gpu_fails_without_one():

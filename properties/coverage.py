@@ -1,14 +1,26 @@
-"""Inputs that have exposed faults in public kernels, as predicates on a built case."""
+"""Triggers: inputs that have exposed faults in public kernels, read off a case's own tensors."""
 
+import contextlib
+import math
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from support.models import visible
+from sparsecheck.oracle.visibility import tiles
+from sparsecheck.spec.arrays import Flags, Floats
+from sparsecheck.spec.build import JUNK
+from sparsecheck.spec.case import Case
+
+GRID_LIMIT = 65_535  # of a CUDA grid's second and third axes
+OFFSET_LIMIT = 2**31
+_MOST_PAIRS = 2**22  # past that, the triggers that need a mask are not looked for
+_FULL_GPU = 2048  # (token, KV head) pairs
 
 
 class Facts:
-    def __init__(self, case):
+    def __init__(self, case: Case) -> None:
         self.case, self.size, self.ids = case, case.selection.block_size, case.selection.indices
         counts = case.width if case.selection.counts is None else case.selection.counts
         self.counts = np.broadcast_to(counts, self.ids.shape[:2])
@@ -17,40 +29,53 @@ class Facts:
         self.in_range = (self.ids >= 0) & (self.ids < self.blocks)
         self.live, self.pads = self.in_range & self.counted, self.ids[~self.in_range & self.counted]
         self.longest = max(case.sequences(), key=lambda span: span.q_len * span.k_len)
-        self.mask = visible(case, self.longest, 0)
         self.pairs = list(zip(case.q_lens, case.k_lens, strict=True))
 
     @cached_property
-    def logits(self):
-        """Of the longest sequence's first head, NaN where not visible."""
-        q, k = self.case.q[self.longest.queries, 0], self.case.k[self.longest.keys, 0]
-        return np.where(self.mask, self.case.scale * q @ k.T, np.nan)
+    def mask(self) -> Flags:
+        """[Tq, Tk] of the longest sequence's first KV head."""
+        if not 0 < self.longest.q_len * self.longest.k_len <= _MOST_PAIRS:
+            raise _NoMaskError
+        mask = np.zeros((self.longest.q_len, self.longest.k_len), dtype=bool)
+        for tile in tiles(self.case, self.longest, 0):
+            mask[np.ix_(tile.tokens, tile.keys)] = tile.copies > 0
+        return mask
 
     @cached_property
-    def steps(self):
+    def logits(self) -> Floats:
+        """Of the longest sequence's first head, NaN where not visible."""
+        q, k = self.case.q[self.longest.queries, 0], self.case.k[self.longest.keys, 0]
+        return np.where(self.mask, self.case.scale * np.einsum("id,jd->ij", q, k), np.nan)
+
+    @cached_property
+    def steps(self) -> Floats:
         """How the block maximum moves from one key block to the next."""
         starts = np.arange(0, self.longest.k_len, self.size)
         return np.diff(np.fmax.reduceat(self.logits, starts, axis=1), axis=1)
 
     @cached_property
-    def selected(self):
+    def selected(self) -> Flags:
         """[Tq, blocks] of the longest sequence's first KV head."""
         return self.mask[:, :: self.size]
 
-    def dead_keys(self):
+    def dead_keys(self) -> Floats:
         dead = np.repeat(~self.selected.any(axis=0), self.size)[: self.longest.k_len]
         return self.case.k[self.longest.keys, 0][dead]
 
-    def neighbours(self, compare):
+    def neighbours(self, compare: np.ufunc) -> bool:
         both = self.live[..., :-1] & self.live[..., 1:]
-        return (both & compare(self.ids[..., :-1], self.ids[..., 1:])).any()
+        return bool((both & compare(self.ids[..., :-1], self.ids[..., 1:])).any())
 
 
-def not_a_power(n):
+class _NoMaskError(Exception):
+    pass
+
+
+def not_a_power(n: Any) -> Any:
     return n & (n - 1) != 0
 
 
-TRIGGERS = {
+TRIGGERS: dict[str, Callable[[Facts], Any]] = {
     # Softmax range
     "maxima rise by 100": lambda f: (f.steps >= 100).any(),
     "maxima fall by 100": lambda f: (f.steps <= -100).any(),
@@ -66,7 +91,7 @@ TRIGGERS = {
     "holes": lambda f: (~f.live[..., :-1] & f.live[..., 1:]).any(),
     "pad -1": lambda f: (f.pads == -1).any(),
     "another negative pad": lambda f: (f.pads < -1).any(),
-    "pad is the block count": lambda f: (f.pads == f.blocks.max()).any(),
+    "pad is the block count": lambda f: (f.pads == f.blocks.max(initial=0)).any(),
     "pad is the length": lambda f: (f.pads == max(f.case.k_lens)).any(),
     "pad overflows when multiplied": lambda f: (f.pads == 2**31 - 1).any(),
     "unsorted": lambda f: f.neighbours(np.greater),
@@ -88,7 +113,7 @@ TRIGGERS = {
     "exactly one block": lambda f: f.size in f.case.k_lens,
     "ragged tail": lambda f: f.longest.k_len % f.size > 0,
     "junk in an unselected block": lambda f: (
-        f.dead_keys().size and (abs(f.dead_keys()) == 40).all()
+        f.dead_keys().size and (abs(f.dead_keys()) == JUNK).all()
     ),
     "NaN in an unselected block": lambda f: np.isnan(f.dead_keys()).any(),
     "junk past the end": lambda f: f.case.past_end > 10,
@@ -114,7 +139,9 @@ TRIGGERS = {
     "Dv differs from D": lambda f: f.case.value_dim != f.case.head_dim,
     "Dv above 128": lambda f: f.case.value_dim > 128,
     "strided": lambda f: f.case.strided,
-    "another scale": lambda f: not np.isclose(f.case.scale, f.case.head_dim**-0.5),
+    "another scale": lambda f: (
+        not math.isclose(f.case.scale**2 * f.case.head_dim, 1, rel_tol=1e-4) or f.case.scale < 0
+    ),
     "a negative scale": lambda f: f.case.scale < 0,
     # Backward only
     "an asymmetric mask": lambda f: (
@@ -124,25 +151,23 @@ TRIGGERS = {
     "a block that none selects": lambda f: not f.selected.any(axis=0).all(),
     "gradients": lambda f: f.case.grad_out is not None,
 }
-# One from each kind. Every pair of these must occur together.
-CROSSED = {
-    "maxima fall by 100",
-    "a row of only padding",
-    "holes",
-    "unsorted",
-    "live ids behind a count",
-    "ragged tail",
-    "NaN past the end",
-    "unequal sequences",
-    "Tq < Tk with differing rows",
-    "group differs from Hkv, both above 1",
-    "Dv differs from D",
-    "strided",
-    "another scale",
-    "a block that none selects",
+# These need a GPU, and the first two the large tier.
+_AT_SCALE: dict[str, Callable[[Case, int], bool]] = {
+    "batch × heads above 65,535": lambda c, _: c.copies * len(c.q_lens) * c.heads > GRID_LIMIT,
+    "offsets past 2³¹": lambda c, _: c.copies * max(c.q.size, c.k.size) > OFFSET_LIMIT,
+    "a full grid, launched repeatedly": lambda c, launches: (
+        launches > 1 and len(c.q) * c.kv_heads >= _FULL_GPU
+    ),
 }
+TRIGGER_NAMES = (*TRIGGERS, *_AT_SCALE)
 
 
-def triggers_of(case):
-    facts = Facts(case)
-    return {name for name, holds in TRIGGERS.items() if holds(facts)}
+def triggers_of(case: Case, launches: int = 1) -> tuple[str, ...]:
+    if not case.q_lens:
+        return ()
+    facts, reached = Facts(case), []
+    for name, holds in TRIGGERS.items():
+        with contextlib.suppress(_NoMaskError), np.errstate(all="ignore"):
+            if holds(facts):
+                reached.append(name)
+    return (*reached, *(name for name, holds in _AT_SCALE.items() if holds(case, launches)))

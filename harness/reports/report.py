@@ -1,0 +1,153 @@
+"""What a report says, whichever form it takes."""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from sparsecheck.properties.wording import describe_recipe
+from sparsecheck.reports.baseline import Changes
+from sparsecheck.reports.reading import FindingRecord, Row
+from sparsecheck.reports.tally import Tally
+from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.errors import InputError
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.verdict import Status
+
+
+@dataclass
+class Report:
+    tally: Tally
+    records: list[FindingRecord]
+    earlier: list[FindingRecord] = field(default_factory=list)  # in the folder, from other runs
+    warnings: list[str] = field(default_factory=list)
+    changes: Changes | None = None
+
+    @cached_property
+    def findings(self) -> list[FindingRecord]:
+        """One for each kernel, symptom and cause, with the unexpected ones first."""
+        findings = {identity(record): record for record in self.records}
+        diagnosed = {key[:2] for key in findings}
+        for key, failure in self.tally.failures.items():
+            # A refusal is a finding only in a declared domain, and then it has a record.
+            if key not in diagnosed and failure.first.status is not Status.REFUSED:
+                findings[(*key, "")] = _undiagnosed(failure.first)
+        counted = [replace(finding, cases=self._cases(finding)) for finding in findings.values()]
+        return sorted(counted, key=lambda finding: (bool(finding.known), finding.kernel))
+
+    @cached_property
+    def unexpected(self) -> list[FindingRecord]:
+        return [finding for finding in self.findings if not finding.known]
+
+    @property
+    def known_symptoms(self) -> set[tuple[str, str]]:
+        """Each kernel and symptom whose findings are all known."""
+        every = {(finding.kernel, finding.symptom) for finding in self.findings}
+        return every - {(finding.kernel, finding.symptom) for finding in self.unexpected}
+
+    @property
+    def judged(self) -> int:
+        return sum(kernel.judged for kernel in self.tally.kernels.values())
+
+    @cached_property
+    def verdicts(self) -> dict[str, str]:
+        """By kernel, those with findings first."""
+        found: dict[str, str] = {}
+        for finding in self.findings:
+            failure = self.tally.failures.get((finding.kernel, finding.symptom))
+            status = failure.first.status if failure else finding.symptom
+            found.setdefault(finding.kernel, "known" if finding.known else status)
+        verdicts = {}
+        for name, kernel in self.tally.kernels.items():
+            unjudged = Status.REFUSED if kernel.statuses[Status.REFUSED] else Status.NOT_RUN
+            verdicts[name] = found.get(name) or (Status.PASS if kernel.judged else unjudged)
+        return dict(sorted(verdicts.items(), key=lambda item: item[0] not in found))
+
+    @property
+    def headline(self) -> str:
+        kernels = len(self.tally.kernels)
+        if self.unexpected:
+            failing = len({finding.kernel for finding in self.unexpected})
+            where = f"{failing:,} of {count(kernels, 'kernel')}" if kernels > 1 else "the kernel"
+            return f"{count(len(self.unexpected), 'finding')} in {where}"
+        if not self.judged:
+            return "Nothing was checked"
+        if self.findings:
+            return f"No new finding in {count(self.judged, 'case')}"
+        unchecked = sum(not kernel.judged for kernel in self.tally.kernels.values())
+        gap = f"; {count(unchecked, 'kernel')} not checked" if unchecked else ""
+        return f"{count(self.judged, 'case')} passed{gap}"
+
+    @property
+    def exit_status(self) -> int:
+        """Against a baseline, only what is new counts."""
+        if self.changes:
+            return 1 if self.changes.regressions else 0 if self.changes.shared else 3
+        return 1 if self.unexpected else 0 if self.judged else 3
+
+    def _cases(self, finding: FindingRecord) -> int:
+        failure = self.tally.failures.get((finding.kernel, finding.symptom))
+        return failure.cases if failure else 1
+
+
+def identity(finding: FindingRecord) -> tuple[str, str, str]:
+    return finding.kernel, finding.symptom, next(iter(finding.causes), "")
+
+
+def not_among(records: Iterable[FindingRecord], shown: list[FindingRecord]) -> list[FindingRecord]:
+    keys = set(map(identity, shown))
+    return list({identity(r): r for r in records if identity(r) not in keys}.values())
+
+
+def replay_command(finding: FindingRecord) -> str:
+    path = Path(finding.folder, "cases", finding.case_file)
+    return f"sparsecheck replay {shlex.quote(str(path))}" if finding.case_file else ""
+
+
+def diagnosis_lines(finding: FindingRecord) -> list[tuple[str, str]]:
+    """Labels and texts, as `check` prints them."""
+    lines = [
+        ("case", finding.case),
+        ("ran on", finding.ran_on),
+        ("detail", finding.detail),
+        ("pattern", finding.pattern),
+        ("probe", finding.probe),
+        *(
+            ("or" if position else "matches", cause)
+            for position, cause in enumerate(finding.causes)
+        ),
+        ("needs", "; ".join(finding.needs)),
+        ("suggests", finding.suggests),
+        ("known", finding.known),
+        ("replay", replay_command(finding)),
+        ("script", finding.script and str(Path(finding.folder, "cases", finding.script))),
+    ]
+    return [(label, text) for label, text in lines if text]
+
+
+def diagnosis_text(finding: FindingRecord) -> str:
+    lines = (f"{label:<9}{text}" for label, text in diagnosis_lines(finding))
+    return "\n".join(line.replace("\n", "\n" + " " * 9) for line in lines)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def format_share(share: float | None) -> str:
+    if share is None:
+        return "-"
+    return f"{share:.2f}" if share < 100 else f"{share:.0e}"
+
+
+def _undiagnosed(row: Row) -> FindingRecord:
+    try:
+        fields = dict(row.recipe)
+        fields["encoding"] = Encoding(**dict(fields["encoding"]))
+        fields["conventions"] = Conventions(**dict(fields["conventions"]))
+        case = describe_recipe(Recipe(**fields))
+    except (InputError, KeyError, TypeError):
+        case = ""
+    return FindingRecord(row.kernel, row.symptom, row.op, case, str(row.backend or ""), row.detail)

@@ -1,0 +1,71 @@
+"""report.md: the verdict in Markdown, short enough for a CI summary."""
+
+from collections.abc import Iterator, Sequence
+
+from sparsecheck import markdown
+from sparsecheck.reports.report import Report, count, diagnosis_text, format_share
+from sparsecheck.spec.case import TENSORS
+
+_MOST_ROWS, _MOST_FINDINGS, _MOST_TEXT = 100, 20, 4000
+HEADERS = "kernel", "op", "dtype", "cases", "3+ blocks", *TENSORS, "ran on"
+
+
+def share_rows(report: Report) -> list[tuple[str, ...]]:
+    """The worst share of the budget for each kernel, operator and dtype, under `HEADERS`."""
+    return [
+        (
+            *key,
+            f"{group.judged:,}",
+            f"{group.spanning:,}",
+            *(
+                format_share(group.tensors[t].worst if t in group.tensors else None)
+                for t in TENSORS
+            ),
+            "; ".join(map(str, group.backends)),
+        )
+        for key, group in sorted(report.tally.groups.items())
+        if group.judged
+    ]
+
+
+def render_summary(report: Report) -> str:
+    return "\n\n".join(_parts(report)) + "\n"
+
+
+def _parts(report: Report) -> Iterator[str]:
+    yield f"## sparsecheck: {report.headline}"
+    yield from (f"**Warning:** {markdown.text(warning)}" for warning in report.warnings)
+    if report.changes:
+        yield f"### {report.changes.headline}"
+        yield from _table(("change", "kernel", "what"), report.changes.rows)
+    verdicts = [
+        (
+            name,
+            report.verdicts[name],
+            f"{kernel.judged:,}",
+            "; ".join(
+                f"{kernel.statuses[status]:,} {status}: {next(iter(reasons))}"
+                for status, reasons in kernel.reasons.items()
+            ),
+        )
+        for name, kernel in ((name, report.tally.kernels[name]) for name in report.verdicts)
+    ]
+    yield from _table(("kernel", "verdict", "cases", "not checked"), verdicts)
+    for finding in report.findings[:_MOST_FINDINGS]:
+        title = f"{markdown.text(finding.kernel)}: {markdown.text(finding.symptom)}"
+        yield f"### {title}{' (known)' * bool(finding.known)}"
+        yield markdown.block(diagnosis_text(finding)[:_MOST_TEXT])
+    if (more := len(report.findings) - _MOST_FINDINGS) > 0:
+        yield f"And {count(more, 'more finding')}."
+    if rows := share_rows(report):
+        yield "### Worst error as a share of its budget"
+        yield from _table(HEADERS, rows)
+    if report.earlier:
+        yield f"The folder also holds {count(len(report.earlier), 'finding')} from other runs."
+
+
+def _table(headers: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> Iterator[str]:
+    if rows:
+        yield markdown.table(headers, rows[:_MOST_ROWS])
+    if len(rows) > _MOST_ROWS:
+        yield f"And {count(len(rows) - _MOST_ROWS, 'more row')}."

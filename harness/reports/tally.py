@@ -1,0 +1,178 @@
+"""Everything that the reports show, gathered one result at a time."""
+
+import math
+import statistics
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sparsecheck.reports.reading import FAILURES, Figures, Row
+from sparsecheck.spec.verdict import Backend, Status
+
+MOST_COMPARED = 10  # kernels that get a colour in the plots, and a distance from each other
+_REASONS = 5  # kept for each kernel and status
+
+
+def _floats() -> "array[float]":
+    return array("d")
+
+
+@dataclass
+class TensorTally:
+    shares: "array[float]" = field(default_factory=_floats)  # each case's worst element
+    absolutes: "array[float]" = field(default_factory=_floats)
+    relatives: "array[float]" = field(default_factory=_floats)
+
+    def add(self, figures: Figures) -> None:
+        self.shares.append(figures.share)
+        if figures.sketch:
+            self.absolutes.append(figures.absolute)
+            self.relatives.append(figures.relative)
+
+    @property
+    def worst(self) -> float:
+        return max(self.shares)
+
+    @property
+    def absolute(self) -> float | None:
+        return max(self.absolutes, default=None)
+
+    @property
+    def typical(self) -> float:
+        return statistics.median_high(self.shares)
+
+    @property
+    def relative(self) -> float | None:
+        """The typical one: the largest is that of a case whose truth is nearly zero."""
+        return statistics.median_high(self.relatives) if self.relatives else None
+
+
+@dataclass
+class Tolerances:
+    """The tightest under which every passing case would pass `assert_close` too."""
+
+    cases: int = 0
+    atol_alone: float = 0.0
+    atol: float = 0.0  # beside torch's default rtol
+    equal: dict[str, float] = field(default_factory=dict)  # atol = rtol, by tensor
+
+    def add(self, row: Row) -> None:
+        self.cases += 1
+        for name, figures in row.tensors.items():
+            self.atol_alone = max(self.atol_alone, figures.absolute)
+            self.atol = max(self.atol, figures.atol)
+            self.equal[name] = max(self.equal.get(name, 0.0), figures.atol_and_rtol)
+
+
+@dataclass
+class Group:
+    """One kernel, operator and dtype."""
+
+    statuses: Counter[Status] = field(default_factory=Counter)
+    spanning: int = 0  # cases of three or more blocks
+    backends: Counter[Backend] = field(default_factory=Counter)
+    tensors: dict[str, TensorTally] = field(default_factory=lambda: defaultdict(TensorTally))
+    ordinary: Tolerances = field(default_factory=Tolerances)
+    every: Tolerances = field(default_factory=Tolerances)
+
+    @property
+    def judged(self) -> int:
+        return self.backends.total()
+
+
+@dataclass
+class KernelTally:
+    statuses: Counter[Status] = field(default_factory=Counter)
+    backends: Counter[Backend] = field(default_factory=Counter)
+    reasons: dict[Status, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    triggers: Counter[str] = field(default_factory=Counter)
+    relations: Counter[str] = field(default_factory=Counter)
+    # For each case with tensors: its worst share, length, most keys and logit range.
+    points: "array[float]" = field(default_factory=_floats)
+
+    @property
+    def judged(self) -> int:
+        return self.backends.total()
+
+
+@dataclass
+class Failure:
+    """The cases of one kernel with one symptom."""
+
+    first: Row
+    cases: int = 0
+    dtypes: set[str] = field(default_factory=set)
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.kernels: dict[str, KernelTally] = {}
+        self.groups: dict[tuple[str, str, str], Group] = defaultdict(Group)
+        self.failures: dict[tuple[str, str], Failure] = {}
+        self.distances: dict[tuple[str, str], dict[str, array[float]]] = defaultdict(
+            lambda: defaultdict(_floats)
+        )
+        self.runs: dict[str, str] = {}  # the seed, by when it started
+        self.environments: Counter[tuple[tuple[str, str], ...]] = Counter()
+        self.compared: list[str] = []
+        self._sketches: dict[int, dict[str, dict[str, Sequence[float]]]] = defaultdict(dict)
+
+    def add(self, row: Row) -> None:
+        kernel = self.kernels.get(row.kernel) or self.kernels.setdefault(row.kernel, KernelTally())
+        group = self.groups[row.kernel, row.op, row.dtype]
+        self.runs[row.started] = row.seed
+        self.environments[row.environment] += 1
+        kernel.statuses[row.status] += 1
+        group.statuses[row.status] += 1
+        if row.status in (*FAILURES, Status.REFUSED):
+            failure = self.failures.setdefault((row.kernel, row.symptom), Failure(row))
+            failure.cases += 1
+            failure.dtypes.add(row.dtype)
+        if not row.is_judged:
+            reasons, reason = (
+                kernel.reasons[row.status],
+                row.detail.strip().partition("\n")[0][:300],
+            )
+            reasons[
+                reason if reason in reasons or len(reasons) < _REASONS else "other reasons"
+            ] += 1
+            return
+        backend = row.backend or Backend("unknown")
+        kernel.backends[backend] += 1
+        group.backends[backend] += 1
+        kernel.triggers.update(row.triggers or ())
+        kernel.relations.update([row.relation] if row.relation else ())
+        if row.tensors and row.recipe:
+            self._add_figures(row, kernel, group)
+            self._add_distances(row)
+
+    def _add_figures(self, row: Row, kernel: KernelTally, group: Group) -> None:
+        recipe, length = row.recipe, max(row.recipe["k_lens"], default=0)
+        group.spanning += length > 2 * recipe["block_size"]
+        for name, figures in row.tensors.items():
+            group.tensors[name].add(figures)
+        worst = max(figures.share for figures in row.tensors.values())
+        traits = (math.nan if x is None else x for x in (row.most_keys, row.logit_range))
+        kernel.points.extend((worst, length, *traits))
+
+        is_measured = all(figures.sketch for figures in row.tensors.values())
+        # A stand-in does not round as the dtype does, so it would promise too much.
+        if row.status is Status.PASS and is_measured and not (row.backend and row.backend.stand_in):
+            group.every.add(row)
+            families = recipe["values"], recipe["grad_values"] or "normal"
+            if families == ("normal", "normal") and recipe["scale"] is None:
+                group.ordinary.add(row)
+
+    def _add_distances(self, row: Row) -> None:
+        if row.kernel not in self.compared and len(self.compared) < MOST_COMPARED:
+            self.compared.append(row.kernel)
+        earlier = self._sketches[row.case]
+        if row.kernel not in self.compared or row.kernel in earlier:
+            return
+        ours = {name: f.sketch for name, f in row.tensors.items() if f.sketch}
+        for other, theirs in earlier.items():
+            first, second = sorted((row.kernel, other), key=self.compared.index)
+            for name in ours.keys() & theirs.keys():
+                self.distances[first, second][name].append(math.dist(ours[name], theirs[name]))
+        earlier[row.kernel] = ours

@@ -1,0 +1,30 @@
+"""Refuse work that cannot fit in memory, before any of it is allocated."""
+
+import contextlib
+import os
+from pathlib import Path
+
+_ALWAYS_FITS = 2**29  # bytes; below it, nothing is looked up
+_CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+def memory_shortfall(what: str, needed: int) -> str:
+    """Empty if `needed` bytes fit."""
+    if needed <= _ALWAYS_FITS or needed <= (limit := memory_limit()):
+        return ""
+    return (
+        f"{what} is too large: it needs about {needed // 2**30 + 1:,} GiB of memory, "
+        f"and the limit here is {limit / 2**30:,.1f} GiB"
+    )
+
+
+def memory_limit() -> int:
+    """What is available now, or a container's limit if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError, IndexError):
+        available = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2]
+        limits.append(1024 * int(available.split()[0]))
+    for file in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # "max" is no limit
+            limits.append(int(Path(file).read_text()))
+    return min(limits)
