@@ -20,7 +20,7 @@ from sparsecheck.properties.wording import describe_recipe
 from sparsecheck.reports.report import Report, count, format_share
 from sparsecheck.session import Summary
 from sparsecheck.spec.case import TENSORS
-from sparsecheck.spec.verdict import Status
+from sparsecheck.spec.verdict import Status, gravest
 
 _MOST_LISTED = 20
 
@@ -135,7 +135,7 @@ def print_whereabouts(console: Console, report: Report, out: Path) -> None:
 
 def _verdict(summary: Summary) -> Text:
     if unexpected := [finding for finding in summary.findings if not finding.expected]:
-        return Text(unexpected[0].trial.verdict.status, "bold red")
+        return Text(gravest(finding.trial.verdict.status for finding in unexpected), "bold red")
     if summary.findings:
         return Text("known", "yellow")
     if summary.judged:

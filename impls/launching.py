@@ -18,6 +18,7 @@ _REFUSALS = ValueError, NotImplementedError, AssertionError
 _COMPILE_ERRORS = {"CompilationError", "OutOfResources", "PTXASError"}
 _COMPILER_FILES = re.compile(r"tilelang/(engine|cache|contrib)/|triton/compiler/")
 _NEEDS_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|active drivers")
+_DEVICE_FAULT = re.compile(r"illegal (memory access|instruction)|misaligned address|launch failure")
 _DETAIL_LIMIT = 2000
 
 
@@ -67,6 +68,8 @@ def describe(error: BaseException) -> str:
 
 
 def _is_compile_error(error: BaseException) -> bool:
+    if _DEVICE_FAULT.search(str(error)):  # an earlier launch's, which the compiler only ran into
+        return False
     if _COMPILE_ERRORS.intersection(kind.__name__ for kind in type(error).__mro__):
         return True
     frames = traceback.extract_tb(error.__traceback__)

@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -13,7 +12,7 @@ from sparsecheck.impls.adapters import Adapter
 from sparsecheck.impls.builtin import load_builtin
 from sparsecheck.impls.presets import PRESETS
 from sparsecheck.spec.catalogue import BUILT_IN
-from sparsecheck.spec.domain import KNOB, override
+from sparsecheck.spec.domain import KNOB
 from sparsecheck.spec.errors import InputError, invalid, one_of, require_choice
 from sparsecheck.spec.kernel import Claims, Kernel, KernelRef
 
@@ -23,13 +22,7 @@ def load_kernel(ref: KernelRef) -> tuple[Kernel, Claims]:
     if ref.like is not None:
         require_choice("--like", ref.like, PRESETS)
     kernel = load_builtin(ref.name) if ref.name in BUILT_IN else _load_named(ref)
-    claims = kernel.claims
-    return kernel, replace(
-        claims,
-        forward=override(claims.forward, ref.domain),
-        backward=claims.backward and override(claims.backward, ref.domain),
-        conventions=claims.conventions.override(ref.conventions),
-    )
+    return kernel, kernel.claims.override(ref.domain, ref.conventions)
 
 
 def import_file(path: str | os.PathLike[str]) -> ModuleType:

@@ -1,14 +1,15 @@
 """The seam between the search and the kernels that it checks."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.catalogue import canonical_kernel
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.domain import Domain, violations
+from sparsecheck.spec.dimensions import DIMENSIONS
+from sparsecheck.spec.domain import Domain, narrow, override, violations
 from sparsecheck.spec.errors import invalid
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Backend, Result, Status
@@ -40,6 +41,19 @@ class Claims:
         if True in self.forward["duplicates"] and self.conventions.duplicates == "undefined":
             expected = "once or twice, since the domain has duplicates"
             raise invalid("the duplicates convention", "undefined", expected)
+
+    def override(self, domain: Mapping[str, Any], conventions: Mapping[str, Any]) -> "Claims":
+        """In a key where the backward is narrower than the forward, it stays so."""
+        backward = self.backward and override(self.backward, domain)
+        if self.backward and backward:
+            limits = {
+                key: self.backward[key]
+                for key in domain.keys() & DIMENSIONS.keys()
+                if self.backward[key] != self.forward[key]
+            }
+            backward = narrow(backward, override(Domain(), limits))
+        forward = override(self.forward, domain)
+        return Claims(forward, backward, self.conventions.override(conventions), self.declared)
 
     def violations(self, recipe: Recipe) -> list[str]:
         """The keys in which a recipe lies outside what is claimed."""

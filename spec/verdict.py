@@ -1,5 +1,6 @@
 """What a kernel returned for a case, and what was made of it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -14,6 +15,11 @@ class Status(StrEnum):
     HANG = "hang"
     REFUSED = "refused"
     NOT_RUN = "not run"
+
+
+def gravest(statuses: Iterable[Status]) -> Status:
+    """The first in the order above: a wrong result says more than a refusal."""
+    return min(statuses, key=list(Status).index)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a report says, whichever form it takes."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.recipe import Recipe
-from sparsecheck.spec.verdict import Status
+from sparsecheck.spec.verdict import Status, gravest
 
 
 @dataclass
@@ -54,11 +55,12 @@ class Report:
     @cached_property
     def verdicts(self) -> dict[str, str]:
         """By kernel, those with findings first."""
-        found: dict[str, str] = {}
-        for finding in self.findings:
+        found = {finding.kernel: "known" for finding in self.findings}
+        statuses = defaultdict(list)
+        for finding in self.unexpected:
             failure = self.tally.failures.get((finding.kernel, finding.symptom))
-            status = failure.first.status if failure else finding.symptom
-            found.setdefault(finding.kernel, "known" if finding.known else status)
+            statuses[finding.kernel].append(failure.first.status if failure else Status.WRONG)
+        found |= {kernel: gravest(its) for kernel, its in statuses.items()}
         verdicts = {}
         for name, kernel in self.tally.kernels.items():
             unjudged = Status.REFUSED if kernel.statuses[Status.REFUSED] else Status.NOT_RUN
@@ -139,7 +141,7 @@ def count(number: int, noun: str) -> str:
 def format_share(share: float | None) -> str:
     if share is None:
         return "-"
-    return f"{share:.2f}" if share < 100 else f"{share:.0e}"
+    return format(share, ".2f" if share < 100 else ",.0f" if share < 1e5 else ".0e")
 
 
 def _undiagnosed(row: Row) -> FindingRecord:

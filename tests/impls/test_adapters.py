@@ -6,7 +6,7 @@ import torch
 
 import sparsecheck
 from sparsecheck import Domain, InputError, adapter, torch_nsa
-from sparsecheck.impls.launching import DirectRunner
+from sparsecheck.impls.launching import DirectRunner, classify
 from sparsecheck.impls.loading import load_kernel
 from sparsecheck.isolation import Sandbox
 from sparsecheck.properties.trial import run_trial
@@ -193,3 +193,21 @@ def test_a_user_s_triton_kernel_gets_a_labelled_stand_in_for_bfloat16():
     assert (half.status, str(half.backend)) == (Status.PASS, "cpu, Triton interpreter")
     assert brain.status is Status.PASS
     assert str(brain.backend) == "cpu, Triton interpreter, float32 stand-in"
+
+
+def test_a_domain_flag_does_not_widen_a_narrower_backward():
+    forward = Domain(queries="same,one", group=16)
+    claims = adapter(forward, backward=Domain(queries="same"))(attend).claims
+    assert claims.override({"queries": "one"}, {}).backward is None
+    assert claims.override({"queries": "same,fewer"}, {}).backward["queries"] == ("same",)
+    assert claims.override({"group": "32"}, {}).backward["group"] == (32,)
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [("an illegal memory access was encountered", Status.CRASH), ("no layout", Status.REFUSED)],
+)
+def test_a_device_fault_is_a_crash_even_inside_the_compiler(message, status):
+    with pytest.raises(RuntimeError) as raised:
+        exec(compile(f"raise RuntimeError({message!r})", "triton/compiler/compiler.py", "exec"))
+    assert classify(raised.value, "cuda")[0] is status

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tracemalloc
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,6 +13,8 @@ from markdown_it import MarkdownIt
 
 from sparsecheck.reports.reading import parse_row, read_lines
 from sparsecheck.reports.tally import Tally
+from sparsecheck.reports.writing import report_on_folders
+from sparsecheck.spec.verdict import Status
 from support import ROOT
 from support.cli import QUICK, plain, results, run
 from support.runs import Noisy, faulty, multiply, record_run
@@ -143,3 +146,13 @@ def test_memory_grows_no_faster_than_the_results_and_keeps_no_line():
         tracemalloc.stop()
     assert peaks[1] < 4.2 * peaks[0]
     assert peaks[1] < file.stat().st_size / 2
+
+
+def test_a_kernels_verdict_is_that_of_its_gravest_finding(tmp_path):
+    class Crashing(Noisy):
+        def launch(self, *arguments):
+            return replace(super().launch(*arguments), outcome=Status.CRASH, detail="KeyError: 1")
+
+    record_run(tmp_path, Crashing(), seeds=[0])
+    record_run(tmp_path, faulty(), seeds=[1])
+    assert report_on_folders([tmp_path], None, tmp_path).verdicts == {"mine": "wrong"}
