@@ -5,9 +5,10 @@ from typing import Any
 from sparsecheck.listeners import ON_ASSERTION
 from sparsecheck.properties.pass_rule import judge
 from sparsecheck.spec.arrays import Floats, copy_floats, dtype_name
-from sparsecheck.spec.case import GRADIENTS, TENSORS, Case
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, invalid, require_choice
 from sparsecheck.spec.kernel import Launch
+from sparsecheck.spec.operators import GRADIENTS, TENSORS
 from sparsecheck.spec.verdict import Backend, Result
 
 

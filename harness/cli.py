@@ -32,6 +32,7 @@ from sparsecheck.options import (
     Timeout,
     chosen_profile,
     flag,
+    for_each_op,
     option,
     read_package,
     read_reference,
@@ -102,6 +103,7 @@ def check(
     with _clear_errors():
         names = dict.fromkeys(kernels or context.obj.get("kernels") or DEFAULT_KERNELS)
         refs = [read_reference(name, like, domain, convention, context.obj) for name in names]
+        refs = [each for ref in refs for each in for_each_op(ref, op)]
         profile = chosen_profile(context, profile)
         settings = read_settings(op, device, budget, seed, timeout, compile_timeout, profile)
         known = read_known_failures(known_failures) if known_failures else ()
@@ -208,7 +210,7 @@ def bisect(
         profile = chosen_profile(context, profile)
         settings = read_settings(op, device, budget, seed, timeout, compile_timeout, profile)
         arguments.check_numbers(confidence, repeats, jobs)
-        subject = arguments.read_subject(case, check, run, ref, settings, repeats, compile_only)
+        subject = arguments.read_subject(case, check, run, ref, op, settings, repeats, compile_only)
         setup = arguments.read_setup(read_package(package), wheelhouse, cache, compile_only)
         versions = arguments.read_versions(setup, old, new)
         jobs = jobs or arguments.default_jobs(subject, sweep)
@@ -239,7 +241,8 @@ def mutants(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[NAME]...", help="Starts of names, or model, wrapper, triton, tilelang."
+            metavar="[NAME]...",
+            help="Starts of names, an operator, or model, wrapper, triton, tilelang.",
         ),
     ] = None,
     device: Device = None,
@@ -257,7 +260,7 @@ def mutants(
 
 @app.command("list")
 def list_names() -> None:
-    """Show the built-in kernels, the domain keys and the conventions."""
+    """Show the built-in kernels, the operators, the domain keys and the conventions."""
     from sparsecheck import commands
 
     raise typer.Exit(commands.list_names())

@@ -24,8 +24,10 @@ from sparsecheck.spec.case_file import SavedCase, read_case
 from sparsecheck.spec.catalogue import BUILT_IN
 from sparsecheck.spec.conventions import CONVENTION_CHOICES
 from sparsecheck.spec.dimensions import DIMENSIONS, format_options
+from sparsecheck.spec.domain import Domain
 from sparsecheck.spec.errors import InputError, UnavailableError, require_choice
 from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.verdict import Status
 
 _HARMLESS = {Status.PASS, Status.REFUSED, Status.NOT_RUN}
@@ -38,7 +40,7 @@ def check(refs: list[KernelRef], settings: Settings, out: Path, *, requires_gpu:
     try:
         for ref in refs:
             summaries.append(Summary(ref))
-            on_finding = functools.partial(display.print_finding, console, ref.name)
+            on_finding = functools.partial(display.print_finding, console, ref.label)
             with display.progress_bar(console, summaries[-1], seconds) as redraw:
                 check_kernel(summaries[-1], settings, folder, redraw, on_finding)
     except KeyboardInterrupt:
@@ -51,7 +53,9 @@ def check(refs: list[KernelRef], settings: Settings, out: Path, *, requires_gpu:
             _report_on(folder)
     for summary in summaries:
         if requires_gpu and summary.off_the_gpu:
-            display.print_text(console, f"--require-gpu: {summary.ref.name}: {summary.off_the_gpu}")
+            display.print_text(
+                console, f"--require-gpu: {summary.ref.label}: {summary.off_the_gpu}"
+            )
     return exit_status(summaries, requires_gpu=requires_gpu)
 
 
@@ -77,7 +81,7 @@ def replay(saved: SavedCase, settings: Settings, out: Path | None, *, sanitized:
     with settings.open(ref) as runner:
         recipe = replace(saved.recipe, conventions=runner.claims.conventions)
         trial = run_trial(runner, recipe, saved.launches, saved.relation)
-        display.print_trial(console, ref.name, trial)
+        display.print_trial(console, saved.kernel.label, trial)
         display.print_diagnosis(console, diagnosis := diagnose(runner, [trial]))
     if out is not None:
         folder = OutputFolder(out, settings.seed)
@@ -114,7 +118,7 @@ def beyond_domain(refs: list[KernelRef], settings: Settings, out: Path) -> int:
                     file = str(finding.case_file)
                 cells = f"{key}={str(value).lower()}", words.get(status, status), file
                 table.add_row(*map(display.plain, cells))
-        Console().print(display.plain(ref.name, "bold"), table)
+        Console().print(display.plain(ref.label, "bold"), table)
     _report_on(folder)
     if statuses - _HARMLESS:
         return 1
@@ -137,10 +141,18 @@ def _report_on(folder: OutputFolder) -> None:
 
 
 def list_names() -> int:
-    kernels = _table("kernel", "what it is", "here")
+    kernels = _table("kernel", "what it is", "operators", "here")
     for name, kernel in BUILT_IN.items():
         is_installed = importlib.util.find_spec(kernel.package) is not None
-        kernels.add_row(name, kernel.summary, "installed" if is_installed else "not installed")
+        ops = "all" if kernel.sources.keys() == OPERATORS.keys() else ", ".join(kernel.sources)
+        kernels.add_row(name, kernel.summary, ops, "installed" if is_installed else "not installed")
+    operators = _table("--op", "what it is", "its own defaults")
+    for name, operator in OPERATORS.items():
+        own = Domain(op=name)
+        texts = (
+            f"{key}={format_options(own[key])}" for key in operator.defaults if key != "static"
+        )
+        operators.add_row(name, operator.summary, " ".join(texts))
     domain = _table("--domain key", "meaning", "default", "also")
     for key, dimension in DIMENSIONS.items():
         others = tuple(word for word in dimension.words if word not in dimension.default)
@@ -149,7 +161,7 @@ def list_names() -> int:
     conventions = _table("--convention key", "default", "also")
     for key, (default, *alternatives) in CONVENTION_CHOICES.items():
         conventions.add_row(key, default, ", ".join(alternatives))
-    Console().print(kernels, domain, conventions)
+    Console().print(kernels, operators, domain, conventions)
     return 0
 
 

@@ -19,7 +19,7 @@ from sparsecheck.properties.trial import Trial
 from sparsecheck.properties.wording import describe_recipe
 from sparsecheck.reports.report import Report, count, format_share
 from sparsecheck.session import Summary
-from sparsecheck.spec.case import TENSORS
+from sparsecheck.spec.operators import TENSORS, tensors_of
 from sparsecheck.spec.verdict import Status, gravest
 
 _MOST_LISTED = 20
@@ -44,7 +44,7 @@ def progress_bar(
     columns = name, BarColumn(), TimeElapsedColumn(), state
     hidden = not console.is_terminal
     with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
-        task = bar.add_task(plain(summary.ref.name).plain, total=budget, state="starting")
+        task = bar.add_task(plain(summary.ref.label).plain, total=budget, state="starting")
 
         def redraw() -> None:
             cases = count(summary.statuses.total(), "case")
@@ -91,7 +91,8 @@ def print_finding(console: Console, kernel: str, finding: Finding) -> None:
 
 
 def print_summaries(console: Console, summaries: list[Summary]) -> None:
-    numbers = [Column(name, justify="right", no_wrap=True) for name in ("cases", *TENSORS)]
+    tensors = tensors_of({op for summary in summaries for op in summary.ops}) or TENSORS
+    numbers = [Column(name, justify="right", no_wrap=True) for name in ("cases", *tensors)]
     table = Table(
         Column("kernel", overflow="fold"),
         Column("verdict", no_wrap=True),
@@ -101,8 +102,8 @@ def print_summaries(console: Console, summaries: list[Summary]) -> None:
         show_edge=False,
     )
     for summary in summaries:
-        shares = [_share(summary.worst.get(name)) for name in TENSORS]
-        table.add_row(plain(summary.ref.name), _verdict(summary), f"{summary.judged:,}", *shares)
+        shares = [_share(summary.worst.get(name)) for name in tensors]
+        table.add_row(plain(summary.ref.label), _verdict(summary), f"{summary.judged:,}", *shares)
     console.print(table)
     _line(
         console, Text("Worst error as a share of its budget: above 1 fails, - is unchecked.", "dim")
@@ -110,7 +111,7 @@ def print_summaries(console: Console, summaries: list[Summary]) -> None:
     console.print()
     for summary in summaries:
         for note in _notes(summary):
-            _line(console, Text.assemble(plain(summary.ref.name, "bold"), ": ", plain(note)))
+            _line(console, Text.assemble(plain(summary.ref.label, "bold"), ": ", plain(note)))
 
 
 def print_report(console: Console, report: Report, out: Path) -> None:

@@ -1,5 +1,6 @@
 """The flags that commands share, and how their text becomes settings."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -19,13 +20,18 @@ def flag(name: str, text: str) -> Any:
     return typer.Option(name, help=text)
 
 
-KERNEL = "torch, triton, tilelang, fla, path.py:name or module:name."
+KERNEL = "torch, triton, tilelang, another from `list`, path.py:name or module:name."
 OUT = option("DIR", "Receives results and case files. Earlier contents stay.")
 
-Like = Annotated[str | None, option("PRESET", "Call a plain function as this preset does: nsa.")]
+_OPS = "nsa, mask1d, mask2d, decode, pooling"
+Like = Annotated[
+    str | None, option("PRESET", f"Call a plain function so: {_OPS}, mask1d-simulate.")
+]
 DomainKeys = Annotated[list[str] | None, option("KEY=VALUE", "Set a domain key: group=16,32.")]
 ConventionKeys = Annotated[list[str] | None, option("KEY=VALUE", "Declare one: lse_base=2.")]
-Ops = Annotated[list[str] | None, option("NAME", "The operator to check: nsa.")]
+Ops = Annotated[
+    list[str] | None, option("NAME", f"{_OPS} or all. Default: nsa, or an adapter's own.")
+]
 Device = Annotated[str | None, option("cpu|cuda", "Default: the GPU if there is one.")]
 Budget = Annotated[float, option("SECONDS", "Search time for each kernel, without compiling.")]
 Seed = Annotated[int, option("N", "Another seed draws other cases.")]
@@ -50,7 +56,7 @@ def read_reference(
 ) -> "KernelRef":
     """A key on the command line replaces that key of the `config`, and leaves the others."""
     from sparsecheck.spec.conventions import Conventions
-    from sparsecheck.spec.domain import Domain, override
+    from sparsecheck.spec.domain import read_choices
     from sparsecheck.spec.kernel import KernelRef
 
     config = config or {}
@@ -62,9 +68,28 @@ def read_reference(
         _pairs("convention", config.get("convention")) | _pairs("--convention", conventions),
     )
     # A mistake should not have to wait for a kernel to be imported.
-    override(Domain(), ref.domain)
+    read_choices(ref.domain)
     Conventions().override(ref.conventions)
     return ref
+
+
+def read_ops(ops: list[str] | None) -> list[str]:
+    from sparsecheck.spec.operators import OPERATORS
+
+    words = [word.strip().lower() for text in ops or () for word in text.split(",")]
+    for word in words:
+        require_choice("--op", word, (*OPERATORS, "all"))
+    return list(dict.fromkeys(words))
+
+
+def for_each_op(ref: "KernelRef", ops: list[str] | None) -> list["KernelRef"]:
+    """`all` stands for those that the kernel has."""
+    from sparsecheck.spec.catalogue import BUILT_IN
+
+    names = read_ops(ops)
+    if "all" in names:
+        names = list(BUILT_IN[ref.name].sources) if ref.name in BUILT_IN else []
+    return [replace(ref, op=name) for name in names] or [ref]
 
 
 def _pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
@@ -97,11 +122,9 @@ def read_settings(
     profile: str | None = None,
 ) -> "Settings":
     from sparsecheck.session import Settings
-    from sparsecheck.spec.case import OPS
     from sparsecheck.spec.profiles import read_profile
 
-    for op in ops or ():
-        require_choice("--op", op.lower(), OPS)
+    read_ops(ops)
     if device is not None:
         require_choice("--device", device.lower(), ("cpu", "cuda"))
     if not 0 <= budget < float("inf"):

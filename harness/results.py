@@ -58,7 +58,7 @@ class OutputFolder:
             **{name: getattr(verdict, name) for name in _COPIED},
             "tensors": {name: asdict(found) for name, found in verdict.comparisons.items()},
         }
-        self._record(ref, verdict.status, verdict.detail, details)
+        self._record(replace(ref, op=trial.recipe.op), verdict.status, verdict.detail, details)
 
     def record_finding(self, ref: KernelRef, finding: Finding, found: Trial | None = None) -> None:
         """`found` is the failure before it was shrunk, which shows a pattern better."""
@@ -85,7 +85,7 @@ class OutputFolder:
             ],
             "mask": diagnosis.mask and asdict(diagnosis.mask),
         }
-        self._add(FINDINGS, ref, line)
+        self._add(FINDINGS, replace(ref, op=trial.recipe.op), line)
 
     def record_gap(self, ref: KernelRef, reason: str) -> None:
         self._record(ref, Status.NOT_RUN, reason, {"backend": None, "recipe": None, "tensors": {}})
@@ -94,7 +94,9 @@ class OutputFolder:
         text = format_case(
             SavedCase(ref, trial.recipe, trial.symptom, trial.verdict.launches, trial.relation)
         )
-        label = re.sub(r"[^a-z0-9]+", "-", f"{ref.name.rpartition(':')[2]} {trial.symptom}".lower())
+        label = re.sub(
+            r"[^a-z0-9]+", "-", f"{ref.label.rpartition(':')[2]} {trial.symptom}".lower()
+        )
         digest = hashlib.sha256(text.encode()).hexdigest()[:8]
         return self.write(f"{label.strip('-')[:60]}-{digest}.json", text)
 
@@ -120,7 +122,8 @@ class OutputFolder:
         self._add(RESULTS, ref, {"verdict": status, "detail": detail, **rest})
 
     def _add(self, name: str, ref: KernelRef, body: dict[str, Any]) -> None:
-        line = {"version": VERSION, "kernel": ref.name, "op": "nsa", **body, "run": self._run}
+        op = ref.op or (ref.like or "nsa").partition("-")[0]  # a guess only if it did not load
+        line = {"version": VERSION, "kernel": ref.name, "op": op, **body, "run": self._run}
         self.append(name, json.dumps(_spelled_out(line), allow_nan=False))
 
     def _prepare(self) -> None:

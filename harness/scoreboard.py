@@ -8,7 +8,6 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from sparsecheck.display import plain
-from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.mutants.catalogue import MUTANTS, ModelRunner, Mutant
 from sparsecheck.properties.mutants.patches import LANGUAGES
 from sparsecheck.properties.mutants.peers import RULES
@@ -20,7 +19,7 @@ _WRAPPER_TIMEOUT = 10.0  # wrappers compile nothing, and one of them hangs
 
 
 def run_mutants(prefixes: list[str], settings: Settings) -> int:
-    """A prefix is the start of a name, or a place: model, wrapper, triton or tilelang."""
+    """A prefix is the start of a name, an operator, or a place: model, wrapper, triton or tilelang."""
     for prefix in prefixes:
         if not any(_is_named(mutant, prefix) for mutant in MUTANTS):
             raise invalid("mutant", prefix, one_of((m.name for m in MUTANTS), prefix))
@@ -39,12 +38,12 @@ def run_mutants(prefixes: list[str], settings: Settings) -> int:
 
 
 def _is_named(mutant: Mutant, prefix: str) -> bool:
-    return mutant.name.startswith(prefix) or mutant.where == prefix
+    return mutant.name.startswith(prefix) or prefix in (mutant.where, mutant.op)
 
 
 def _score(mutant: Mutant, settings: Settings) -> Score:
     if mutant.where == "model":
-        return score(mutant, ModelRunner(FAULTS[mutant.name]), settings.budget, settings.seed)
+        return score(mutant, ModelRunner(mutant.fault, mutant.op), settings.budget, settings.seed)
     if mutant.where == "wrapper":
         settings = replace(settings, timeout=_WRAPPER_TIMEOUT, compile_timeout=3 * _WRAPPER_TIMEOUT)
     with settings.open(mutant.ref) as runner:

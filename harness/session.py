@@ -61,6 +61,7 @@ class Summary:
     stale: list[KnownFailure] = field(default_factory=list)  # listed, and no longer failing
     relations: Counter[str] = field(default_factory=Counter)
     gaps: dict[Status, str] = field(default_factory=dict)  # the first reason for each
+    ops: set[str] = field(default_factory=set)
     spent: float = 0.0
     activity: str = "starting"
 
@@ -78,6 +79,7 @@ class Summary:
     def add(self, trial: Trial, claims: Claims) -> None:
         verdict = trial.verdict
         self.statuses[verdict.status] += 1
+        self.ops.add(trial.recipe.op)
         if verdict.status in (Status.REFUSED, Status.NOT_RUN):
             self.gaps.setdefault(verdict.status, verdict.detail)
             return
@@ -118,7 +120,7 @@ def check_kernel(
         folder.record_gap(ref, str(error))
     if summary.judged and settings.shard == WHOLE:  # another shard may meet the rest
         met = {finding.expected for finding in summary.findings}
-        summary.stale = [k for k in settings.known if k.kernel == ref.name and k not in met]
+        summary.stale = [k for k in settings.known if k.kernel == ref.label and k not in met]
 
 
 def _trials(
@@ -164,7 +166,7 @@ def _investigate(
     known = (
         k
         for k in settings.known
-        if k.matches(ref.name, found.symptom, finding.diagnosis.explanations)
+        if k.matches(ref.label, found.symptom, finding.diagnosis.explanations)
     )
     finding.expected = next(known, None)
     folder.record_finding(ref, finding, found)

@@ -1,58 +1,52 @@
 """The kernels that have a short name. Each is imported only when it is asked for."""
 
+import functools
 import importlib
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 from sparsecheck.impls.adapters import Adapter
-from sparsecheck.impls.view import CaseView, cu_seqlens_argument
+from sparsecheck.impls.calls import CALLS, Function, call_masked
 from sparsecheck.oracle import evaluate
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.catalogue import BUILT_IN, OUR_CONVENTIONS, OUR_DOMAIN
+from sparsecheck.spec.catalogue import BUILT_IN, OUR_CONVENTIONS, OUR_DOMAINS
 from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.kernel import ONCE, Claims, Kernel, Repeats
 from sparsecheck.spec.verdict import Result
 
-_OUR_CLAIMS = Claims(OUR_DOMAIN, OUR_DOMAIN, OUR_CONVENTIONS)
 
-
+@dataclass(frozen=True)
 class Oracle:
-    claims = _OUR_CLAIMS
+    claims: Claims
 
     def run(self, case: Case, device: str, repeats: Repeats = ONCE) -> Result:
         return Result(evaluate(case).values)
 
 
-ORACLE = Oracle()
-
-
-def load_builtin(name: str) -> Kernel:
-    package = BUILT_IN[name].package
+def load_builtin(name: str, op: str | None) -> Kernel:
+    sources, package, _ = BUILT_IN[name]
+    op = op or next(iter(sources))
+    if op not in sources:
+        raise UnavailableError(f"{name} has no {op}, only {', '.join(sources)}")
     try:
         importlib.import_module(package)
     except Exception as error:
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == package
         reason = "is not installed" if is_absent else f"does not import: {error!r}"
         raise UnavailableError(f"{package} {reason}") from error
-    module, _, attribute = BUILT_IN[name].source.partition(":")
-    found = getattr(importlib.import_module(module), attribute)
-    return (
-        found
-        if isinstance(found, Adapter | Oracle)
-        else Adapter(call_like_ours(found), _OUR_CLAIMS)
-    )
+    module, _, attribute = sources[op].partition(":")
+    found = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
+    if isinstance(found, Adapter):
+        return found
+    claims = Claims(OUR_DOMAINS[op], OUR_DOMAINS[op], OUR_CONVENTIONS)
+    if found is Oracle:
+        return Oracle(claims)
+    return adapt_ours(found, claims, simulates=name.endswith("-simulate"))
 
 
-def call_like_ours(function: Callable[..., Any]) -> Callable[[CaseView], Any]:
-    def call(case: CaseView) -> Any:
-        t = case.tensors("bthd")
-        return function(
-            *(t.q, t.k, t.v, t.block_indices),
-            block_size=case.block_size,
-            scale=case.scale,
-            block_counts=t.block_counts,
-            cu_seqlens=cu_seqlens_argument(t),
-            causal=case.causal,
-        )
-
-    return call
+def adapt_ours(function: Function, claims: Claims, *, simulates: bool = False) -> Adapter:
+    """A function with the signature that `calls` gives the claims' operator."""
+    if not simulates:
+        return Adapter(functools.partial(CALLS[claims.forward.op], function), claims)
+    # Dense tiles give an unselected block a weight of 0, which does not stop its NaN.
+    finite = claims.override({"dead_memory": "plain,junk"}, {})
+    return Adapter(functools.partial(call_masked, function, repeats_kv=True), finite)

@@ -13,7 +13,7 @@ from sparsecheck.impls.builtin import load_builtin
 from sparsecheck.impls.presets import PRESETS
 from sparsecheck.spec.catalogue import BUILT_IN
 from sparsecheck.spec.domain import KNOB
-from sparsecheck.spec.errors import InputError, invalid, one_of, require_choice
+from sparsecheck.spec.errors import InputError, UnavailableError, invalid, one_of, require_choice
 from sparsecheck.spec.kernel import Claims, Kernel, KernelRef
 
 
@@ -21,7 +21,9 @@ def load_kernel(ref: KernelRef) -> tuple[Kernel, Claims]:
     """The kernel, and its claims after the reference's overrides."""
     if ref.like is not None:
         require_choice("--like", ref.like, PRESETS)
-    kernel = load_builtin(ref.name) if ref.name in BUILT_IN else _load_named(ref)
+    kernel = load_builtin(ref.name, ref.op) if ref.name in BUILT_IN else _load_named(ref)
+    if ref.op not in (None, own := kernel.claims.forward.op):
+        raise UnavailableError(f"{ref.name} has no {ref.op}, only {own}")
     return kernel, kernel.claims.override(ref.domain, ref.conventions)
 
 

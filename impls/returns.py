@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from sparsecheck.impls.guards import BadKernelError
+from sparsecheck.impls.maps import collect_maps
 from sparsecheck.impls.view import CaseView, Tensors, arrange, repack, request_of
-from sparsecheck.spec.case import GRADIENTS, TENSORS, Case
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, invalid, require_choice
+from sparsecheck.spec.operators import GRADIENTS, TENSORS
 
 _RETURNS = "out, (out, lse), or a dict of some of out, lse, dq, dk and dv"
 
@@ -19,6 +21,8 @@ def collect(returned: Any, view: CaseView, case: Case) -> dict[str, Tensor]:
     request = request_of(view)
     if request is None:
         raise InputError("the adapter returned without calling case.tensors(); expected one call")
+    if not case.operator.attends:
+        return collect_maps(returned, case)
     layout, inputs = request
     tensors = _by_name(returned)
     if case.grad_out is None:

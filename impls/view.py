@@ -2,15 +2,20 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sparsecheck.impls.guards import Guards
+from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, require_choice
+from sparsecheck.spec.tables import tables_of
 
+Array = NDArray[Any]
 TENSOR_LAYOUTS = ("bthd", "bhtd", "thd")
 _CHANNEL_GAP = 8  # between the rows of a strided tensor; keeps them 16-byte aligned
 
@@ -22,6 +27,13 @@ class Tensors:
     q: [B, Tq, Hq, D]; k: [B, Tk, Hkv, D]; v: [B, Tk, Hkv, Dv]; grad_out: [B, Tq, Hq, Dv];
     block_indices: [B, Tq, Hkv, S]; block_counts: [B, Tq, Hkv]; cu_seqlens: [sequences + 1].
     A packed case has B = 1. A batched one has no cu_seqlens, except in "thd".
+
+    These have one shape in every layout. block_mask: [sequences, Hkv, Tq, key blocks] in mask1d,
+    [sequences, Hq, query blocks, key blocks] in mask2d and [sequences, Hkv, key blocks] in decode;
+    cache_seqlens: [sequences]; block_table: [sequences, pages for each].
+
+    In decode, B counts sequences, and k and v are [B, capacity, ...] or [pages, page size, ...],
+    also in "thd".
     """
 
     q: Tensor
@@ -32,6 +44,9 @@ class Tensors:
     block_counts: Tensor | int | None
     cu_seqlens: Tensor | None
     cu_seqlens_k: Tensor | None
+    block_mask: Tensor | None = None
+    cache_seqlens: Tensor | None = None
+    block_table: Tensor | None = None
 
 
 class CaseView:
@@ -47,6 +62,9 @@ class CaseView:
         self.head_dim, self.value_dim = case.head_dim, case.value_dim
         self.block_size, self.width = case.selection.block_size, case.width
         self.scale, self.causal = case.scale, case.causal
+        self.cache, self.capacity, self.splits = None, self.k_len, 1
+        if cache := case.cache:
+            self.cache, self.capacity, self.splits = cache.kind, cache.capacity, cache.splits
         self._case, self._guards, self._requires_grad = case, guards, requires_grad
         self._request: tuple[str, Tensors] | None = None
 
@@ -63,26 +81,20 @@ class CaseView:
     def _make_tensors(self, layout: str) -> Tensors:
         case = self._case
 
-        def arranged(array: "np.typing.NDArray[np.generic]") -> Tensor:
-            tensor = torch.from_numpy(array)
-            if case.copies > 1:
-                tensor = tensor.to(
-                    self.device, self.dtype if tensor.is_floating_point() else torch.int32
-                )
-                tensor = tensor.repeat(case.copies, *[1] * (tensor.ndim - 1))
-            return arrange(tensor, case, layout)
+        def values(name: str, array: Array) -> Tensor:
+            return self._place(name, arrange(self._copied(array), case, layout), layout)
 
-        def values(name: str, array: "np.typing.NDArray[np.generic]") -> Tensor:
-            return self._place(name, arranged(array), layout)
+        def keys(name: str, array: Floats) -> Tensor:
+            if case.cache is None:
+                return values(name, array)
+            cache = self._copied(case.cache.holding(array, case.k_lens, case.past_end))
+            return self._place(name, cache.transpose(1, 2) if layout == "bhtd" else cache, layout)
 
-        def ids(name: str, array: "np.typing.NDArray[np.generic]") -> Tensor:
-            clamped = arranged(array).clamp(-(2**31), 2**31 - 1)
-            tensor = clamped.to(self.device, torch.int32).contiguous()
-            self._guards.watch(name, tensor)
-            return tensor
+        def ids(name: str, array: Array) -> Tensor:
+            return self._integers(name, arrange(self._copied(array), case, layout))
 
         def offsets(lengths: tuple[int, ...]) -> Tensor | None:
-            if case.layout == "batched" and layout != "thd":
+            if case.cache or (case.layout == "batched" and layout != "thd"):
                 return None
             bounds = list(itertools.accumulate(lengths * case.copies, initial=0))
             return torch.tensor(bounds, dtype=torch.int32, device=self.device)
@@ -90,14 +102,38 @@ class CaseView:
         counts = case.selection.counts
         return Tensors(
             q=values("q", case.q).requires_grad_(self._requires_grad),
-            k=values("k", case.k).requires_grad_(self._requires_grad),
-            v=values("v", case.v).requires_grad_(self._requires_grad),
+            k=keys("k", case.k).requires_grad_(self._requires_grad),
+            v=keys("v", case.v).requires_grad_(self._requires_grad),
             grad_out=None if case.grad_out is None else values("grad_out", case.grad_out),
             block_indices=ids("block_indices", case.selection.indices),
             block_counts=ids("block_counts", counts) if isinstance(counts, np.ndarray) else counts,
             cu_seqlens=offsets(case.q_lens),
             cu_seqlens_k=offsets(case.k_lens),
+            **{name: self._table(name, array) for name, array in tables_of(case).items()},
         )
+
+    def _copied(self, array: Array) -> Tensor:
+        """As many times along the first axis as the case has copies."""
+        tensor = torch.from_numpy(np.require(array, requirements="W"))
+        if self._case.copies == 1:
+            return tensor
+        narrow = {"f": self.dtype, "i": torch.int32, "b": torch.bool}[array.dtype.kind]
+        return tensor.to(self.device, narrow).repeat(self._case.copies, *[1] * (tensor.ndim - 1))
+
+    def _table(self, name: str, array: Array) -> Tensor:
+        table = self._copied(array)
+        if name == "block_table":  # each copy has pages of its own
+            assert self._case.cache is not None
+            copy = torch.arange(len(table), device=table.device) // len(array)
+            table = table + self._case.cache.pages(self._case.k_lens) * copy[:, None]
+        return self._integers(name, table)
+
+    def _integers(self, name: str, tensor: Tensor) -> Tensor:
+        if tensor.dtype is not torch.bool:
+            tensor = tensor.clamp(-(2**31), 2**31 - 1).int()
+        tensor = tensor.to(self.device).contiguous()
+        self._guards.watch(name, tensor)
+        return tensor
 
     def _place(self, name: str, values: Tensor, layout: str) -> Tensor:
         """Copy into the middle of a buffer, so that a read past either end meets known values."""
@@ -136,7 +172,7 @@ def arrange(packed: Tensor, case: Case, layout: str) -> Tensor:
     """[tokens, heads, ...] in the given layout."""
     if layout == "thd":
         return packed
-    batch = len(case.q_lens) * case.copies if case.layout == "batched" else 1
+    batch = len(case.q_lens) * case.copies if case.layout == "batched" or case.cache else 1
     batched = packed.reshape(batch, len(packed) // batch, *packed.shape[1:])
     return batched.transpose(1, 2) if layout == "bhtd" else batched
 

@@ -1,5 +1,6 @@
 """Float64 truth with hand-derived gradients, and an error budget for every element."""
 
-from sparsecheck.oracle.evaluate import Truth, evaluate
+from sparsecheck.oracle.evaluate import evaluate
+from sparsecheck.oracle.truth import Truth
 
 __all__ = ["Truth", "evaluate"]

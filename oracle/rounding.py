@@ -37,8 +37,8 @@ class TileErrors:
         self._cuts_inputs = precision is TF32  # the other formats hold dO and v exactly
         # An error cannot be shared by more keys than the row sees.
         self._shared = np.minimum(key_multiplicity, np.count_nonzero(x.copies, axis=1)[:, None])
-        self._accumulation = np.outer(FLOAT32_ERROR * abs(x.scale) * _norms(x.q), _norms(x.k))
-        self._logit_variance = self._find_logit_variance()
+        self._accumulation = _accumulation_error(x)
+        self._logit_variance = _logit_variance(x, y, precision, self._accumulation)
 
         # Two errors in p: its own rounding, and the one it inherits from its logit.
         self._p_rounding = self._rounding(y.p, self._tiny)
@@ -55,14 +55,6 @@ class TileErrors:
         size = np.abs(values)
         error: Floats = np.maximum(self._u * size, 2 * np.minimum(size, underflow))
         return error
-
-    def _find_logit_variance(self) -> Floats:
-        x, u = self._x, self._u
-        operands = (u * x.scale * x.q) ** 2 @ (x.k**2).T
-        subnormal = self._tiny**2 * (_norms(x.q)[:, None] ** 2 + _norms(x.k) ** 2)
-        whole = (u * self._y.logits) ** 2
-        variance: Floats = operands + subnormal + whole + self._accumulation**2 + FLOAT32_ERROR**2
-        return variance
 
     def _find_out_variance(self) -> Floats:
         v, out = self._x.v, self._y.out
@@ -124,6 +116,31 @@ class TileErrors:
         each_channel = _row_dot(z.grad_out**2, (u * y.out) ** 2 + self._tiny**2)
         variance: Floats = each_key + each_channel + (u * z.delta) ** 2 + self._tiny**2
         return variance
+
+
+def weight_deviations(x: Operands, y: Forward, precision: Precision) -> Floats:
+    """Of each normalised weight p [n, m], as a result of its own."""
+    variance = _logit_variance(x, y, precision, _accumulation_error(x))
+    # At worst all logits of a row err the same way, and the LSE with them.
+    of_lse = _row_dot(y.p, np.sqrt(variance)) ** 2 + FLOAT32_ERROR**2 * (1 + y.lse**2)
+    inherited = np.minimum(y.p * _through_exp(variance + of_lse[:, None]), 1.0)
+    # The weight is rounded, and so may be those that its denominator sums.
+    rounded = 2 * (precision.roundoff * y.p) ** 2 + precision.underflow**2
+    deviations: Floats = np.sqrt(inherited**2 + rounded) * (x.copies > 0)
+    return deviations
+
+
+def _accumulation_error(x: Operands) -> Floats:
+    return np.outer(FLOAT32_ERROR * abs(x.scale) * _norms(x.q), _norms(x.k))
+
+
+def _logit_variance(x: Operands, y: Forward, precision: Precision, accumulation: Floats) -> Floats:
+    u = precision.roundoff
+    operands = (u * x.scale * x.q) ** 2 @ (x.k**2).T
+    subnormal = precision.underflow**2 * (_norms(x.q)[:, None] ** 2 + _norms(x.k) ** 2)
+    whole = (u * y.logits) ** 2
+    variance: Floats = operands + subnormal + whole + accumulation**2 + FLOAT32_ERROR**2
+    return variance
 
 
 def accumulation_growth(terms: "np.typing.ArrayLike", precision: Precision) -> Floats:

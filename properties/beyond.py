@@ -8,16 +8,17 @@ from sparsecheck.properties.signatures import by_class, plan_signatures
 from sparsecheck.properties.sizes import EFFORT
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.properties.trial import Trial, run_trial
-from sparsecheck.spec.catalogue import OUR_DOMAIN
+from sparsecheck.spec.catalogue import OUR_DOMAINS
 from sparsecheck.spec.domain import override
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.kernel import Runner
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.verdict import Status
 
 # Only keys that reach the kernel through its tensors. An adapter need not pass the others on.
 KEYS = (
     *("dtype", "head_dim", "value_dim", "group", "block_size", "width", "ragged", "queries"),
-    *("pad", "order", "holes", "future_blocks", "empty_rows", "strided"),
+    *("pad", "order", "holes", "future_blocks", "empty_rows", "strided", "page_size", "page_order"),
 )
 _CASES = 4
 
@@ -31,8 +32,9 @@ class Excursion(NamedTuple):
 def excursions(runner: Runner, seed: int) -> Iterator[Excursion]:
     """One value from each class that the domain leaves out."""
     domain, effort = runner.claims.forward, EFFORT[runner.device]
-    for key in KEYS:
-        for members in by_class(key, [value for value in OUR_DOMAIN[key] if value != "same"]):
+    for key in filter(OPERATORS[domain.op].varies, KEYS):
+        widest = OUR_DOMAINS[domain.op][key]
+        for members in by_class(key, [value for value in widest if value != "same"]):
             if set(members) & set(domain[key]):
                 continue
             wider = override(domain, {key: members[0]})

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from sparsecheck.properties.signatures import Signature, least
 from sparsecheck.properties.sizes import MIN_BLOCKS, allowed_lengths, at_most
 from sparsecheck.spec.domain import Domain
+from sparsecheck.spec.operators import OPERATORS
 
 Lengths = list[tuple[int, int]]  # (Tq, Tk) of each sequence
 
@@ -66,6 +67,8 @@ def _neighbour(draw: st.DrawFn, domain: Domain, block_size: int, most: int) -> t
     """Up to `most` blocks, or a few tokens if there is no room for one."""
     kind = draw(st.sampled_from(("any", "any", "any", "one token", "empty")))
     if kind == "empty" and True in domain["empty_sequences"]:
+        if OPERATORS[domain.op].is_cached:
+            return 1, 0
         one_sided = {"fewer": (0, allowed_lengths(domain, block_size)[0]), "more": (3, 0)}
         allowed = [pair for name, pair in one_sided.items() if name in domain["queries"]]
         return draw(st.sampled_from([(0, 0), *allowed]))

@@ -10,8 +10,9 @@ from sparsecheck.properties.aggregate import systematic_error
 from sparsecheck.properties.closeness import closeness
 from sparsecheck.properties.coverage import triggers_of
 from sparsecheck.spec.arrays import Floats, first_index
-from sparsecheck.spec.case import GRADIENTS, TENSORS, Case
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.kernel import Launch
+from sparsecheck.spec.operators import GRADIENTS
 from sparsecheck.spec.precision import HALF_TYPES, PRECISIONS
 from sparsecheck.spec.verdict import Comparison, Result, Status, Verdict
 
@@ -51,7 +52,7 @@ def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str,
     truth = truth or _truth_for(case, result)
     comparisons = {
         name: _locate(case, name, result.tensors[name], *measure(case, name, truth, result))
-        for name in TENSORS
+        for name in case.operator.tensors
         if name in result.tensors
     }
     if not any(comparison.failed for comparison in comparisons.values()):
@@ -63,7 +64,7 @@ def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str,
 
 
 def describe_failures(comparisons: dict[str, Comparison]) -> str:
-    return "\n".join(f"{name}: {c}" for name, c in comparisons.items() if c.is_wrong)
+    return "\n".join(f"{name}: {c.describe(name)}" for name, c in comparisons.items() if c.is_wrong)
 
 
 def disagreement(case: Case, truth: Truth, result: Result, others: dict[str, Floats]) -> str:
@@ -91,13 +92,15 @@ def between_launches(case: Case, truth: Truth) -> dict[str, Floats]:
 def expectation(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats]:
     """Expected values and budgets, in the kernel's declared conventions."""
     expected, sigma = truth.values[name], truth.sigmas[name]
+    if name not in ("out", "lse"):
+        return expected, SIGMAS * sigma
     empty = truth.values["lse"] == -np.inf
     if name == "lse" and result.lse_dtype in HALF_TYPES:
         stored = PRECISIONS[result.lse_dtype]
         sigma = np.hypot(sigma, stored.roundoff * np.where(empty, 0.0, np.abs(expected)))
     if name == "lse" and case.conventions.lse_base == "2":
         expected, sigma = expected / math.log(2), sigma / math.log(2)
-    if name in ("out", "lse") and empty.any():
+    if empty.any():
         declared = case.conventions.empty_out if name == "out" else case.conventions.empty_lse
         expected = expected.copy()
         expected[empty] = result.tensors[name][empty] if declared == "any" else float(declared)
@@ -128,7 +131,7 @@ def _locate(
     if got.size == 0:
         return Comparison(share=0.0, failed=0, size=0)
     worst = tuple(int(i) for i in np.unravel_index(shares.argmax(), shares.shape))
-    starts = np.cumsum([0, *(case.k_lens if name in ("dk", "dv") else case.q_lens)])
+    starts = np.cumsum([0, *case.rows_of(name)])
     sequence = int(np.searchsorted(starts, worst[0], side="right")) - 1
     return Comparison(
         share=float(shares[worst]),

@@ -35,4 +35,7 @@ def stress_recipe(claims: Claims, signature: Signature, plainest: Recipe) -> Rec
         picks=min(width, 4),
         encoding=replace(plainest.encoding, width=width),
     )
+    if grown.operator.is_cached:  # one token has too few programs without its splits
+        width = size("width", 16)
+        grown = replace(grown.stored(width=width, splits=size("splits", 32)), picks=width)
     return plainest if claims.violations(grown) else grown

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sparsecheck.impls.emulation.provenance import INTERPRETER
 from sparsecheck.properties.races import CONFIRMING_LAUNCHES, STRESS_LAUNCHES, stress_recipe
-from sparsecheck.properties.relations import RELATIONS
+from sparsecheck.properties.relations import RELATIONS_OF
 from sparsecheck.properties.signatures import Signature, plan_signatures
 from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
 from sparsecheck.properties.strategies import draw_recipes
@@ -40,7 +40,7 @@ class Search:
         self._forward_only: set[Hashable] = set()
         self._compiling = 0.0
         self._judged = self._stressed = 0
-        self._relations = itertools.cycle(RELATIONS)
+        self._relations = itertools.cycle(RELATIONS_OF[runner.claims.forward.op])
         self._symptoms: set[str] = set()
 
     def __iter__(self) -> Iterator[Trial]:

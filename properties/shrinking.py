@@ -12,6 +12,7 @@ from sparsecheck.properties.sizes import allowed_lengths, at_most
 from sparsecheck.properties.trial import Trial, run_trial
 from sparsecheck.spec.domain import KNOB, Domain, compile_key, knob_keys
 from sparsecheck.spec.kernel import Runner
+from sparsecheck.spec.operators import CACHE_KEYS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 
@@ -82,6 +83,10 @@ def _simpler(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:
     yield replace(recipe, grad_values=recipe.grad_values and "normal")
     for key in ("strided", "dead_memory", "holes", "order", "pad", "counts"):
         yield recipe.stored(**{key: domain[key][0]})
+    for key in CACHE_KEYS if recipe.operator.is_cached else ():
+        yield recipe.stored(**{key: domain[key][0]})
+    for splits in _smaller(domain, "splits", recipe.encoding.splits):
+        yield recipe.stored(splits=splits)
     if len(set(zip(recipe.q_lens, recipe.k_lens, strict=True))) == 1:
         yield recipe.stored(layout="batched")
 

@@ -18,6 +18,7 @@ from sparsecheck.properties.sizes import (
     at_most,
 )
 from sparsecheck.spec.domain import KNOB, Domain, knob_keys
+from sparsecheck.spec.operators import OPERATORS
 
 Signature = dict[str, Any]
 SCALES = {
@@ -29,14 +30,14 @@ _CANDIDATES = 600
 _COMMON = {"block_size": 32, "head_dim": 64, "group": 16, "kv_heads": 2, "width": 4, "sequences": 2}
 # A plan opens with the shape that kernels are most used at, then with one whose lists can fill up.
 _OPENERS: tuple[dict[str, Any], ...] = (
-    {**_COMMON, "dtype": "float16", "layout": "packed", "counts": "tensor"},
+    {**_COMMON, "dtype": "float16", "layout": "packed", "counts": "tensor", "cache": "paged"},
     {**_COMMON, "dtype": "bfloat16", "block_size": 16, "head_dim": 32, "kv_heads": 1, "width": 16},
 )
 
 
 def plan_signatures(domain: Domain, effort: Effort, seed: int) -> list[Signature]:
     """Each signature covers as many new pairs as any other would, so a short prefix goes far."""
-    rng = random.Random(seed)
+    rng, effort = random.Random(seed), effort.within(domain)
     keys = _pinned_keys(domain)
     classes = {key: by_class(key, _options(domain, key)) for key in keys}
     candidates = [
@@ -78,9 +79,12 @@ def pairs_of(signature: Signature) -> set[Hashable]:
 
 
 def _pinned_keys(domain: Domain) -> list[str]:
-    keys = [key for key in domain["static"] if key != "length"] + knob_keys(domain)
+    operator = OPERATORS[domain.op]
+    keys = [key for key in domain["static"] if key != "length" and operator.varies(key)]
+    keys += knob_keys(domain)
     if "length" in domain["static"]:
         keys += ["block_size", "sequences", "queries"]  # these decide the token counts too
+        keys += ["slack", "cache", "page_size"] * operator.is_cached
     if "scale" in keys or ("value_dim" in keys and "same" in domain["value_dim"]):
         keys.append("head_dim")  # their defaults follow it
     return list(dict.fromkeys(keys))

@@ -10,9 +10,10 @@ from sparsecheck.properties.lengths import lengths
 from sparsecheck.properties.signatures import SCALES, Signature, least
 from sparsecheck.properties.sizes import MIN_BLOCKS, Effort, allowed_block_sizes, at_most
 from sparsecheck.spec.dimensions import DIMENSIONS
-from sparsecheck.spec.domain import KNOB, Domain, knob_keys
+from sparsecheck.spec.domain import ENCODING_KEYS, KNOB, Domain, knob_keys
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.kernel import Claims
+from sparsecheck.spec.operators import CACHE_KEYS, OPERATORS
 from sparsecheck.spec.recipe import Recipe
 
 # Extra weight for a key's plainest value. Without it nearly every case would hold some extreme.
@@ -28,6 +29,7 @@ def recipes(
 ) -> Recipe:
     """Recipes with the signature's values. `gradients` draws from the backward's domain."""
     domain = claims.backward if gradients and claims.backward else claims.forward
+    effort, operator = effort.within(domain), OPERATORS[domain.op]
 
     def pick(key: str, options: Any = None) -> Any:
         if key in signature:
@@ -44,12 +46,14 @@ def recipes(
     most_heads = part.room(block_size, 1, least("group", signature, domain)) // MIN_BLOCKS
     kv_heads = pick("kv_heads", at_most(domain["kv_heads"], max(2, most_heads)))
     rows = ample.rows if splurge == "group" else part.rows
-    groups = at_most(domain["group"], max(3, rows // (block_size * kv_heads * MIN_BLOCKS)))
+    groups = at_most(
+        domain["group"], max(3, rows * effort.keys_each // (block_size * kv_heads * MIN_BLOCKS))
+    )
     group = pick("group", groups[len(groups) // 2 :] if splurge == "group" else groups)
     head_dim = pick("head_dim")
     value_dim = pick("value_dim", _half_same(domain))
 
-    keys = "layout", "width", "counts", "pad", "order", "holes", "dead_memory", "strided"
+    keys = (*ENCODING_KEYS, *CACHE_KEYS) if operator.is_cached else ENCODING_KEYS
     encoding = Encoding(**{key: pick(key) for key in keys})
     fills_lists = splurge == "lists" and encoding.width * block_size <= _LONGEST_LIST
     wish = encoding.width + 1 if fills_lists else draw(st.sampled_from((3, 4, 1, 2, 3, 5, 4, 7)))
@@ -67,6 +71,7 @@ def recipes(
     )
     scales = [scale for word in domain["scale"] for scale in SCALES[word]]
     return Recipe(
+        op=domain.op,
         dtype=pick("dtype"),
         head_dim=head_dim,
         value_dim=head_dim if value_dim == "same" else value_dim,
@@ -79,7 +84,7 @@ def recipes(
         scale=pick("scale", scales[:1] * 3 + scales),
         pattern=pick("pattern"),
         picks=min(picks, encoding.width),
-        varied_picks=draw(st.booleans()) and not is_full,
+        varied_picks=draw(st.booleans()) and not is_full and operator.selects != "all",
         future_blocks=pick("future_blocks"),
         duplicates=pick("duplicates"),
         empty_rows=pick("empty_rows") and not is_full,

@@ -15,24 +15,29 @@ def describe_recipe(recipe: Recipe) -> str:
         dims += f" Dv={recipe.value_dim}"
     picks = f"1 to {recipe.picks}" if recipe.varied_picks and recipe.picks > 1 else recipe.picks
     blocks, slots = "block" + "s" * (recipe.picks > 1), "slot" + "s" * (encoding.width > 1)
+    selection = f"{picks} {recipe.pattern} {blocks} of {recipe.block_size}"
+    selection += f" in {encoding.width} {slots}" if recipe.has_lists else " in a mask"
+    if recipe.tensors is not None or recipe.operator.selects == "all":
+        selection = f"blocks of {recipe.block_size}"
     parts = [
         recipe.dtype,
-        f"{encoding.layout} {lengths}",
+        _cache(recipe) or f"{encoding.layout} {lengths}",
         f"{recipe.group * recipe.kv_heads}/{recipe.kv_heads} heads",
         dims,
-        f"{picks} {recipe.pattern} {blocks} of {recipe.block_size} in {encoding.width} {slots}",
+        selection,
     ]
     if recipe.tensors is not None:
-        return ", ".join([*parts[:-1], f"blocks of {recipe.block_size}", "stored tensors"])
+        return ", ".join([*parts, "stored tensors"])
     notable = {
         "not causal": not recipe.causal,
         f"scale {recipe.scale}": recipe.scale is not None,
         f"{recipe.values} values": recipe.values != "normal",
         f"dO {recipe.grad_values}": recipe.grad_values is not None,
         f"counts as {encoding.counts}": encoding.counts != "none",
-        f"pad {encoding.pad}": encoding.pad != "-1",
-        f"{encoding.order} order": encoding.order != "ascending",
-        "holes": encoding.holes,
+        f"pad {encoding.pad}": encoding.pad != "-1" and recipe.has_lists,
+        f"{encoding.order} order": encoding.order != "ascending" and recipe.has_lists,
+        "holes": encoding.holes and recipe.has_lists,
+        f"{encoding.splits} splits": encoding.splits > 1,
         "future blocks": recipe.future_blocks,
         "duplicates": recipe.duplicates,
         "empty rows": recipe.empty_rows,
@@ -42,6 +47,15 @@ def describe_recipe(recipe: Recipe) -> str:
         **{f"{name}={value}": True for name, value in recipe.knobs},
     }
     return ", ".join(parts + [text for text, applies in notable.items() if applies])
+
+
+def _cache(recipe: Recipe) -> str:
+    if (cache := recipe.cache) is None:
+        return ""
+    place = f"a {cache.kind}-padded cache of {cache.capacity}"
+    if cache.kind == "paged":
+        place = f"{'' if cache.page_seed is None else 'shuffled '}pages of {cache.page_size}"
+    return f"Tk={_lengths(recipe.k_lens)} in {place}"
 
 
 def _lengths(lengths: tuple[int, ...]) -> str:

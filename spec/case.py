@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.cache import Cache
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.errors import invalid, require_choice, require_flag, require_scale
 from sparsecheck.spec.nsa_arguments import read_nsa_arguments
+from sparsecheck.spec.operators import OPERATORS, Operator
 from sparsecheck.spec.precision import PRECISIONS, TF32, Precision
 from sparsecheck.spec.selection import Selection
 
-OPS = ("nsa",)
 LAYOUTS = ("batched", "packed")
-TENSORS = ("out", "lse", "dq", "dk", "dv")
-GRADIENTS = ("dq", "dk", "dv")
 
 
 class Span(NamedTuple):
@@ -27,6 +26,20 @@ class Span(NamedTuple):
     keys: slice
     q_len: int
     k_len: int
+    origin: int = 0  # key j lies in block (origin + j) // block size
+
+    def blocks(self, size: int) -> range:
+        """The ids of those that hold a key."""
+        first = self.origin // size
+        return range(first, -(-(self.origin + self.k_len) // size) if self.k_len else first)
+
+
+def spans(q_lens: tuple[int, ...], k_lens: tuple[int, ...], cache: Cache | None) -> Iterator[Span]:
+    q_start = k_start = 0
+    for q_len, k_len in zip(q_lens, k_lens, strict=True):
+        queries, keys = slice(q_start, q_start + q_len), slice(k_start, k_start + k_len)
+        yield Span(queries, keys, q_len, k_len, cache.origin(k_len) if cache else 0)
+        q_start, k_start = queries.stop, keys.stop
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,6 +62,8 @@ class Case:
     scale: float
     causal: bool = True
     conventions: Conventions = field(default_factory=Conventions)
+    op: str = "nsa"
+    cache: Cache | None = None
     layout: str = "packed"
     strided: bool = False
     past_end: float = 0.0  # fills the memory around each tensor
@@ -86,6 +101,7 @@ class Case:
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, PRECISIONS)
+        require_choice("op", self.op, OPERATORS)
         require_choice("layout", self.layout, LAYOUTS)
         require_flag("causal", self.causal)
         require_scale(self.scale)
@@ -95,6 +111,10 @@ class Case:
             raise invalid("k_lens", self.k_lens, f"as many lengths as q_lens, {len(self.q_lens)}")
         if self.layout == "batched" and len(set(zip(self.q_lens, self.k_lens, strict=True))) > 1:
             raise invalid("lengths", (self.q_lens, self.k_lens), "equal lengths in a batched case")
+        if self.cache and set(self.q_lens) != {1}:
+            raise invalid("q_lens", self.q_lens, f"one query for each sequence in {self.op}")
+        if not self.operator.attends and self.q_lens != self.k_lens:
+            raise invalid("q_lens", self.q_lens, f"the lengths of the keys in {self.op}")
         self._check_shapes()
 
     def _check_shapes(self) -> None:
@@ -110,7 +130,7 @@ class Case:
             ("k", self.k, (keys, self.kv_heads, self.head_dim)),
             ("v", self.v, (keys, self.kv_heads, self.value_dim)),
             ("grad_out", self.grad_out, (queries, self.heads, self.value_dim)),
-            ("block_indices", self.selection.indices, (queries, self.kv_heads, self.width)),
+            ("block_indices", self.selection.indices, (queries, self.list_heads, self.width)),
         ):
             if stored is not None and stored.shape != shape:
                 raise invalid(f"{name}.shape", stored.shape, str(shape))
@@ -126,6 +146,32 @@ class Case:
     @property
     def group(self) -> int:
         return self.heads // self.kv_heads
+
+    @property
+    def operator(self) -> Operator:
+        return OPERATORS[self.op]
+
+    @property
+    def list_heads(self) -> int:
+        """The heads that have a selection of their own."""
+        return self.heads if self.operator.per_query_head else self.kv_heads
+
+    @property
+    def query_block(self) -> int:
+        """The tokens that share a selection, counted from their sequence's first query."""
+        return self.selection.block_size if self.operator.per_query_block else 1
+
+    @property
+    def most_blocks(self) -> int:
+        """Of the longest sequence, or of the cache."""
+        keys = self.cache.capacity if self.cache else max(self.k_lens, default=0)
+        return -(-keys // self.selection.block_size)
+
+    @property
+    def has_lists(self) -> bool:
+        """Whether a kernel gets its selection as index lists."""
+        is_mask = self.cache is not None and self.cache.blocks_as == "mask"
+        return self.operator.selects == "lists" and not is_mask
 
     @property
     def head_dim(self) -> int:
@@ -145,17 +191,21 @@ class Case:
         return TF32 if is_tf32 else PRECISIONS[self.dtype]
 
     def sequences(self) -> Iterator[Span]:
-        q_start = k_start = 0
-        for q_len, k_len in zip(self.q_lens, self.k_lens, strict=True):
-            queries, keys = slice(q_start, q_start + q_len), slice(k_start, k_start + k_len)
-            yield Span(queries, keys, q_len, k_len)
-            q_start, k_start = queries.stop, keys.stop
+        return spans(self.q_lens, self.k_lens, self.cache)
+
+    def rows_of(self, tensor: str) -> tuple[int, ...]:
+        """How many rows of a result each sequence has."""
+        if tensor == "pool2d":
+            return (self.most_blocks,) * len(self.q_lens)
+        return self.k_lens if tensor in ("dk", "dv") else self.q_lens
 
     def shape_of(self, tensor: str) -> tuple[int, ...]:
-        """The shape of one of TENSORS, with the sequences end to end."""
-        rows = self.q.shape[:2]
-        shapes = (*rows, self.value_dim), rows, self.q.shape, self.k.shape, self.v.shape
-        return tuple(shapes[TENSORS.index(tensor)])
+        """[rows, heads, channels or key blocks] of a result, with the sequences end to end."""
+        heads = self.kv_heads if tensor in ("dk", "dv", "target") else self.heads
+        channels = {"out": self.value_dim, "dv": self.value_dim}
+        channels |= {"dq": self.head_dim, "dk": self.head_dim}
+        shape = sum(self.rows_of(tensor)), heads, channels.get(tensor, self.most_blocks)
+        return shape[:2] if tensor == "lse" else shape
 
     def digest(self) -> str:
         """A hash of the tensors, the same on every machine."""

@@ -2,16 +2,17 @@
 
 import json
 import os
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from sparsecheck.spec.build import build_case
-from sparsecheck.spec.case import OPS, Case
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.errors import InputError, invalid, require_choice, require_integer
 from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.stored_tensors import recipe_holding
 
@@ -28,19 +29,24 @@ class SavedCase:
     launches: int = 1  # how many it takes to show a flaky failure
     relation: str | None = None  # the property that failed, if the oracle saw nothing
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kernel", replace(self.kernel, op=self.recipe.op))
+
 
 def format_case(saved: SavedCase) -> str:
     digest = build_case(saved.recipe).digest()
+    kernel, recipe = asdict(saved.kernel), asdict(saved.recipe)
+    del kernel["op"]
     values = (
         FORMAT,
         VERSION,
-        "nsa",
-        asdict(saved.kernel),
+        recipe.pop("op"),
+        kernel,
         saved.finding,
         saved.launches,
         saved.relation,
         digest,
-        asdict(saved.recipe),
+        recipe,
     )
     return json.dumps(dict(zip(_KEYS, values, strict=True)), indent=2) + "\n"
 
@@ -85,7 +91,8 @@ def _parse(document: Any) -> SavedCase:
         raise invalid("version", document["version"], expected)
     for key in document:
         require_choice("a key of the file", key, _KEYS)
-    require_choice("op", _word(document.get("op")), OPS)
+    op = _word(document.get("op"))
+    require_choice("op", op, OPERATORS)
 
     stored = _words(_section("recipe", document.get("recipe"), Recipe))
     for key, kind in (("encoding", Encoding), ("conventions", Conventions)):
@@ -93,7 +100,7 @@ def _parse(document: Any) -> SavedCase:
         if "pad" in section:
             section["pad"] = str(section["pad"])
         stored[key] = kind(**section)
-    recipe = Recipe(**stored)
+    recipe = Recipe(**stored | {"op": op})
     digest = document.get("sha256")
     if digest is not None and str(digest).strip().lower() != build_case(recipe).digest():
         raise InputError(

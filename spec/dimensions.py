@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from sparsecheck.spec.cache import BLOCKS_AS, CACHES, PAGE_ORDERS
 from sparsecheck.spec.case import LAYOUTS
 from sparsecheck.spec.encoding import COUNTS, DEAD_MEMORY, ORDERS, PADS
 from sparsecheck.spec.errors import invalid, one_of
@@ -69,6 +70,7 @@ def _words(meaning: str, words: Iterable[Any], default: Options | None = None) -
 STATIC_KEYS = (
     *("dtype", "block_size", "head_dim", "value_dim", "group", "kv_heads", "width"),
     *("layout", "counts", "causal", "scale", "sequences", "length"),
+    *("cache", "blocks_as", "splits", "page_size"),
 )
 
 DIMENSIONS = {
@@ -86,7 +88,7 @@ DIMENSIONS = {
     "queries": _words("Tq against Tk", ("same", "fewer", "one", "more"), ("same",)),
     "causal": _words("queries see no later key", (True, False), (True,)),
     "scale": _words("softmax scale", ("default", "positive", "negative"), ("default", "positive")),
-    "width": _sizes("slots in an index list", range(1, 17)),
+    "width": _sizes("slots in an index list, or the most blocks in a mask's row", range(1, 17)),
     "counts": _words("how block counts are passed", COUNTS, ("none",)),
     "pad": _words("the id that marks padding", PADS, ("-1",)),
     "order": _words("order of ids in a list", ORDERS),
@@ -100,6 +102,12 @@ DIMENSIONS = {
     "grad_values": _words("family of dO", GRADIENT_FAMILIES),
     "dead_memory": _words("what unselected blocks hold", DEAD_MEMORY, ("plain", "junk")),
     "strided": _words("tensors are views with gaps", _BOTH, (False,)),
+    "cache": _words("decode: the padded side of the cache, or pages", CACHES, ("right",)),
+    "blocks_as": _words("decode: how the selection is passed", BLOCKS_AS, ("indices",)),
+    "splits": _sizes("decode: parts that the blocks are split into", (1, 2, 3, 4, 7, 20)),
+    "page_size": _sizes("decode: keys in a page", (16, 64, 256)),
+    "page_order": _words("decode: order of the pages in memory", PAGE_ORDERS),
+    "slack": _words("decode: the cache is longer than any sequence", _BOTH),
     "static": _words("keys that make the kernel recompile", STATIC_KEYS, STATIC_KEYS[:9]),
 }
 

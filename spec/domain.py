@@ -1,41 +1,65 @@
 """The inputs that a kernel claims to handle."""
 
+import functools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from sparsecheck.spec.dimensions import DIMENSIONS, Options, format_options, read_knob
 from sparsecheck.spec.errors import invalid, require_choice
+from sparsecheck.spec.operators import CACHE_KEYS, OPERATORS, read_op
 from sparsecheck.spec.recipe import Recipe
 
 KNOB = "knob."
-_ENCODING_KEYS = ("layout", "width", "counts", "pad", "order", "holes", "dead_memory", "strided")
+ENCODING_KEYS = ("layout", "width", "counts", "pad", "order", "holes", "dead_memory", "strided")
 
 
 class Domain:
     """The allowed values for each key, such as `Domain(dtype="fp16", group=(16, 32))`.
 
-    Keys left out keep their defaults, which `sparsecheck list` prints. `knobs` gives the
+    Keys left out keep the operator's defaults, which `sparsecheck list` prints. `knobs` gives the
     values of the kernel's own settings to sweep, such as `{"stages": (1, 2, 3)}`.
     """
 
-    def __init__(self, knobs: Mapping[str, Any] | None = None, **choices: Any) -> None:
+    def __init__(
+        self, knobs: Mapping[str, Any] | None = None, *, op: str = "nsa", **choices: Any
+    ) -> None:
         if not isinstance(knobs, Mapping | None):
             raise invalid("knobs", knobs, "a dict of names and their values")
+        self.op = read_op("op", op)
         choices |= {KNOB + name: given for name, given in (knobs or {}).items()}
-        self._declared: dict[str, Options] = {}
-        for key, given in choices.items():
-            if key.startswith(KNOB):
-                self._declared[key] = read_knob(key, given)
-                continue
-            require_choice("domain key", key, DIMENSIONS)
-            self._declared[key] = DIMENSIONS[key].read(key, given)
+        self._declared = read_choices(choices)
+        operator, defaults = OPERATORS[self.op], _defaults(self.op)
+        for key, options in self._declared.items():
+            if key in operator.fixed and options != defaults[key]:
+                expected = f"{format_options(defaults[key])}, as always in {self.op}"
+                raise invalid(key, format_options(options), expected)
+            if key in CACHE_KEYS and not operator.is_cached:
+                raise invalid("domain key", key, f"a key of {self.op}, which has no cache")
 
     def __getitem__(self, key: str) -> Options:
-        return self._declared[key] if key in self._declared else DIMENSIONS[key].default
+        return self._declared[key] if key in self._declared else _defaults(self.op)[key]
 
     def __repr__(self) -> str:
-        pairs = (f"{key}={format_options(options)!r}" for key, options in self._declared.items())
-        return f"Domain({', '.join(pairs)})"
+        pairs = [f"{key}={format_options(options)!r}" for key, options in self._declared.items()]
+        return f"Domain({', '.join([f'op={self.op!r}'] * (self.op != 'nsa') + pairs)})"
+
+
+def read_choices(choices: Mapping[str, Any]) -> dict[str, Options]:
+    """Each key's values, whatever the operator."""
+    read = {}
+    for key, given in choices.items():
+        if key.startswith(KNOB):
+            read[key] = read_knob(key, given)
+        else:
+            require_choice("domain key", key, DIMENSIONS)
+            read[key] = DIMENSIONS[key].read(key, given)
+    return read
+
+
+@functools.cache
+def _defaults(op: str) -> dict[str, Options]:
+    usual = {key: dimension.default for key, dimension in DIMENSIONS.items()}
+    return usual | read_choices({**OPERATORS[op].defaults, **OPERATORS[op].fixed})
 
 
 def knob_keys(domain: Domain) -> list[str]:
@@ -43,7 +67,8 @@ def knob_keys(domain: Domain) -> list[str]:
 
 
 def override(domain: Domain, changes: Mapping[str, Any]) -> Domain:
-    return Domain(**{**domain._declared, **changes})
+    choices: dict[str, Any] = domain._declared | read_choices(changes)
+    return Domain(op=domain.op, **choices)
 
 
 def narrow(domain: Domain, limits: Domain) -> Domain | None:
@@ -58,15 +83,18 @@ def narrow(domain: Domain, limits: Domain) -> Domain | None:
 
 def violations(domain: Domain, recipe: Recipe) -> list[str]:
     """The keys in which a recipe lies outside the domain."""
+    if recipe.op != domain.op:
+        return ["op"]
     outside = (key for key, names in _traits(recipe) if not any(n in domain[key] for n in names))
     return list(dict.fromkeys(outside))
 
 
 def compile_key(domain: Domain, recipe: Recipe) -> Hashable:
     """Equal for two recipes that one compiled kernel serves."""
+    cache = recipe.cache
     sizes = {
         "sequences": len(recipe.k_lens),
-        "length": (sum(recipe.q_lens), sum(recipe.k_lens)),
+        "length": (sum(recipe.q_lens), cache.capacity if cache else sum(recipe.k_lens)),
         "scale": recipe.effective_scale,
     }
     static = (sizes[key] if key in sizes else _field(recipe, key) for key in domain["static"])
@@ -74,14 +102,15 @@ def compile_key(domain: Domain, recipe: Recipe) -> Hashable:
 
 
 def _field(recipe: Recipe, key: str) -> Any:
-    return getattr(recipe.encoding if key in _ENCODING_KEYS else recipe, key)
+    return getattr(recipe.encoding if key in (*ENCODING_KEYS, *CACHE_KEYS) else recipe, key)
 
 
 def _traits(recipe: Recipe) -> Iterator[tuple[str, Options]]:
     """Pairs of a key and the names that fit the recipe. A domain must allow one of each."""
     for key in (
         *("dtype", "head_dim", "group", "kv_heads", "block_size", "causal", "pattern", "values"),
-        *("duplicates", "future_blocks", "empty_rows", *_ENCODING_KEYS),
+        *("duplicates", "future_blocks", "empty_rows", *ENCODING_KEYS),
+        *(CACHE_KEYS if recipe.operator.is_cached else ()),
     ):
         yield key, (_field(recipe, key),)
     if recipe.grad_values:
@@ -102,6 +131,7 @@ def _traits(recipe: Recipe) -> Iterator[tuple[str, Options]]:
             yield "length", (k_len,)
             yield "ragged", (True,) if k_len % recipe.block_size else (False, True)
         if q_len or k_len:
-            fits = {"same": q_len == k_len, "one": q_len == 1 and k_len > 0}
+            has_cache = k_len > 0 or recipe.operator.is_cached
+            fits = {"same": q_len == k_len, "one": q_len == 1 and has_cache}
             fits |= {"fewer": q_len < k_len or q_len == k_len == 1, "more": q_len > k_len}
             yield "queries", tuple(name for name, holds in fits.items() if holds)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparsecheck.spec.arrays import Integers
+from sparsecheck.spec.cache import BLOCKS_AS, CACHES, PAGE_ORDERS
 from sparsecheck.spec.case import LAYOUTS
 from sparsecheck.spec.errors import require_choice, require_flag, require_integer
 from sparsecheck.spec.noise import Noise
@@ -25,6 +26,13 @@ class Encoding:
     holes: bool = False  # padding between live slots
     dead_memory: str = "plain"  # what unselected blocks and the memory past the end hold
     strided: bool = False
+    # The rest matters only to an operator with a cache.
+    cache: str = "right"
+    blocks_as: str = "indices"
+    splits: int = 1
+    page_size: int = 64
+    page_order: str = "ascending"
+    slack: bool = False  # the cache has whole blocks, and one more than any sequence needs
 
     def __post_init__(self) -> None:
         require_integer("width", self.width, 1)
@@ -33,6 +41,12 @@ class Encoding:
         require_choice("pad", self.pad, PADS)
         require_choice("order", self.order, ORDERS)
         require_choice("dead_memory", self.dead_memory, DEAD_MEMORY)
+        require_choice("cache", self.cache, CACHES)
+        require_choice("blocks_as", self.blocks_as, BLOCKS_AS)
+        require_choice("page_order", self.page_order, PAGE_ORDERS)
+        require_integer("splits", self.splits, 1)
+        require_integer("page_size", self.page_size, 1)
+        require_flag("slack", self.slack)
         require_flag("holes", self.holes)
         require_flag("strided", self.strided)
 

@@ -6,11 +6,12 @@ from typing import Any, Protocol
 
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.catalogue import canonical_kernel
+from sparsecheck.spec.catalogue import BUILT_IN, canonical_kernel
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.domain import Domain, narrow, override, violations
 from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Backend, Result, Status
 
@@ -23,9 +24,20 @@ class KernelRef:
     like: str | None = None
     domain: dict[str, str] = field(default_factory=dict)  # overrides, as typed
     conventions: dict[str, str] = field(default_factory=dict)
+    op: str | None = None  # None is the adapter's or preset's own, or a built-in's first
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", canonical_kernel(self.name))
+
+    @property
+    def label(self) -> str:
+        return kernel_label(self.name, self.op)
+
+
+def kernel_label(name: str, op: str | None) -> str:
+    """Only a built-in kernel has several operators, and so needs them told apart."""
+    has_several = name in BUILT_IN and len(BUILT_IN[name].sources) > 1
+    return f"{name} {op}" if has_several and op not in (None, "nsa") else name
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,8 @@ class Claims:
     declared: bool = True  # False under a preset, where a refusal is no finding
 
     def __post_init__(self) -> None:
+        if not OPERATORS[self.forward.op].has_gradients:
+            object.__setattr__(self, "backward", None)
         if True in self.forward["duplicates"] and self.conventions.duplicates == "undefined":
             expected = "once or twice, since the domain has duplicates"
             raise invalid("the duplicates convention", "undefined", expected)
@@ -51,7 +65,7 @@ class Claims:
                 for key in domain.keys() & DIMENSIONS.keys()
                 if self.backward[key] != self.forward[key]
             }
-            backward = narrow(backward, override(Domain(), limits))
+            backward = narrow(backward, override(Domain(op=backward.op), limits))
         forward = override(self.forward, domain)
         return Claims(forward, backward, self.conventions.override(conventions), self.declared)
 

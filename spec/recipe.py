@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sparsecheck.spec.cache import Cache
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.errors import (
@@ -13,6 +14,7 @@ from sparsecheck.spec.errors import (
     require_integer,
     require_scale,
 )
+from sparsecheck.spec.operators import OPERATORS, Operator
 from sparsecheck.spec.patterns import PATTERNS
 from sparsecheck.spec.precision import canonical_dtype
 from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
@@ -22,6 +24,7 @@ Knob = int | float | str | bool
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    op: str = "nsa"
     dtype: str = "float16"
     head_dim: int = 16
     value_dim: int = 16
@@ -49,6 +52,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", canonical_dtype(self.dtype))
+        require_choice("op", self.op, OPERATORS)
         for name in ("head_dim", "value_dim", "group", "kv_heads", "block_size", "picks", "copies"):
             require_integer(name, getattr(self, name), 1)
         for name in ("causal", "varied_picks", "future_blocks", "duplicates", "empty_rows"):
@@ -77,6 +81,37 @@ class Recipe:
     def stored(self, **changes: Any) -> "Recipe":
         """The same problem in another encoding."""
         return replace(self, encoding=replace(self.encoding, **changes))
+
+    @property
+    def operator(self) -> Operator:
+        return OPERATORS[self.op]
+
+    @property
+    def list_heads(self) -> int:
+        return self.kv_heads * (self.group if self.operator.per_query_head else 1)
+
+    @property
+    def has_lists(self) -> bool:
+        is_mask = self.operator.is_cached and self.encoding.blocks_as == "mask"
+        return self.operator.selects == "lists" and not is_mask
+
+    @property
+    def cache(self) -> Cache | None:
+        if not self.operator.is_cached:
+            return None
+        stored, capacity = self.encoding, max(1, *self.k_lens)
+        if stored.slack:
+            capacity = (self.blocks_spanned + 1) * self.block_size
+        if stored.cache == "paged":
+            capacity += -capacity % stored.page_size
+        return Cache(
+            kind=stored.cache,
+            capacity=capacity,
+            blocks_as=stored.blocks_as,
+            splits=stored.splits,
+            page_size=stored.page_size,
+            page_seed=self.seed if stored.page_order == "shuffled" else None,
+        )
 
     @property
     def effective_scale(self) -> float:

@@ -1,4 +1,4 @@
-"""Index lists, stored exactly as a kernel receives them.
+"""Index lists, stored exactly as a kernel receives them. Masks are made from them.
 
 Each implementation decodes them for itself, so that no masking code is shared.
 """
@@ -13,11 +13,11 @@ from sparsecheck.spec.errors import invalid, require_integer
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """The key blocks that each query token selects, for each KV head.
+    """The key blocks that each query token selects, for each KV head or query head.
 
-    indices: [tokens, Hkv, width]. Ids count from the sequence's start. An id that is negative or
-        past the sequence's last block is padding.
-    counts: [tokens, Hkv], one int or None. Slots from the count on are ignored.
+    indices: [tokens, heads, width]. Ids count from the start of the sequence, or of its cache.
+        An id whose block holds none of its keys is padding.
+    counts: [tokens, heads], one int or None. Slots from the count on are ignored.
     """
 
     indices: Integers

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.operators import MAPS
 
 
 class Status(StrEnum):
@@ -77,13 +78,15 @@ class Comparison:
     def is_wrong(self) -> bool:
         return bool(self.failed or self.systematic)
 
-    def __str__(self) -> str:
+    def describe(self, tensor: str) -> str:
         if self.systematic:
             return self.systematic
-        channel = "" if self.channel is None else f", channel {self.channel}"
+        row = "query block" if tensor == "pool2d" else "token"
+        column = "key block" if tensor in MAPS else "channel"
+        channel = "" if self.channel is None else f", {column} {self.channel}"
         return (
             f"{self.failed:,} of {self.size:,} elements are over budget; the worst, at sequence "
-            f"{self.sequence}, token {self.token}, head {self.head}{channel}, is {self.got:.6g}; "
+            f"{self.sequence}, {row} {self.token}, head {self.head}{channel}, is {self.got:.6g}; "
             f"expected {self.expected:.6g} ± {self.budget:.2g}"
         )
 

@@ -8,6 +8,7 @@ from sparsecheck.bisecting.probe import Setup
 from sparsecheck.bisecting.subjects import Command, Hunt, Subject, replay_of
 from sparsecheck.commands import open_case
 from sparsecheck.gpus import visible_gpus, worker_slots
+from sparsecheck.options import for_each_op
 from sparsecheck.releases.install import default_cache
 from sparsecheck.releases.sources import Index, Wheelhouse
 from sparsecheck.releases.span import releases_between
@@ -28,6 +29,7 @@ def read_subject(
     check: str | None,
     run: str | None,
     changes: KernelRef,
+    ops: list[str] | None,
     settings: Settings,
     repeats: int,
     compile_only: bool,
@@ -40,7 +42,10 @@ def read_subject(
         raise invalid("the argument", changes.name, "a kernel only with --case; quote a command")
     if check:
         device = "cpu" if compile_only else settings.device
-        return Hunt(replace(changes, name=check), replace(settings, device=device))
+        ref, *others = for_each_op(replace(changes, name=check), ops)
+        if others:
+            raise invalid("--op", ops, "one operator, since a bisect follows one failure")
+        return Hunt(ref, replace(settings, device=device))
     if compile_only:
         raise InputError("--compile-only needs --case or --check: a command does its own compiling")
     return Command(str(run), settings.timeout, repeats)

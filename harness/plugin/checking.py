@@ -5,6 +5,7 @@ import inspect
 import io
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from sparsecheck.plugin.run import Run
 from sparsecheck.session import Settings, Summary, check_kernel
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.dimensions import Options, format_options
-from sparsecheck.spec.domain import KNOB, Domain, override
+from sparsecheck.spec.domain import KNOB, read_choices
 from sparsecheck.spec.errors import invalid
 from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.operators import read_op
 from sparsecheck.spec.profiles import Shard
 
 
@@ -28,12 +30,14 @@ def check_part(
     part: Shard,
     kernel: Any,
     *,
+    op: str | None = None,
     like: str | None = None,
     domain: Mapping[str, Any] | None = None,
     conventions: Mapping[str, Any] | None = None,
 ) -> None:
     __tracebackhide__ = True
-    summary = Summary(_reference(kernel, like, domain or {}, conventions or {}))
+    ref = _reference(kernel, like, domain or {}, conventions or {})
+    summary = Summary(replace(ref, op=op and read_op("op", op)))
     is_large = run.profile.large and part.number == 1 and run.sandbox.device == "cuda"
     settings = Settings(
         seed=run.seed,
@@ -50,21 +54,21 @@ def check_part(
 
     console = Console(file=(text := io.StringIO()), color_system=None)
     for finding in summary.findings:
-        print_finding(console, summary.ref.name, finding)
+        print_finding(console, summary.ref.label, finding)
     if any(not finding.expected for finding in summary.findings):
         pytest.fail(text.getvalue(), pytrace=False)
     if summary.findings:
         pytest.xfail("; ".join(f"known: {finding.trial.symptom}" for finding in summary.findings))
     if not summary.judged or (run.requires_gpu and summary.off_the_gpu):
         reasons = [f"{status}: {reason}" for status, reason in summary.gaps.items()]
-        pytest.skip(f"{summary.ref.name}: {'; '.join(reasons) or summary.off_the_gpu}")
+        pytest.skip(f"{summary.ref.label}: {'; '.join(reasons) or summary.off_the_gpu}")
 
 
 def _reference(
     kernel: Any, like: str | None, domain: Mapping[str, Any], conventions: Mapping[str, Any]
 ) -> KernelRef:
     """Everything as the command line would have it, since the case file records that."""
-    declared = override(Domain(), domain)
+    declared = read_choices(domain)
     Conventions().override(conventions)
     return KernelRef(
         kernel if isinstance(kernel, str) else _name_of(kernel),

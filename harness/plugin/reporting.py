@@ -27,9 +27,9 @@ class Reporter:
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if self._report is None:
             return
-        from sparsecheck.reports.summary import HEADERS, share_rows
+        from sparsecheck.reports.summary import share_table
 
-        rows = [[printable(cell) for cell in row] for row in (HEADERS, *share_rows(self._report))]
+        rows = [[printable(cell) for cell in row] for row in share_table(self._report)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         terminalreporter.section("sparsecheck: worst error as a share of its budget")
         for row in rows:

@@ -11,11 +11,10 @@ import numpy as np
 from markupsafe import Markup
 
 from sparsecheck.printable import printable
-from sparsecheck.properties.coverage import TRIGGER_NAMES
+from sparsecheck.properties.coverage import trigger_names
 from sparsecheck.reports import plots
 from sparsecheck.reports.report import Report, count, diagnosis_lines, format_share, replay_command
 from sparsecheck.reports.tally import TensorTally
-from sparsecheck.spec.case import TENSORS
 from sparsecheck.spec.precision import ASSERT_CLOSE_RTOL
 
 # These keep the page small, whatever the results hold. It says what they leave out.
@@ -26,19 +25,27 @@ _MASK_WORDS = "not attended", "rightly attended", "missed", "wrongly attended"
 
 def render_page(report: Report) -> str:
     tally = report.tally
-    colours = dict(zip(tally.compared, plots.KERNEL_COLOURS, strict=False))
-    by_tensor: dict[str, dict[str, list[TensorTally]]] = {name: {} for name in TENSORS}
+    palette = dict(zip(tally.compared, plots.KERNEL_COLOURS, strict=False))
+    colours = {label: palette[k.name] for label, k in tally.kernels.items() if k.name in palette}
+    by_tensor: dict[str, dict[str, list[TensorTally]]] = {name: {} for name in tally.tensors}
     for (kernel, _, _), group in tally.groups.items():
         for name in group.tensors.keys() & by_tensor.keys() if kernel in colours else ():
             by_tensor[name].setdefault(colours[kernel], []).append(group.tensors[name])
     by_tensor = {name: by_colour for name, by_colour in by_tensor.items() if by_colour}
-    points = {c: np.array(tally.kernels[k].points).reshape(-1, 4) for k, c in colours.items()}
+    points = {
+        colour: np.concatenate(
+            [k.points for k in tally.kernels.values() if k.name == name]
+        ).reshape(-1, 4)
+        for name, colour in palette.items()
+    }
     return _template().render(
         report=report,
         tally=tally,
         kernels=[(name, tally.kernels[name]) for name in report.verdicts][: LIMITS["kernels"]],
         groups=sorted((key, group) for key, group in tally.groups.items() if group.tensors),
         colours=colours,
+        palette=palette,
+        tensors=tally.tensors,
         distributions=by_tensor and plots.distributions(by_tensor),
         trends=by_tensor and plots.trends(points),
     )
@@ -66,8 +73,7 @@ def _template() -> jinja2.Template:
         "style": Markup(style),
         "plots": plots,
         "limits": LIMITS,
-        "tensors": TENSORS,
-        "triggers": TRIGGER_NAMES,
+        "trigger_names": trigger_names,
         "default_rtol": {**ASSERT_CLOSE_RTOL, "tf32": ASSERT_CLOSE_RTOL["float32"]},
         "diagnosis_lines": diagnosis_lines,
         "replay_command": replay_command,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from sparsecheck.properties.diagnosis.pictures import Picture
 from sparsecheck.results import VERSION
 from sparsecheck.spec.errors import InputError
+from sparsecheck.spec.kernel import kernel_label
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.toml_file import encoding_of
 from sparsecheck.spec.verdict import Backend, Status
@@ -37,7 +38,8 @@ class Figures(NamedTuple):
 class Row(NamedTuple):
     """One line of results."""
 
-    kernel: str
+    kernel: str  # its label, which tells a built-in's operators apart
+    name: str
     op: str
     status: Status
     symptom: str
@@ -130,7 +132,8 @@ def parse_row(line: dict[str, Any]) -> Row:
     status = Status(line["verdict"].lower())
     triggers = line.get("triggers")
     return Row(
-        kernel=str(line["kernel"]),
+        kernel=kernel_label(str(line["kernel"]), str(line["op"])),
+        name=str(line["kernel"]),
         op=str(line["op"]),
         status=status,
         symptom=str(line.get("symptom") or status),
@@ -158,7 +161,7 @@ def parse_finding(line: dict[str, Any]) -> FindingRecord:
         return Picture(str(stored["title"]), int(stored["height"]), int(stored["width"]), rows)
 
     texts = "op", "case", "ran_on", "detail", "case_file", "script", "pattern", "probe", "suggests"
-    record = FindingRecord(str(line["kernel"]), str(line["symptom"]))
+    record = FindingRecord(kernel_label(str(line["kernel"]), line.get("op")), str(line["symptom"]))
     for name in (*texts, "known"):
         setattr(record, name, str(line.get(name) or ""))
     record.causes, record.needs = (list(map(str, line[name])) for name in ("causes", "needs"))

@@ -4,28 +4,28 @@ from collections.abc import Iterator, Sequence
 
 from sparsecheck import markdown
 from sparsecheck.reports.report import Report, count, diagnosis_text, format_share
-from sparsecheck.spec.case import TENSORS
 
 _MOST_ROWS, _MOST_FINDINGS, _MOST_TEXT = 100, 20, 4000
-HEADERS = "kernel", "op", "dtype", "cases", "3+ blocks", *TENSORS, "ran on"
 
 
-def share_rows(report: Report) -> list[tuple[str, ...]]:
-    """The worst share of the budget for each kernel, operator and dtype, under `HEADERS`."""
-    return [
+def share_table(report: Report) -> list[tuple[str, ...]]:
+    """Headers, then the worst share of the budget for each kernel, operator and dtype."""
+    tensors = report.tally.tensors
+    rows = [
         (
-            *key,
+            *(report.tally.kernels[kernel].name, op, dtype),
             f"{group.judged:,}",
             f"{group.spanning:,}",
             *(
                 format_share(group.tensors[t].worst if t in group.tensors else None)
-                for t in TENSORS
+                for t in tensors
             ),
             "; ".join(map(str, group.backends)),
         )
-        for key, group in sorted(report.tally.groups.items())
+        for (kernel, op, dtype), group in sorted(report.tally.groups.items())
         if group.judged
     ]
+    return [("kernel", "op", "dtype", "cases", "3+ blocks", *tensors, "ran on"), *rows]
 
 
 def render_summary(report: Report) -> str:
@@ -57,9 +57,10 @@ def _parts(report: Report) -> Iterator[str]:
         yield markdown.block(diagnosis_text(finding)[:_MOST_TEXT])
     if (more := len(report.findings) - _MOST_FINDINGS) > 0:
         yield f"And {count(more, 'more finding')}."
-    if rows := share_rows(report):
+    headers, *rows = share_table(report)
+    if rows:
         yield "### Worst error as a share of its budget"
-        yield from _table(HEADERS, rows)
+        yield from _table(headers, rows)
     if report.earlier:
         yield f"The folder also holds {count(len(report.earlier), 'finding')} from other runs."
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sparsecheck.reports.reading import FAILURES, Figures, Row
+from sparsecheck.spec.operators import tensors_of
 from sparsecheck.spec.verdict import Backend, Status
 
 MOST_COMPARED = 10  # kernels that get a colour in the plots, and a distance from each other
@@ -83,6 +84,8 @@ class Group:
 
 @dataclass
 class KernelTally:
+    name: str
+    op: str
     statuses: Counter[Status] = field(default_factory=Counter)
     backends: Counter[Backend] = field(default_factory=Counter)
     reasons: dict[Status, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
@@ -118,8 +121,14 @@ class Tally:
         self.compared: list[str] = []
         self._sketches: dict[int, dict[str, dict[str, Sequence[float]]]] = defaultdict(dict)
 
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return tensors_of({op for (_, op, _), group in self.groups.items() if group.tensors})
+
     def add(self, row: Row) -> None:
-        kernel = self.kernels.get(row.kernel) or self.kernels.setdefault(row.kernel, KernelTally())
+        if row.kernel not in self.kernels:
+            self.kernels[row.kernel] = KernelTally(row.name, row.op)
+        kernel = self.kernels[row.kernel]
         group = self.groups[row.kernel, row.op, row.dtype]
         self.runs[row.started] = row.seed
         self.environments[row.environment] += 1
@@ -139,6 +148,7 @@ class Tally:
             ] += 1
             return
         backend = row.backend or Backend("unknown")
+        kernel.op = row.op
         kernel.backends[backend] += 1
         group.backends[backend] += 1
         kernel.triggers.update(row.triggers or ())
@@ -165,14 +175,17 @@ class Tally:
                 group.ordinary.add(row)
 
     def _add_distances(self, row: Row) -> None:
-        if row.kernel not in self.compared and len(self.compared) < MOST_COMPARED:
-            self.compared.append(row.kernel)
+        if row.name not in self.compared and len(self.compared) < MOST_COMPARED:
+            self.compared.append(row.name)
         earlier = self._sketches[row.case]
-        if row.kernel not in self.compared or row.kernel in earlier:
+        if row.name not in self.compared or row.kernel in earlier:
             return
         ours = {name: f.sketch for name, f in row.tensors.items() if f.sketch}
         for other, theirs in earlier.items():
-            first, second = sorted((row.kernel, other), key=self.compared.index)
+            first, second = sorted((row.kernel, other), key=self._rank)
             for name in ours.keys() & theirs.keys():
                 self.distances[first, second][name].append(math.dist(ours[name], theirs[name]))
         earlier[row.kernel] = ours
+
+    def _rank(self, kernel: str) -> int:
+        return self.compared.index(self.kernels[kernel].name)

@@ -19,6 +19,7 @@ class Config:
     value_dim: int
     block_size: int
     on_gpu: bool
+    query_block: int = 1  # tokens that share a row of a mask
 
     @property
     def tiles(self) -> tuple[int, int, int]:

@@ -6,17 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.emulation.provenance import (
-    CPU_TARGET,
-    compiles_only,
-    note_emulator,
-    note_stand_in,
-)
-from sparsecheck.impls.packed import CuSeqlens, Packed, dense, pack, require_tileable, unpack
+from sparsecheck.impls.packed import CuSeqlens, Packed, dense, pack, unpack
 from sparsecheck.impls.tilelang.backward import key_gradient_kernel, query_gradient_kernel
 from sparsecheck.impls.tilelang.compiler import compiled
-from sparsecheck.impls.tilelang.config import Config
 from sparsecheck.impls.tilelang.forward import forward_kernel
+from sparsecheck.impls.tilelang.operands import config_for, operands
 from sparsecheck.impls.tilelang.tables import block_tables, reach_of_tokens
 
 
@@ -36,20 +30,10 @@ def tilelang_nsa(
     flat_q, k, v, packed = pack(
         q, k, v, block_indices, block_size, scale, block_counts, cu_seqlens, causal
     )
-    require_tileable(q, v)
-    inputs = [flat_q.unflatten(1, (k.shape[1], -1)), k, v]
-    if not _is_for_gpu(q):
-        note_emulator(CPU_TARGET)
-        if q.dtype is torch.bfloat16:
-            note_stand_in(CPU_TARGET)
-            inputs = [tensor.float() for tensor in inputs]
+    inputs = operands(flat_q.unflatten(1, (k.shape[1], -1)), k, v)
     with torch.cuda.device_of(q):
         out, lse = _Attention.apply(*inputs, packed)  # type: ignore[no-untyped-call]
     return unpack(out, lse, q)
-
-
-def _is_for_gpu(q: Tensor) -> bool:
-    return q.is_cuda or compiles_only()
 
 
 class _Attention(torch.autograd.Function):
@@ -57,8 +41,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
-        dtype = str(q.dtype).removeprefix("torch.")
-        ctx.config = Config(dtype, q.shape[-1], v.shape[-1], packed.block_size, _is_for_gpu(q))
+        ctx.config = config_for(q, v, packed.block_size)
         ctx.packed = packed
         ctx.has_work = len(k) > 0 and packed.indices.numel() > 0  # TileLang rejects empty tensors
         out = q.new_empty(*q.shape[:3], v.shape[-1])

@@ -4,23 +4,15 @@ from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.emulation.provenance import (
-    INTERPRETER,
-    compiles_only,
-    note_emulator,
-    note_stand_in,
-)
-from sparsecheck.impls.packed import CuSeqlens, Packed, dense, pack, require_tileable, unpack
+from sparsecheck.impls.packed import CuSeqlens, Packed, dense, pack, unpack
 from sparsecheck.impls.triton.backward import key_gradient_kernel, query_gradient_kernel
 from sparsecheck.impls.triton.forward import forward_kernel
-from sparsecheck.spec.errors import UnavailableError
+from sparsecheck.impls.triton.operands import operands
 
 ROWS = 64  # one warp group's matrix product on Hopper
-_INTERPRETED = not any(isinstance(f, triton.JITFunction) for f in (forward_kernel, tl.max))
 
 
 def triton_nsa(
@@ -39,16 +31,8 @@ def triton_nsa(
     *flat, packed = pack(
         q, k, v, block_indices, block_size, scale, block_counts, cu_seqlens, causal
     )
-    require_tileable(q, v)
-    if _INTERPRETED:
-        note_emulator(INTERPRETER)
-        if q.dtype is torch.bfloat16:
-            note_stand_in(INTERPRETER)
-            flat = [tensor.float() for tensor in flat]
-    elif not (q.is_cuda or compiles_only()):
-        raise UnavailableError("CPU tensors need TRITON_INTERPRET=1 before Triton is imported")
     with torch.cuda.device_of(q):
-        out, lse = _Attention.apply(*flat, packed)  # type: ignore[no-untyped-call]
+        out, lse = _Attention.apply(*operands(*flat), packed)  # type: ignore[no-untyped-call]
     return unpack(out, lse, q)
 
 

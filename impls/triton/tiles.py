@@ -1,4 +1,4 @@
-"""Loads and stores that the Triton kernels share.
+"""Loads, stores and the softmax step that the Triton kernels share.
 
 A *row* is one query head of one token. Rows are numbered through the tokens of a sequence and the
 heads of a GQA group, so any group size fills a tile.
@@ -10,7 +10,10 @@ import triton.language as tl
 NO_BLOCK = tl.constexpr(2**31 - 1)
 
 # Sizes that change from case to case must not each get a kernel of their own.
-DYNAMIC = ["kv_heads", "group", "width", "causal", "tiles", "blocks"]
+DYNAMIC = [
+    *("kv_heads", "group", "width", "causal", "tiles", "blocks", "mask_rows"),
+    *("splits", "page_size", "pages", "left_padded", "is_mask", "outputs", "stride", "normalises"),
+]
 
 
 @triton.jit
@@ -48,3 +51,12 @@ def load_lists(
     counted = slots < tl.load(counts + index, mask=present & (last_key >= 0), other=0)[:, None]
     ids = tl.load(indices + index[:, None] * width + slots, mask=counted, other=-1)
     return tl.where((ids >= 0) & (ids <= last_key[:, None] // BLOCK), ids, NO_BLOCK)
+
+
+@triton.jit
+def softmax_step(logits, largest, total):
+    """logits: [n, keys]. Returns their weights, the decay of earlier sums, and the new state."""
+    risen = tl.maximum(largest, tl.max(logits, 1))
+    level = tl.where(risen == float("-inf"), 0.0, risen)  # -inf - -inf is NaN
+    weights, decay = tl.exp(logits - level[:, None]), tl.exp(largest - level)
+    return weights, decay, risen, total * decay + tl.sum(weights, 1)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from sparsecheck.properties.diagnosis.evidence import Evidence
+from sparsecheck.spec.operators import MAPS
 
 _ENOUGH_ROWS = 4  # with fewer, any error looks like a constant factor
 _FEW_BUDGETS = 30
@@ -26,7 +27,7 @@ def plain_to_see(evidence: Evidence, name: str) -> str:
         if is_shuffled.all():
             return f"{name} holds the right values in the wrong places: a row index is wrong"
     first = int(np.nonzero(wrong)[-1].min())
-    if name == "lse" or first < 8:
+    if name in ("lse", *MAPS) or first < 8:
         return ""
     outcome = "right: a channel count is wrong" if got.any() else "computed"
     return f"only the first {first} channels of {name} are {outcome}"

@@ -10,7 +10,8 @@ from sparsecheck.properties.pass_rule import measure
 from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.build import build_case
-from sparsecheck.spec.case import GRADIENTS, Case
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.operators import GRADIENTS
 from sparsecheck.spec.poison import is_poison
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Result, Status

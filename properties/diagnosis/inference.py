@@ -13,6 +13,7 @@ from sparsecheck.properties.diagnosis.rivals import IN_BACKWARD, causes_of
 from sparsecheck.properties.diagnosis.study import JUNK, NAN, STRIDED, VALUES, Study, grown
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.operators import MAPS
 from sparsecheck.spec.recipe import Recipe
 
 STRIDES = "strides are ignored or misread"
@@ -22,6 +23,9 @@ _BY_STORAGE = {
     NAN: DEAD_MEMORY,
     JUNK: "memory outside the selected keys is read, and reaches the result",
     triggers.PAD: "padding other than -1 is not treated as padding",
+    triggers.SHUFFLED_PAGES: "pages are taken to lie in order: the block table is not followed",
+    triggers.PAGED: "a key's page, or its place in the page, is worked out wrongly",
+    triggers.MASK: "the mask is read wrongly, although the same blocks as indices are not",
 }
 _IMPRECISE = "the errors are small: some value or sum is kept in too few bits"
 _BY_ELIMINATION = {
@@ -33,6 +37,11 @@ _BY_ELIMINATION = {
     ("dq", "dk"): "the keys and dv are right: ds is wrong",
     ("dk", "dv"): "the keys and dq are right: the p of dk and dv is wrong",
     ("dq", "dk", "dv"): "the keys are right and all gradients are not: p or dO is wrong",
+}
+_BY_MAP = {
+    "pool1d": "a block's largest logit, or the row's LSE, is wrong",
+    "pool2d": "the 1D map is right: its tokens are pooled or normalised wrongly",
+    "target": "the 1D map is right: the heads of a group are pooled or normalised wrongly",
 }
 
 
@@ -56,6 +65,10 @@ def infer(lab: Lab, study: Study, doubted: tuple[str, ...]) -> str:
     if by_storage := [cause for need, cause in _BY_STORAGE.items() if need in needs]:
         return by_storage[0]
     is_imprecise = small is not None and is_slight(small, small.failing[0])
+    if triggers.SPLITS in needs:
+        return "one split is right: the slots are divided, or the splits merged, wrongly"
+    if triggers.LEFT_PADDED in needs:
+        return "right padding works: the place of a left-padded sequence's first key is wrong"
     if triggers.NEGATIVE_SCALE in needs and (VALUES in needs or not is_finite):
         return "the scale is applied after the mask or the maximum, so a negative one flips it"
     needs_range = VALUES in needs and not is_imprecise
@@ -113,6 +126,9 @@ def _measured(lab: Lab, evidence: Evidence, needs: list[str]) -> str:
     if not evidence.is_finite() or len(case.q) * case.heads * len(case.k) > MAX_PAIRS:
         return ""
     name = "dv" if "dv" in failing else failing[0]  # dv depends on the least
+    if name in MAPS:
+        by_map = _BY_MAP[name] if "pool1d" in evidence.got else ""
+        return plain_to_see(evidence, name) or (_IMPRECISE if is_slight(evidence, name) else by_map)
     pairs = Pairs(case)
     if cause := plain_to_see(evidence, name) or (name == "out" and misread_values(lab, evidence)):
         return cause

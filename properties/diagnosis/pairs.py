@@ -18,13 +18,14 @@ class Pairs:
             np.nan_to_num(tensor.astype(np.float64)).repeat(case.group, axis=1)
             for tensor in (case.k, case.v)
         )
-        due = np.zeros((len(case.q), case.kv_heads, len(case.k)))
+        due = np.zeros((len(case.q), case.heads, len(case.k)))
         for span in case.sequences():
             for kv_head in range(case.kv_heads):
                 for tile in tiles(case, span, kv_head):
-                    rows = span.queries.start + tile.tokens[:, None]
-                    due[rows, kv_head, span.keys.start + tile.keys] = tile.copies
-        self.due = due.repeat(case.group, axis=1)  # how often a row should attend a key
+                    heads = kv_head * case.group + np.arange(case.group)[tile.heads]
+                    rows, keys = span.queries.start + tile.tokens, span.keys.start + tile.keys
+                    due[np.ix_(rows, heads, keys)] = tile.copies[:, None]
+        self.due = due  # how often a row should attend a key
 
     @functools.cached_property
     def logits(self) -> Floats:

@@ -10,6 +10,7 @@ from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.arrays import Flags
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.operators import MAPS
 
 _SHOWN = 3
 _ORDINALS = ("first", "second", "third", "fourth", "fifth")
@@ -30,7 +31,7 @@ def describe_pattern(trial: Trial) -> str:
         return f"{name}: only {'keys that no query sees' if on_keys else 'rows that see no key'}"
 
     remaining, found = np.broadcast_to(~idle, wrong.shape) | wrong, []
-    for text, part in _parts(case, wrong, on_keys):
+    for text, part in _parts(case, wrong, name):
         if not (wrong & ~part).any() and (remaining & ~part).any():
             remaining = remaining & part
             found.append(text)
@@ -39,24 +40,28 @@ def describe_pattern(trial: Trial) -> str:
     return f"{name}: only {'; only '.join(found[:_SHOWN])}"
 
 
-def _parts(case: Case, wrong: Flags, on_keys: bool) -> Iterator[tuple[str, Flags]]:
+def _parts(case: Case, wrong: Flags, tensor: str) -> Iterator[tuple[str, Flags]]:
     """Descriptions with masks that broadcast to `wrong` [tokens, heads, channels], narrow first."""
-    lengths, size = case.k_lens if on_keys else case.q_lens, case.selection.block_size
+    lengths, size = case.rows_of(tensor), case.selection.block_size
     sequence = np.repeat(np.arange(len(lengths)), lengths)[:, None, None]
     k_len = np.array(case.k_lens)[sequence]
     token = np.concatenate([np.arange(length) for length in lengths])[:, None, None]
     position = token + k_len - np.array(lengths)[sequence]
     head, channel = np.arange(wrong.shape[1])[:, None], np.arange(wrong.shape[2])
-    group = 1 if on_keys else case.group
+    group = wrong.shape[1] // case.kv_heads
     first_row, first_head, first_channel = (int(axis.min()) for axis in np.nonzero(wrong))
 
     number = int(sequence[first_row, 0, 0])
     name = f"the {_ORDINALS[number]} sequence" if number < len(_ORDINALS) else f"sequence {number}"
     yield name, sequence == number
     yield "sequences after the first", sequence > 0
-    yield "the last token", position == k_len - 1
-    yield "the first token of a block", position % size == 0
-    yield "the last token of a block", position % size == size - 1
+    if tensor == "pool2d":
+        position = token * size
+        yield "rows past the sequence's end", position >= k_len
+    elif not case.cache:  # there every query is the last token
+        yield "the last token", position == k_len - 1
+        yield "the first token of a block", position % size == 0
+        yield "the last token of a block", position % size == size - 1
     yield "the ragged tail", position >= k_len // size * size
     yield "the first block", position < size
     yield "tokens past the first block", position >= size
@@ -65,5 +70,8 @@ def _parts(case: Case, wrong: Flags, on_keys: bool) -> Iterator[tuple[str, Flags
     yield "KV heads after the first", head >= group
     yield "heads from 16 on in a group", head % group >= 16
     yield "heads after the first of a group", head % group > 0
-    if first_channel >= 8:
+    if tensor in MAPS:
+        yield "the query's own block", channel == position // size
+        yield "blocks after the query", channel > position // size
+    elif first_channel >= 8:
         yield f"channels from {first_channel} on", channel >= first_channel

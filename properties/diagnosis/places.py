@@ -40,16 +40,19 @@ class Places:
         self.q_len, self.k_len = q_lens[self.sequence], k_lens[self.sequence]
         is_top_left = case.conventions.alignment == "top-left"
         self.position = self.token + (0 if is_top_left else self.k_len - self.q_len)
-        self.head, self.block = np.arange(case.heads)[:, None], self.key // self._size
+        origins = np.array([span.origin for span in case.sequences()])
+        self.head = np.arange(case.heads)[:, None]
+        self.block = (origins[self.owner] + self.key) // self._size
         self.own = self.owner == self.sequence
         self.reachable = self.own & ((self.key <= self.position) | (not case.causal))
 
-        selection = case.selection
-        self._ids = selection.indices.repeat(case.group, axis=1)
+        selection, sharing = case.selection, case.heads // case.list_heads
+        self._ids = selection.indices.repeat(sharing, axis=1)
         counts = case.width if selection.counts is None else selection.counts
-        counts = np.broadcast_to(counts, selection.indices.shape[:2]).repeat(case.group, axis=1)
+        counts = np.broadcast_to(counts, selection.indices.shape[:2]).repeat(sharing, axis=1)
         self._counted = np.arange(case.width) < counts[..., None]
-        self._live = self._counted & (self._ids >= 0) & (self._ids * self._size < self.k_len)
+        end = origins[self.sequence] + self.k_len
+        self._live = self._counted & (self._ids >= 0) & (self._ids * self._size < end)
         self.selected = self._named_by(self._live) > 0
 
     def _named_by(self, slots: Flags) -> Integers:

@@ -11,7 +11,8 @@ from sparsecheck.properties.diagnosis.spelling import one_hot_cases
 from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.arrays import Flags, Floats
 from sparsecheck.spec.build import build_case
-from sparsecheck.spec.case import GRADIENTS, Case, Span
+from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.operators import GRADIENTS
 from sparsecheck.spec.verdict import Status
 
 _RUNS_SHOWN = 6
@@ -23,6 +24,8 @@ def probe_keys(lab: Lab, trial: Trial) -> tuple[str, Picture | None]:
         ((n, c) for n, c in trial.verdict.comparisons.items() if c.failed), ("", None)
     )
     if worst is None or trial.recipe.copies > 1 or trial.verdict.status is not Status.WRONG:
+        return "", None
+    if not trial.recipe.operator.attends:
         return "", None
     recipe = replace(trial.recipe, grad_values=None)
     case = replace(build_case(recipe), grad_out=None)

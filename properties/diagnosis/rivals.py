@@ -6,7 +6,8 @@ from dataclasses import replace
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.diagnosis.evidence import Evidence, can_be_modelled, evidence_of
 from sparsecheck.properties.faults import FAULTS, Fault
-from sparsecheck.properties.faults.model import BY_SLOT, Walk, run_model
+from sparsecheck.properties.faults.model import BY_SLOT, Walk
+from sparsecheck.properties.faults.running import run_model
 from sparsecheck.properties.pass_rule import compare
 from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.build import build_case
@@ -68,7 +69,7 @@ def causes_of(evidence: Evidence, suspects: Iterable[Fault] = FAULTS.values()) -
         return (UNWRITTEN,)
     case, in_backward = evidence.case, evidence.in_backward
     causes = list(dict(_conventions(case, evidence.result, in_backward)).values())
-    for fault in suspects:
+    for fault in (f for f in suspects if not f.ops or case.op in f.ops):
         outputs = (
             run_model(case, fault, walk=walk, backward_only=in_backward)
             for walk in _walks(fault, case)

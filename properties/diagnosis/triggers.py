@@ -10,6 +10,8 @@ from sparsecheck.spec.verdict import Status
 
 PAD, EMPTY_ROWS, UNEQUAL = "padding other than -1", "empty rows", "Tq unlike Tk"
 NEGATIVE_SCALE, SEVERAL_BLOCKS = "a negative scale", "several blocks in a list"
+SHUFFLED_PAGES, PAGED, LEFT_PADDED = "shuffled pages", "a paged cache", "a left-padded cache"
+SPLITS, MASK = "several splits", "a mask in place of indices"
 SCALE, ODD_DIM = "this scale", "a D that is no power of two"
 
 
@@ -24,6 +26,11 @@ def needed_shapes(lab: Lab, failure: Trial) -> list[str]:
 
 
 def _ordinary(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
+    yield SHUFFLED_PAGES, recipe.stored(page_order="ascending")
+    yield PAGED if recipe.encoding.cache == "paged" else LEFT_PADDED, recipe.stored(cache="right")
+    yield SPLITS, recipe.stored(splits=1)
+    yield MASK, recipe.stored(blocks_as="indices")
+    yield "a cache longer than its keys", recipe.stored(slack=False)
     yield PAD, recipe.stored(pad="-1")
     yield "holes in a list", recipe.stored(holes=False)
     yield "unsorted lists", recipe.stored(order="ascending")

@@ -3,7 +3,23 @@
 The diagnosis looks for one that reproduces a wrong output, and `mutants` runs each as a kernel.
 """
 
-from sparsecheck.properties.faults import arithmetic, gradients, masking
+from sparsecheck.properties.faults import (
+    arithmetic,
+    block_masks,
+    caches,
+    gradients,
+    masking,
+    pooling,
+)
 from sparsecheck.properties.faults.registry import FAULTS, Fault
 
-__all__ = ["FAULTS", "Fault", "arithmetic", "gradients", "masking"]
+__all__ = [
+    "FAULTS",
+    "Fault",
+    "arithmetic",
+    "block_masks",
+    "caches",
+    "gradients",
+    "masking",
+    "pooling",
+]

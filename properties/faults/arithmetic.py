@@ -40,7 +40,7 @@ def nothing_rescaled(out: Any, at: Head) -> Any:
 )
 def tile_maximum_not_rescaled(out: Any, at: Head) -> Any:
     own, _ = at.running_maxima()
-    slot = (at.ids[..., None] == at.keys // at.size).argmax(axis=1)
+    slot = (at.ids[..., None] == (at.origin + at.keys) // at.size).argmax(axis=1)
     visit = np.where(at.copies > 0, slot * len(at.keys) * (not at.walk.ascending) + at.keys, -1)
     last = np.take_along_axis(own, visit.argmax(axis=1)[None, :, None], axis=2)
     total = _against(last, at).sum(axis=2, keepdims=True)
@@ -125,7 +125,7 @@ def lse_maximum_unscaled(lse: Any, at: Head) -> Any:
 
 @fault(HEADS, "heads", "query head h reads KV head h % Hkv")
 def heads_interleaved(heads: Any, at: Head) -> Any:
-    return at.own_head + at.case.kv_heads * np.arange(at.case.group)
+    return at.own_head + at.case.kv_heads * at.members
 
 
 @fault(HEADS, "kv_head", "every head reads KV head 0")

@@ -68,7 +68,7 @@ def pad_is_block_zero(ids: Any, at: Head) -> Any:
 
 @fault(LISTS, "ids", "padding is read as the last block")
 def pad_is_last_block(ids: Any, at: Head) -> Any:
-    last = len(at.keys) // at.size - 1
+    last = at.span.blocks(at.size)[-1]
     return np.where((ids < 0) | (ids > last), last, ids)
 
 

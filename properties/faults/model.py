@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsecheck.properties.faults.registry import Fault
-from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.case import TENSORS, Case, Span
+from sparsecheck.spec.arrays import Floats, Integers
+from sparsecheck.spec.case import Case, Span
 
 
 class Walk(NamedTuple):
@@ -20,7 +20,7 @@ BY_SLOT = Walk()
 
 
 class Head:
-    """One KV head of one sequence. Keys run to the end of the last block, K in all.
+    """The G query heads that share a selection in one sequence. Keys run to whole blocks, K in all.
 
     ids: [Tq, S]; counts, last_key: [Tq]; copies: [Tq, K]; q: [G, Tq, D]; k: [K, D]; v: [K, Dv];
     unmasked, logits, p, ds: [G, Tq, K]; largest, total, lse, delta: [G, Tq, 1];
@@ -28,42 +28,53 @@ class Head:
     """
 
     def __init__(
-        self, case: Case, span: Span, kv_head: int, fault: Fault | None, walk: Walk, eager: bool
+        self, case: Case, span: Span, number: int, fault: Fault | None, walk: Walk, eager: bool
     ) -> None:
         self.case, self.span, self.fault, self.walk, self._eager = case, span, fault, walk, eager
         self.size = case.selection.block_size
         self.keys = np.arange(-(-span.k_len // self.size) * self.size)
         self.slots = np.arange(case.width)
-        self.own_head = kv_head
-        self._select(kv_head)
-        self._load(kv_head)
+        self.number, self.own_head = number, number * case.kv_heads // case.list_heads
+        self.members = np.arange(case.heads).reshape(case.list_heads, -1)[number] % case.group
+        self._select()
+        self._load(self.own_head)
 
     def stage(self, name: str, value: Any) -> Any:
         return self.fault.change(value, self) if self.fault and self.fault.stage == name else value
 
-    def _select(self, kv_head: int) -> None:
-        case, span, selection = self.case, self.span, self.case.selection
-        tokens = self.stage("tokens", np.arange(span.queries.start, span.queries.stop))
-        head = self.stage("list_head", kv_head)
-        counts = case.width if selection.counts is None else selection.counts
-        counts = np.broadcast_to(np.minimum(counts, case.width), selection.indices.shape[:2])
-        self.counts = self.stage("counts", counts[self.stage("count_rows", tokens), head])
+    def _select(self) -> None:
+        case, span = self.case, self.span
         offset = span.k_len - span.q_len if case.conventions.alignment == "bottom-right" else 0
         self.position = self.stage("position", np.arange(span.q_len) + offset)
         last_key = self.position if case.causal else np.full(span.q_len, len(self.keys))
         self.last_key = self.stage("last_key", last_key)
-        ids = self.stage("ids", selection.indices[self.stage("list_rows", tokens), head])
-        self.ids = np.where(self.slots < self.counts[:, None], ids, -1)
-        self.named = (self.ids[..., None] == self.keys[:: self.size] // self.size).sum(axis=1)
+        tokens = np.arange(span.queries.start, span.queries.stop)
+        if case.has_lists:
+            self.ids = self._read_lists(self.stage("tokens", tokens))
+        else:
+            rows, head = self.stage("mask_rows", tokens), self.stage("mask_head", self.number)
+            self.ids = case.selection.indices[rows, head]
+        self.origin = self.stage("origin", span.origin)
+        block_of_key = (self.origin + self.keys) // self.size
+        self.named = (self.ids[..., None] == np.arange(block_of_key[-1] + 1)).sum(axis=1)
         blocks = self.named if case.conventions.duplicates == "twice" else self.named > 0
-        self.selected = np.repeat(self.stage("blocks", blocks), self.size, axis=1)
+        self.selected = self.stage("blocks", blocks)[:, block_of_key]
         self.exists = self.stage("exists", self.keys < span.k_len)
         visible = self.exists & (self.keys <= self.last_key[:, None])
         self.copies = self.stage("copies", self.selected * visible)
 
+    def _read_lists(self, tokens: Integers) -> Integers:
+        case, selection = self.case, self.case.selection
+        head = self.stage("list_head", self.number)
+        counts = case.width if selection.counts is None else selection.counts
+        counts = np.broadcast_to(np.minimum(counts, case.width), selection.indices.shape[:2])
+        self.counts = self.stage("counts", counts[self.stage("count_rows", tokens), head])
+        ids = self.stage("ids", selection.indices[self.stage("list_rows", tokens), head])
+        return np.where(self.slots < self.counts[:, None], ids, -1)
+
     def _load(self, kv_head: int) -> None:
         case, span = self.case, self.span
-        self.heads = self.stage("heads", kv_head * case.group + np.arange(case.group))
+        self.heads = self.stage("heads", kv_head * case.group + self.members)
         rows = np.minimum(self.stage("key_start", span.keys.start) + self.keys, len(case.k) - 1)
         loaded = self.stage("loaded", self.copies.any(axis=0) & (self.keys < span.k_len))[:, None]
         source = self.stage("kv_head", kv_head)
@@ -104,44 +115,34 @@ class Head:
         dq = self.stage("dq", self.scale * (ds @ self.k))
         dk = self.stage("dk", self.scale * (ds.swapaxes(1, 2) @ self.q))
         dv = self.p.swapaxes(1, 2) @ self.grad_out
-        return dq, self.stage("shares", dk).sum(axis=0), self.stage("shares", dv).sum(axis=0)
+        return dq, dk, dv
+
+    def pool(self) -> tuple[Floats, Floats, Floats]:
+        """pool1d [G, Tq, blocks], pool2d [G, blocks, blocks] and the target [Tq, blocks]."""
+        self.forward()
+        self.p, starts = self.weights / self.total, self.keys[:: self.size]
+        pooled = self.stage("pool1d", np.maximum.reduceat(self.p, starts, axis=2))
+        self.pooled = self._narrow(pooled)
+        tiles = self.stage("tiles", np.maximum.reduceat(self.pooled, starts, axis=1))
+        group = self.stage("group", self.pooled.max(axis=0))
+        return (
+            self.pooled,
+            self.stage("pool2d", _normalised(tiles)),
+            self.stage("target", _normalised(group)),
+        )
 
     def running_maxima(self) -> tuple[Floats, Floats]:
         """For each key [G, Tq, K]: the maximum of its tile, and of all tiles visited so far."""
         within = self.keys % self.size % (self.walk.tile or self.size)
         starts, tile_of_key = np.flatnonzero(within == 0), np.cumsum(within == 0) - 1
         own = np.maximum.reduceat(self.logits, starts, axis=2)
-        slot = (self.ids[..., None] == starts // self.size).argmax(axis=1)
+        slot = (self.ids[..., None] == (self.origin + starts) // self.size).argmax(axis=1)
         order = (slot * (not self.walk.ascending)).argsort(axis=1, kind="stable")[None]
         so_far = np.maximum.accumulate(np.take_along_axis(own, order, axis=2), axis=2)
         so_far = np.take_along_axis(so_far, order.argsort(axis=2), axis=2)
         return own[..., tile_of_key], so_far[..., tile_of_key]
 
 
-def run_model(
-    case: Case,
-    fault: Fault | None = None,
-    *,
-    walk: Walk = BY_SLOT,
-    backward_only: bool = False,
-    eager: bool = False,
-) -> dict[str, Floats]:
-    """out and lse, and gradients if the case has a grad_out. `backward_only` spares the forward."""
-    names = TENSORS if case.grad_out is not None else TENSORS[:2]
-    tensors: dict[str, Floats] = {name: np.zeros(case.shape_of(name), np.float32) for name in names}
-    tensors["lse"][:] = -np.inf
-    spans = [span for span in case.sequences() if span.q_len and span.k_len]
-    with np.errstate(all="ignore"):
-        for span in spans:
-            for kv_head in range(case.kv_heads):
-                head = Head(case, span, kv_head, fault, walk, eager)
-                ahead = Head(case, span, kv_head, None, walk, eager) if backward_only else head
-                ahead.forward()
-                by_row = {"out": ahead.out, "lse": ahead.lse[..., 0]}
-                if case.grad_out is not None:
-                    by_row["dq"], dk, dv = head.backward(ahead.out, ahead.lse)
-                    tensors["dk"][span.keys, kv_head] = dk[: span.k_len]
-                    tensors["dv"][span.keys, kv_head] = dv[: span.k_len]
-                for name, values in by_row.items():
-                    tensors[name][span.queries][:, head.heads] = values.swapaxes(0, 1)
-        return {n: t if n == "lse" else case.precision.round(t) for n, t in tensors.items()}
+def _normalised(rows: Floats) -> Floats:
+    shares: Floats = rows / (rows.sum(axis=-1, keepdims=True) + np.float32(1e-6))
+    return shares

@@ -13,17 +13,18 @@ class Fault(NamedTuple):
     cause: str
     change: Change
     follows_order: bool  # its result depends on the order in which tiles are visited
+    ops: tuple[str, ...] = ()  # the only operators that can have it; empty for any
 
 
 FAULTS: dict[str, Fault] = {}
 
 
 def fault(
-    kind: str, stage: str, cause: str, *, follows_order: bool = False
+    kind: str, stage: str, cause: str, *, follows_order: bool = False, ops: tuple[str, ...] = ()
 ) -> Callable[[Change], Change]:
     def register(change: Change) -> Change:
         name = change.__name__.replace("_", "-")
-        FAULTS[name] = Fault(name, kind, stage, cause, change, follows_order)
+        FAULTS[name] = Fault(name, kind, stage, cause, change, follows_order, ops)
         return change
 
     return register

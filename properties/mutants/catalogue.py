@@ -6,19 +6,27 @@ from typing import NamedTuple
 from sparsecheck.properties.diagnosis.inference import STRIDES
 from sparsecheck.properties.diagnosis.rivals import UNWRITTEN
 from sparsecheck.properties.faults import FAULTS, Fault
-from sparsecheck.properties.faults.model import run_model
+from sparsecheck.properties.faults.running import run_model
 from sparsecheck.properties.mutants.patches import PATCHES
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.catalogue import OUR_CONVENTIONS, OUR_DOMAIN
+from sparsecheck.spec.catalogue import OUR_CONVENTIONS, OUR_DOMAINS
 from sparsecheck.spec.domain import override
 from sparsecheck.spec.kernel import ONCE, Claims, KernelRef, Launch, Repeats
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.verdict import Backend, Result
 
-# One domain for all, so that no mutant's hints at its fault. Few sizes keep compiles few.
-_DOMAIN = override(
-    OUR_DOMAIN, {"head_dim": "24,32", "value_dim": "same,136", "block_size": "16,24,32"}
-)
-CLAIMS = Claims(_DOMAIN, _DOMAIN, OUR_CONVENTIONS)
+_SIZES = {"head_dim": "24,32", "value_dim": "same,136", "block_size": "16,24,32"}
+
+
+def _claims(op: str) -> Claims:
+    """One domain for all, so that no mutant's hints at its fault. Few sizes keep compiles few."""
+    sizes = {key: given for key, given in _SIZES.items() if OPERATORS[op].varies(key)}
+    domain = override(OUR_DOMAINS[op], sizes)
+    return Claims(domain, domain, OUR_CONVENTIONS)
+
+
+CLAIMS_OF = {op: _claims(op) for op in OPERATORS}
+CLAIMS = CLAIMS_OF["nsa"]
 
 _WRAPPERS = {
     "writes-past-output": ("memory", "out-of-bounds write"),
@@ -37,6 +45,8 @@ class Mutant(NamedTuple):
     kind: str
     where: str  # "model", "wrapper", "triton" or "tilelang"
     causes: tuple[str, ...]  # a right diagnosis or symptom holds one of these
+    op: str = "nsa"
+    fault: Fault | None = None  # of the model
 
     @property
     def ref(self) -> KernelRef:
@@ -45,9 +55,13 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = (
-    *(Mutant(f.name, f.kind, "model", (f.cause,)) for f in FAULTS.values()),
+    *(
+        Mutant(f"{op}-{f.name}" if f.ops else f.name, f.kind, "model", (f.cause,), op, f)
+        for f in FAULTS.values()
+        for op in f.ops or ("nsa",)
+    ),
     *(Mutant(name, kind, "wrapper", (cause,)) for name, (kind, cause) in _WRAPPERS.items()),
-    *(Mutant(p.name, p.kind, p.language, tuple(p.causes)) for p in PATCHES),
+    *(Mutant(p.name, p.kind, p.language, tuple(p.causes), p.op) for p in PATCHES),
 )
 
 
@@ -55,10 +69,9 @@ class ModelRunner:
     """Runs the numpy model in this process, with one fault or none."""
 
     device = "cpu"
-    claims = CLAIMS
 
-    def __init__(self, fault: Fault | None) -> None:
-        self._fault = fault
+    def __init__(self, fault: Fault | None, op: str = "nsa") -> None:
+        self._fault, self.claims = fault, CLAIMS_OF[op]
 
     def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
         return Launch(Result(run_model(case, self._fault)), Backend("cpu", "numpy model"))

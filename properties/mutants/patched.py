@@ -7,8 +7,8 @@ from pathlib import Path
 
 import sparsecheck.impls
 from sparsecheck.impls.adapters import Adapter
-from sparsecheck.impls.builtin import call_like_ours
-from sparsecheck.properties.mutants.catalogue import CLAIMS
+from sparsecheck.impls.builtin import adapt_ours
+from sparsecheck.properties.mutants.catalogue import CLAIMS_OF
 from sparsecheck.properties.mutants.patches import PATCHES, Patch
 
 _COPIES = tempfile.TemporaryDirectory(prefix="sparsecheck-mutants-")
@@ -33,8 +33,9 @@ def patched_kernel(patch: Patch) -> Adapter:
             (package / file).write_text(own_imports, encoding="utf-8")
         sys.path.append(_COPIES.name)
         importlib.invalidate_caches()
-    function = getattr(importlib.import_module(name), f"{patch.language}_nsa")
-    return Adapter(call_like_ours(function), CLAIMS)
+    entry = f"{patch.language}_{'simulate' if patch.simulates else patch.op}"
+    function = getattr(importlib.import_module(name), entry)
+    return adapt_ours(function, CLAIMS_OF[patch.op], simulates=patch.simulates)
 
 
 def __getattr__(name: str) -> Adapter:

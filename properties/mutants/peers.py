@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.faults.model import run_model
+from sparsecheck.properties.faults.running import run_model
 from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.build import build_case

@@ -1,7 +1,7 @@
 """Search one mutant as `check` would, and let the common rules judge the same launches."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sparsecheck.properties.diagnosis import investigate
 from sparsecheck.properties.mutants.catalogue import Mutant
@@ -12,6 +12,7 @@ from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.kernel import ONCE, Launch, Repeats, Runner
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Result
 
@@ -65,6 +66,16 @@ class _Watched:
         return first.outcome.tensors if first and isinstance(first.outcome, Result) else None
 
 
+def _fixed(op: str) -> Recipe:
+    operator = OPERATORS[op]
+    recipe = replace(
+        FIXED, op=op, grad_values=FIXED.grad_values if operator.has_gradients else None
+    )
+    if operator.is_cached:
+        return replace(recipe, q_lens=(1,)).stored(layout="packed", splits=2)
+    return recipe if operator.attends else replace(recipe, picks=1, encoding=Encoding())
+
+
 def score(mutant: Mutant, runner: Runner, budget: float, seed: int) -> Score:
     result, watched = Score(mutant), _Watched(runner)
     search = Search(watched, budget, seed)
@@ -79,7 +90,7 @@ def score(mutant: Mutant, runner: Runner, budget: float, seed: int) -> Score:
     if found:
         result.symptom = found.symptom
         result.causes = investigate(runner, found, _SHRINK_SECONDS)[1].explanations
-    fixed = run_trial(watched, FIXED)
+    fixed = run_trial(watched, _fixed(mutant.op))
     result.caught_on_fixed = fixed.is_finding(runner.claims)
     result.peers_on_fixed = rules_that_catch(fixed, watched.take())
     return result

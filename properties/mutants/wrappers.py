@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsecheck.impls.adapters import Adapter
-from sparsecheck.impls.builtin import call_like_ours
+from sparsecheck.impls.builtin import adapt_ours
 from sparsecheck.impls.dense import torch_nsa
 from sparsecheck.properties.mutants.catalogue import CLAIMS
 
@@ -18,7 +18,7 @@ _LUCK = random.Random(0)
 
 
 def _mutant(function: Callable[..., Any]) -> Adapter:
-    return Adapter(call_like_ours(function), CLAIMS)
+    return adapt_ours(function, CLAIMS)
 
 
 @_mutant

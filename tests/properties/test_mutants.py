@@ -8,7 +8,7 @@ import pytest
 
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.faults.model import run_model
+from sparsecheck.properties.faults.running import run_model
 from sparsecheck.properties.mutants.catalogue import CLAIMS, MUTANTS
 from sparsecheck.properties.mutants.patched import patched_sources
 from sparsecheck.properties.mutants.patches import PATCHES

@@ -7,7 +7,7 @@ import pytest
 from sparsecheck import Conventions
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.faults.model import run_model
+from sparsecheck.properties.faults.running import run_model
 from sparsecheck.properties.pass_rule import compare
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.encoding import Encoding

@@ -1,16 +1,12 @@
-"""Selected-block attention as dense masked attention, in float32, through autograd."""
+"""Attention over the blocks that index lists name."""
 
-import operator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from sparsecheck.impls.dense.attention import attend, require_room
 from sparsecheck.impls.packed import CuSeqlens, Packed, pack, unpack
-from sparsecheck.spec.errors import UnavailableError
-from sparsecheck.spec.memory import memory_shortfall
-
-_BYTES_EACH = 16  # four float32 matrices over every query, key and head
 
 
 def torch_nsa(
@@ -31,9 +27,7 @@ def torch_nsa(
     )
     if not packed.q_lens:  # torch.cat rejects an empty batch
         packed = replace(packed, q_lens=(0,), k_lens=(0,))
-    pairs = sum(map(operator.mul, packed.q_lens, packed.k_lens)) * q.shape[-2]
-    if not q.is_cuda and (shortfall := memory_shortfall("dense attention", _BYTES_EACH * pairs)):
-        raise UnavailableError(shortfall)  # or the system would kill it, which looks like a crash
+    require_room(q, packed.q_lens, packed.k_lens)
     outs, lses = [], []
     for queries, keys, values, indices, counts in zip(
         flat_q.float().split(packed.q_lens),
@@ -44,7 +38,7 @@ def torch_nsa(
         strict=True,
     ):
         mask = _mask(indices, counts, len(keys), packed)
-        out, lse = _attend(queries, keys, values, mask, packed.scale)
+        out, lse = attend(queries, keys, values, mask, packed.scale)
         outs.append(out)
         lses.append(lse)
     return unpack(torch.cat(outs), torch.cat(lses), q)
@@ -61,19 +55,3 @@ def _mask(indices: Tensor, counts: Tensor, k_len: int, packed: Packed) -> Tensor
     if packed.causal:
         mask &= mask.new_ones(q_len, k_len).tril(k_len - q_len)[:, None]
     return mask
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """One sequence. q: [Tq, Hq, D]; k: [Tk, Hkv, D]; v: [Tk, Hkv, Dv]; mask: [Tq, Hkv, Tk]."""
-    # A zero weight would not stop the NaN that an unselected block may hold.
-    unused = ~mask.any(dim=0).T[..., None]
-    k, v = k.masked_fill(unused, 0.0), v.masked_fill(unused, 0.0)
-
-    logits = scale * torch.einsum("ihgd,jhd->ihgj", q.unflatten(1, (k.shape[1], -1)), k)
-    mask = mask[:, :, None]
-    empty = ~mask.any(dim=-1, keepdim=True)
-    # An empty row gets harmless logits, since a softmax over only -inf has NaN gradients.
-    logits = logits.masked_fill(~mask, -torch.inf).masked_fill(empty, 0.0)
-    out = torch.einsum("ihgj,jhd->ihgd", logits.softmax(dim=-1).masked_fill(empty, 0.0), v)
-    lse = logits.logsumexp(dim=-1).masked_fill(empty[..., 0], -torch.inf)
-    return out.flatten(1, 2), lse.flatten(1, 2)

@@ -1,0 +1,34 @@
+"""Dense attention on one sequence."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparsecheck.spec.errors import UnavailableError
+from sparsecheck.spec.memory import memory_shortfall
+
+_BYTES_EACH = 16  # four float32 matrices over every query, key and head
+
+
+def require_room(q: Tensor, q_lens: Sequence[int], k_lens: Sequence[int]) -> None:
+    pairs = sum(map(operator.mul, q_lens, k_lens)) * q.shape[-2]
+    if not q.is_cuda and (shortfall := memory_shortfall("dense attention", _BYTES_EACH * pairs)):
+        raise UnavailableError(shortfall)  # or the system would kill it, which looks like a crash
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """One sequence. q: [Tq, Hq, D]; k: [Tk, Hkv, D]; v: [Tk, Hkv, Dv]; mask: [Tq, Hkv, Tk]."""
+    # A zero weight would not stop the NaN that an unselected block may hold.
+    unused = ~mask.any(dim=0).T[..., None]
+    k, v = k.masked_fill(unused, 0.0), v.masked_fill(unused, 0.0)
+
+    logits = scale * torch.einsum("ihgd,jhd->ihgj", q.unflatten(1, (k.shape[1], -1)), k)
+    mask = mask[:, :, None]
+    empty = ~mask.any(dim=-1, keepdim=True)
+    # An empty row gets harmless logits, since a softmax over only -inf has NaN gradients.
+    logits = logits.masked_fill(~mask, -torch.inf).masked_fill(empty, 0.0)
+    out = torch.einsum("ihgj,jhd->ihgd", logits.softmax(dim=-1).masked_fill(empty, 0.0), v)
+    lse = logits.logsumexp(dim=-1).masked_fill(empty[..., 0], -torch.inf)
+    return out.flatten(1, 2), lse.flatten(1, 2)

@@ -1,0 +1,36 @@
+"""Sparse decoding from a cache, in Triton. `calls` has the signature."""
+
+import torch
+import triton
+from torch import Tensor
+
+from sparsecheck.impls.calls import DecodeArguments, takes_a_cache
+from sparsecheck.impls.packed import dense
+from sparsecheck.impls.triton.decode_kernels import merge_kernel, split_kernel
+from sparsecheck.impls.triton.function import tile_sizes
+from sparsecheck.impls.triton.operands import operands
+
+HEADS = 16  # of one group in a tile: the fewest rows that tl.dot takes
+
+
+@takes_a_cache
+def triton_decode(x: DecodeArguments) -> tuple[Tensor, Tensor]:
+    q, k, v = operands(x.q, x.k_cache, x.v_cache)
+    (batch, heads, head_dim), (_, page_size, kv_heads, value_dim) = q.shape, v.shape
+    group, splits, table = heads // kv_heads, x.num_splits, dense(x.pages)
+    sizes = tile_sizes(head_dim, value_dim, x.block_size) | {"ROWS": HEADS}
+    part_out = q.new_empty(batch, heads, splits, value_dim, dtype=torch.float32)
+    part_lse = q.new_empty(batch, heads, splits, dtype=torch.float32)
+    out, lse = q.new_empty(batch, heads, value_dim), part_lse.new_empty(batch, heads)
+    with torch.cuda.device_of(q):
+        split_kernel[(batch * kv_heads * splits, triton.cdiv(group, HEADS))](
+            *(q, k, v, x.cache_seqlens, dense(x.selection.int()), table, part_out, part_lse),
+            *(x.scale, kv_heads, group, x.selection.shape[2], splits, page_size, table.shape[1]),
+            *(int(x.left_padded), int(x.is_mask)),
+            **sizes,
+        )
+        merge_kernel[(triton.cdiv(batch * heads, HEADS),)](
+            *(part_out, part_lse, out, lse, batch * heads, splits),
+            **{name: sizes[name] for name in ("DV", "DV_TILE", "ROWS")},
+        )
+    return out.to(x.q.dtype), lse

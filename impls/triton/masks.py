@@ -1,0 +1,105 @@
+"""Attention under a block mask, in Triton. `calls` has the signatures."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from sparsecheck.impls.calls import MaskedArguments, takes_a_mask
+from sparsecheck.impls.packed import dense
+from sparsecheck.impls.triton.function import tile_sizes, triton_nsa
+from sparsecheck.impls.triton.mask_kernels import (
+    masked_forward_kernel,
+    masked_key_gradient_kernel,
+    masked_query_gradient_kernel,
+)
+from sparsecheck.impls.triton.operands import operands
+
+
+@takes_a_mask
+def triton_mask1d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
+    """Truly sparse: each row of the mask becomes an index list, which NSA's kernels walk."""
+    sequence = torch.repeat_interleave(x.cu_seqlens_q.diff().long())
+    token = torch.arange(len(x.q), device=x.q.device) - x.cu_seqlens_q[sequence]
+    first_keys = torch.arange(x.block_mask.shape[3], device=x.q.device) * x.block_size
+    exists = first_keys < x.cu_seqlens_k.diff()[sequence, None, None]
+    rows = x.block_mask[sequence, :, token] & exists
+    counts = rows.sum(dim=2)
+    width = int(counts.max()) if counts.numel() else 0
+    return triton_nsa(
+        *(x.q, x.k, x.v, rows.byte().argsort(dim=2, descending=True, stable=True)[..., :width]),
+        block_size=x.block_size,
+        scale=x.scale,
+        block_counts=counts,
+        cu_seqlens=(x.cu_seqlens_q, x.cu_seqlens_k),
+        causal=x.causal,
+    )
+
+
+@takes_a_mask
+def triton_simulate(x: MaskedArguments) -> tuple[Tensor, Tensor]:
+    """mask1d with a mask for each query head, applied inside dense tiles."""
+    return _in_tiles(x, query_block=1)
+
+
+@takes_a_mask
+def triton_mask2d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
+    return _in_tiles(x, query_block=x.block_size)
+
+
+def _in_tiles(x: MaskedArguments, query_block: int) -> tuple[Tensor, Tensor]:
+    with torch.cuda.device_of(x.q):
+        out, lse = _Attention.apply(*operands(x.q, x.k, x.v), _Launcher(x, query_block))
+    return out.to(x.q.dtype), lse
+
+
+class _Launcher:
+    """Adds the arguments that follow each kernel's own tensors."""
+
+    def __init__(self, x: MaskedArguments, query_block: int) -> None:
+        self._sequences, heads, mask_rows, self._blocks = x.block_mask.shape
+        self._kv_heads, self._heads = x.k.shape[1], heads
+        self._sizes = tile_sizes(x.q.shape[2], x.v.shape[2], x.block_size)
+        self._sizes["QUERY_BLOCK"] = query_block
+        if query_block > 1:  # more rows than share a mask would skip less
+            self._sizes["ROWS"] = self._sizes["KEYS"]
+        self._tiles = triton.cdiv(mask_rows * query_block, self._sizes["ROWS"])
+        self._arguments = (
+            *(dense(x.block_mask).view(torch.uint8), x.cu_seqlens_q, x.cu_seqlens_k, x.scale),
+            *(self._kv_heads, heads // self._kv_heads, int(x.causal), mask_rows, self._blocks),
+        )
+
+    def over_rows(self, kernel: Any, *tensors: Tensor) -> None:
+        if programs := self._sequences * self._heads * self._tiles:
+            kernel[(programs,)](*tensors, *self._arguments, self._tiles, **self._sizes)
+
+    def over_keys(self, kernel: Any, *tensors: Tensor) -> None:
+        parts = triton.cdiv(self._sizes["BLOCK"], self._sizes["KEYS"])
+        if programs := self._sequences * self._kv_heads * self._blocks:
+            kernel[(programs, parts)](*tensors, *self._arguments, **self._sizes)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, launcher: _Launcher
+    ) -> tuple[Tensor, Tensor]:
+        out = q.new_empty(*q.shape[:2], v.shape[2])
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        launcher.over_rows(masked_forward_kernel, q, k, v, out, lse)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.launcher = launcher
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        delta = (grad_out.float() * out.float()).sum(dim=2) - grad_lse
+        inputs = q, k, v, dense(grad_out), lse, dense(delta.masked_fill(lse == -torch.inf, 0.0))
+        grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))
+        ctx.launcher.over_rows(masked_query_gradient_kernel, *inputs, grad_q)
+        ctx.launcher.over_keys(masked_key_gradient_kernel, *inputs, grad_k, grad_v)
+        return grad_q, grad_k, grad_v, None

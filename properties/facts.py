@@ -1,0 +1,73 @@
+"""What a case's own tensors show, worked out once for all triggers."""
+
+from functools import cached_property
+
+import numpy as np
+
+from sparsecheck.oracle.visibility import tiles
+from sparsecheck.spec.arrays import Flags, Floats, Integers
+from sparsecheck.spec.case import Case
+
+_MOST_PAIRS = 2**22  # past that, the triggers that need a mask are not looked for
+
+
+class Facts:
+    def __init__(self, case: Case) -> None:
+        self.case, self.size, self.ids = case, case.selection.block_size, case.selection.indices
+        counts = case.width if case.selection.counts is None else case.selection.counts
+        self.counts = np.broadcast_to(counts, self.ids.shape[:2])
+        self.counted = np.arange(case.width) < self.counts[..., None]
+        ends = [span.blocks(self.size).stop for span in case.sequences()]
+        self.blocks = np.repeat(ends, case.q_lens)[:, None, None]
+        self.capacity = case.cache.capacity if case.cache else max(case.k_lens)
+        self.in_range = (self.ids >= 0) & (self.ids < self.blocks)
+        self.live, self.pads = self.in_range & self.counted, self.ids[~self.in_range & self.counted]
+        self.longest = max(case.sequences(), key=lambda span: span.q_len * span.k_len)
+        self.pairs = list(zip(case.q_lens, case.k_lens, strict=True))
+
+    @cached_property
+    def mask(self) -> Flags:
+        """[Tq, Tk] of the longest sequence's first head."""
+        if not 0 < self.longest.q_len * self.longest.k_len <= _MOST_PAIRS:
+            raise NoMaskError
+        mask = np.zeros((self.longest.q_len, self.longest.k_len), dtype=bool)
+        for tile in tiles(self.case, self.longest, 0):
+            if tile.heads.start:
+                break
+            mask[np.ix_(tile.tokens, tile.keys)] = tile.copies > 0
+        return mask
+
+    @cached_property
+    def logits(self) -> Floats:
+        """Of the longest sequence's first head, NaN where not visible."""
+        q, k = self.case.q[self.longest.queries, 0], self.case.k[self.longest.keys, 0]
+        return np.where(self.mask, self.case.scale * np.einsum("id,jd->ij", q, k), np.nan)
+
+    @cached_property
+    def steps(self) -> Floats:
+        """How the block maximum moves from one key block to the next."""
+        return np.diff(np.fmax.reduceat(self.logits, self._starts, axis=1), axis=1)
+
+    @cached_property
+    def selected(self) -> Flags:
+        """[Tq, blocks] of the longest sequence's first head."""
+        return self.mask[:, self._starts]
+
+    @cached_property
+    def _starts(self) -> Integers:
+        """The first key of each of that sequence's blocks."""
+        return (self.size * np.array(self.longest.blocks(self.size)) - self.longest.origin).clip(0)
+
+    def dead_keys(self) -> Floats:
+        dead = np.repeat(
+            ~self.selected.any(axis=0), np.diff(self._starts, append=self.longest.k_len)
+        )
+        return self.case.k[self.longest.keys, 0][dead]
+
+    def neighbours(self, compare: np.ufunc) -> bool:
+        both = self.live[..., :-1] & self.live[..., 1:]
+        return bool((both & compare(self.ids[..., :-1], self.ids[..., 1:])).any())
+
+
+class NoMaskError(Exception):
+    pass
