@@ -19,7 +19,7 @@ _WRAPPER_TIMEOUT = 10.0  # wrappers compile nothing, and one of them hangs
 
 
 def run_mutants(prefixes: list[str], settings: Settings) -> int:
-    """A prefix is the start of a name, an operator, or a place: model, wrapper, triton or tilelang."""
+    """A prefix is a name's start, an operator, or one of model, wrapper, triton and tilelang."""
     for prefix in prefixes:
         if not any(_is_named(mutant, prefix) for mutant in MUTANTS):
             raise invalid("mutant", prefix, one_of((m.name for m in MUTANTS), prefix))

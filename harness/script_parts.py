@@ -110,8 +110,8 @@ _CALL_DECODE = """\
         left_padded=SIZES["cache"] == "left",
         max_cache_seqlen=SIZES["capacity"], max_selected_blocks=SIZES["width"],
     )
-    named = {"cache_seqlens", "block_size", *inspect.signature(kernel).parameters}
-    got = kernel(t.q, t.k, t.v, **{n: offered[n] for n in named & set(offered)}, **SIZES["knobs"])"""
+    named = {"cache_seqlens", "block_size", *inspect.signature(kernel).parameters} & set(offered)
+    got = kernel(t.q, t.k, t.v, **{name: offered[name] for name in named}, **SIZES["knobs"])"""
 _CALL_POOLING = """\
     tensors("thd")
     got = kernel(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparsecheck.impls.guards import BadKernelError
@@ -40,7 +41,7 @@ def _by_row(name: str, given: Any, case: Case) -> Tensor:
     if name == "pool2d" or isinstance(given, Tensor):
         _require_shape(name, given, (len(rows), heads, max(rows), blocks))
         if name == "pool2d":
-            return given.detach().transpose(1, 2).flatten(0, 1)
+            return torch.flatten(given.detach().transpose(1, 2), 0, 1)
         # What pads a batch of 1D maps is not judged.
         given = [one[:, :t, : -(-t // size)] for one, t in zip(given, rows, strict=True)]
     if not isinstance(given, list | tuple) or len(given) != len(rows):

@@ -55,8 +55,8 @@ def _tiles_of_list(case: Case, span: Span, list_head: int, heads: slice) -> Iter
             row, column = first_index(named > 1)
             raise InputError(
                 f"block_indices names block {union[column]} twice at token "
-                f"{span.queries.start + tokens[row]}, KV head {list_head}; expected distinct blocks, "
-                'or a declared convention: Conventions(duplicates="once") or "twice"'
+                f"{span.queries.start + tokens[row]}, KV head {list_head}; expected distinct "
+                'blocks, or a declared convention: Conventions(duplicates="once") or "twice"'
             )
         keys = (union[:, None] * size + np.arange(size)).ravel() - span.origin
         copies = np.repeat(named, size, axis=1) * ((keys >= 0) & (keys <= last_key[tokens, None]))
@@ -79,7 +79,8 @@ def _visible_blocks(case: Case, span: Span, head: int) -> tuple[Integers, Intege
     last_key = np.minimum(last_key, span.k_len - 1)
 
     blocks = selection.indices[span.queries, head]
-    first, last = (key // selection.block_size for key in (span.origin, span.origin + last_key))
+    first = span.origin // selection.block_size
+    last = (span.origin + last_key) // selection.block_size
     shown = (blocks >= first) & (blocks <= last[:, None]) & (last_key >= 0)[:, None]
     if isinstance(selection.counts, np.ndarray):
         shown &= np.arange(selection.width) < selection.counts[span.queries, head, None]

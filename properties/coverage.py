@@ -103,7 +103,7 @@ _COUNTS_AND_REPEATS: Triggers = {
 }
 _MASKS: Triggers = {
     "an empty mask row": lambda f: (~f.live.any(axis=2)).any(),
-    "a row without its own block": lambda f: f.mask.any(axis=1)[-1] and not f.mask[-1, -1],
+    "a row without its own block": lambda f: f.mask[-1].any() and not f.mask[-1, -1],
     "junk in the mask's padding": lambda f: f.case.past_end and len(set(f.case.k_lens)) > 1,
     "Tk - Tq is no multiple of the block": lambda f: (f.longest.k_len - f.longest.q_len) % f.size,
 }

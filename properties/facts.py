@@ -56,7 +56,9 @@ class Facts:
     @cached_property
     def _starts(self) -> Integers:
         """The first key of each of that sequence's blocks."""
-        return (self.size * np.array(self.longest.blocks(self.size)) - self.longest.origin).clip(0)
+        places = self.size * np.array(self.longest.blocks(self.size), dtype=np.int64)
+        starts: Integers = np.maximum(places - self.longest.origin, 0)
+        return starts
 
     def dead_keys(self) -> Floats:
         dead = np.repeat(

@@ -4,6 +4,8 @@
 selects is not loaded. A span is a sequence's first token and its length.
 """
 
+from typing import Any
+
 import tilelang.language as T
 
 from sparsecheck.impls.tilelang.config import LOG2_E, LOWEST, Config
@@ -12,7 +14,7 @@ from sparsecheck.impls.tilelang.tiles import tile_macros
 _BY_ROWS = T.GemmWarpPolicy.FullRow
 
 
-def _symbols():
+def _symbols() -> list[Any]:
     names = "queries", "keys", "heads", "kv_heads", "sequences", "mask_rows", "blocks"
     return [T.dynamic(name) for name in names]
 

@@ -51,7 +51,7 @@ def triton_mask2d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
 
 def _in_tiles(x: MaskedArguments, query_block: int) -> tuple[Tensor, Tensor]:
     with torch.cuda.device_of(x.q):
-        out, lse = _Attention.apply(*operands(x.q, x.k, x.v), _Launcher(x, query_block))
+        out, lse = _Attention.apply(*operands(x.q, x.k, x.v), _Launcher(x, query_block))  # type: ignore[no-untyped-call]
     return out.to(x.q.dtype), lse
 
 

@@ -21,7 +21,7 @@ def run_model(
     backward_only: bool = False,
     eager: bool = False,
 ) -> Tensors:
-    """The results, with gradients if the case has a grad_out. `backward_only` spares the forward."""
+    """With gradients if the case has a grad_out. `backward_only` spares the forward."""
     names = [n for n in case.operator.tensors if case.grad_out is not None or n not in GRADIENTS]
     tensors: Tensors = {
         name: np.full(case.shape_of(name), -np.inf if name == "lse" else 0, np.float32)
