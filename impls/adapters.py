@@ -9,7 +9,7 @@ from typing import Any, overload
 import torch
 
 from sparsecheck.impls.emulation.provenance import NoBfloat16Error, note_stand_in
-from sparsecheck.impls.guards import Guards
+from sparsecheck.impls.guards import BadKernelError, Guards
 from sparsecheck.impls.repeating import compare_copies, repeat
 from sparsecheck.impls.returns import collect
 from sparsecheck.impls.view import CaseView
@@ -52,7 +52,7 @@ class Adapter:
             note_stand_in("emulator")
             try:
                 return self._run_in("float32", case, device, repeats)
-            except InputError:
+            except (InputError, BadKernelError):
                 raise
             except Exception as error:
                 reason = f"{limit}, and the kernel does not take float32 in its place: {error}"

@@ -122,6 +122,7 @@ _CACHES: Triggers = {
     "blocks as a mask": lambda f: not f.case.has_lists,
     "slots that splits do not divide": lambda f: f.case.width % _cache(f).splits,
     "more splits than blocks": lambda f: _cache(f).splits > max(1, f.live.sum(axis=2).min()),
+    "a true LSE of 0": lambda f: not f.case.q.any() and _selects_a_lone_key(f),
     "an empty cache": lambda f: 0 in f.case.k_lens,
     "junk in the dead cache": lambda f: f.case.past_end > 10 and f.capacity > min(f.case.k_lens),
     "NaN in the dead cache": lambda f: (
@@ -165,6 +166,12 @@ def triggers_of(case: Case, launches: int = 1) -> tuple[str, ...]:
 def _cache(facts: Facts) -> Cache:
     assert facts.case.cache is not None
     return facts.case.cache
+
+
+def _selects_a_lone_key(facts: Facts) -> bool:
+    """A block with one key, which under q = 0 has a logit and an LSE of 0."""
+    ends = np.array([span.origin + span.k_len for span in facts.case.sequences()])[:, None, None]
+    return bool((facts.live & (ends - facts.ids * facts.size == 1)).any())
 
 
 def _is_in(facts: Facts, kind: str) -> bool:

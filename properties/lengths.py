@@ -55,7 +55,10 @@ def _sequence(
     relations = domain["queries"]
     relation = draw(st.sampled_from((relations[0], *relations)))
     if relation == "fewer":
-        gap = draw(st.sampled_from((block_size, 1, None, None))) or draw(st.integers(1, k_len))
+        gaps: tuple[int | None, ...] = block_size, 1, None, None
+        if OPERATORS[domain.op].per_query_block:  # whole tiles of queries are an edge of their own
+            gaps += (k_len % block_size or block_size,) * 2
+        gap = draw(st.sampled_from(gaps)) or draw(st.integers(1, k_len))
         return max(1, k_len - gap), k_len
     if relation == "more":
         return k_len + draw(st.integers(1, longest or block_size + 1)), k_len

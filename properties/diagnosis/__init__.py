@@ -92,11 +92,12 @@ def diagnose(runner: Runner, steps: Sequence[Trial]) -> Diagnosis:
 
 
 def _pattern(steps: Sequence[Trial]) -> str:
-    if steps[-1].verdict.status is not Status.FLAKY:
-        return describe_pattern(steps[0])
-    # A race strikes elsewhere each time, so only the launch that is shown can be described.
-    pattern = describe_pattern(steps[-1])
-    return pattern and f"in that launch, {pattern}"
+    shown = describe_pattern(steps[-1])
+    if steps[-1].verdict.status is Status.FLAKY:
+        # A race strikes elsewhere each time, so only the launch that is shown can be described.
+        return shown and f"in that launch, {shown}"
+    found = describe_pattern(steps[0])
+    return f"{found} (before shrinking)" if found not in (shown, "") else found
 
 
 def _narrowed(causes: Causes, others: Iterable[Evidence | None]) -> tuple[Causes, bool]:

@@ -9,6 +9,7 @@ from sparsecheck.properties.faults.registry import fault
 
 CACHES, SPLITS = "caches", "splits"
 _DECODE = ("decode",)
+_ZERO_IS_EMPTY = "a split whose LSE is 0 is taken for empty"
 
 
 @fault(
@@ -57,10 +58,17 @@ def empty_split_is_nan(out: Any, at: Head) -> Any:
     return np.where(np.isinf(_parts(at)[1]).any(axis=0), np.nan, out)
 
 
-@fault(SPLITS, "out", "a split whose LSE is 0 is taken for empty", ops=_DECODE)
+@fault(SPLITS, "out", _ZERO_IS_EMPTY, ops=_DECODE)
 def zero_lse_split_dropped(out: Any, at: Head) -> Any:
     outs, lses = _parts(at)
     return _merged(outs, np.where(lses == 0, -np.inf, lses))
+
+
+@fault(SPLITS, "out", _ZERO_IS_EMPTY, ops=_DECODE)
+def zero_lse_row_is_nan(out: Any, at: Head) -> Any:
+    lses = _parts(at)[1]
+    none_is_left = ((lses == 0) | np.isinf(lses)).all(axis=0)
+    return np.where(none_is_left, np.nan, zero_lse_split_dropped(out, at))
 
 
 @fault(SPLITS, "lse", "the LSE is that of the largest split", ops=_DECODE)
