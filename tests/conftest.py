@@ -12,6 +12,7 @@ SLOW_FILES = (
     "test_hopper",
     "test_examples",
     "test_implementations",
+    "test_operators",
     "test_fla",
     "test_float32",
     "test_triggers",

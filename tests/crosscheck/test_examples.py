@@ -1,4 +1,4 @@
-"""Generation finds the known faults of TileLang's NSA examples, through adapters that know none.
+"""Generation finds the known faults of TileLang's examples, through adapters that know none.
 
 Each test then changes one thing in the failing case, to show that it is that fault and no other.
 """
@@ -9,6 +9,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from sparsecheck.properties.diagnosis import find_causes
+from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.pass_rule import judge
 from sparsecheck.properties.search import Search
 from sparsecheck.properties.trial import run_trial
@@ -19,6 +21,7 @@ from sparsecheck.spec.verdict import Status
 from support import ROOT
 from support.tally import is_installed
 
+BLOCK_SPARSE = "tilelang_blocksparse.py"
 pytestmark = [
     pytest.mark.upstream,
     pytest.mark.skipif(
@@ -29,8 +32,8 @@ pytestmark = [
 ]
 
 
-def find(sandbox, adapter, symptom):
-    runner = sandbox.runner(KernelRef(f"{ROOT / 'examples' / 'tilelang_nsa.py'}:{adapter}"))
+def find(sandbox, adapter, symptom, file="tilelang_nsa.py"):
+    runner = sandbox.runner(KernelRef(f"{ROOT / 'examples' / file}:{adapter}"))
     search = Search(runner, budget=90, seed=0)
     for cases, trial in enumerate(search, start=1):
         if trial.symptom == symptom:
@@ -80,3 +83,29 @@ def test_varlen_reads_the_counts_of_the_first_sequence(sandbox):
 def test_forward_has_a_race_from_tilelang_0_1_12_on(sandbox):
     _, trial = find(sandbox, "forward", "flaky")
     assert trial.verdict.comparisons["out"].failed
+
+
+def test_the_block_mask_kernel_omits_the_past_length(sandbox):
+    runner, trial = find(sandbox, "prefill", "wrong out", BLOCK_SPARSE)
+    assert FAULTS["loop-without-past"].cause in find_causes(trial)
+    assert status_with(runner, trial, q_lens=trial.recipe.k_lens) is Status.PASS
+
+
+def test_the_block_mask_kernel_writes_past_a_short_output(sandbox):
+    runner, trial = find(sandbox, "prefill", "out-of-bounds write", BLOCK_SPARSE)
+    assert trial.recipe.q_lens[0] % 64
+    assert status_with(runner, trial, q_lens=trial.recipe.k_lens) is Status.PASS
+
+
+def test_the_triton_decoder_writes_only_the_first_d_channels(sandbox):
+    runner, trial = find(sandbox, "decode", "non-finite out", BLOCK_SPARSE)
+    dim, out = trial.recipe.head_dim, trial.result.tensors["out"]
+    assert np.isnan(out[..., dim:]).all()
+    assert np.isfinite(out[..., :dim]).all()
+    assert status_with(runner, trial, value_dim=dim) is Status.PASS
+
+
+def test_the_paged_decoder_takes_an_lse_of_0_for_an_empty_split(sandbox):
+    runner, trial = find(sandbox, "paged", "non-finite out", BLOCK_SPARSE)
+    assert FAULTS["zero-lse-row-is-nan"].cause in find_causes(trial)
+    assert status_with(runner, trial, values="normal") is Status.PASS

@@ -4,7 +4,10 @@ import shutil
 
 import pytest
 
+from sparsecheck.spec.case_file import SavedCase, format_case
+from sparsecheck.spec.kernel import KernelRef
 from support import python
+from support.frozen import VARIANTS
 from support.tally import is_installed
 
 SIGNATURES = [("float16", 64, 64, 64), ("bfloat16", 100, 24, 48)]
@@ -33,3 +36,15 @@ def test_triton_compiles(signature):
 def test_tilelang_compiles():
     signature = ("bfloat16", 24, 32, 48)  # nvcc is slow, so one signature with some padding
     assert ["mma_sync" in cuda for cuda in listings("tilelang.compiler", signature)] == [True] * 3
+
+
+@pytest.mark.parametrize("variant", ["op=mask2d", "cache=paged", "op=pooling"])
+@pytest.mark.parametrize("language", ["triton", "tilelang"])
+def test_the_other_operators_compile(tmp_path, language, variant):
+    """mask1d's kernels are NSA's and mask2d's."""
+    if not is_installed(language) or (language == "tilelang" and not shutil.which("nvcc")):
+        pytest.skip(f"needs {language} and its compiler")
+    path = tmp_path / "case.json"
+    path.write_text(format_case(SavedCase(KernelRef(language), VARIANTS[variant])))
+    run = python("-m", "sparsecheck", "replay", path, "--compile-only")
+    assert run.returncode == 0, run.stdout + run.stderr

@@ -9,7 +9,7 @@ import pytest
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.faults.running import run_model
-from sparsecheck.properties.mutants.catalogue import CLAIMS, MUTANTS
+from sparsecheck.properties.mutants.catalogue import CLAIMS_OF, MUTANTS
 from sparsecheck.properties.mutants.patched import patched_sources
 from sparsecheck.properties.mutants.patches import PATCHES
 from sparsecheck.properties.mutants.scoring import score
@@ -22,8 +22,9 @@ from support import python
 from support.tally import is_installed
 
 
-def test_generated_cases_catch_every_fault_of_the_model_and_pass_the_model_itself():
-    recipes = draw_recipes(CLAIMS, {"head_dim": 24}, EFFORT["cpu"], 400, random_seed=0)
+@pytest.mark.parametrize("op", CLAIMS_OF)
+def test_generated_cases_catch_every_fault_of_the_model_and_pass_the_model_itself(op):
+    recipes = draw_recipes(CLAIMS_OF[op], {"head_dim": 24}, EFFORT["cpu"], 400, random_seed=0)
     recipes.sort(key=lambda r: sum(r.q_lens) * max(r.k_lens) * r.group * r.kv_heads)
 
     @functools.cache
@@ -45,7 +46,8 @@ def test_generated_cases_catch_every_fault_of_the_model_and_pass_the_model_itsel
     missed = [
         name
         for name, fault in FAULTS.items()
-        if not any(can_show(name, recipe) and fails(fault, recipe) for recipe in recipes)
+        if op in (fault.ops or ("nsa",))
+        and not any(can_show(name, recipe) and fails(fault, recipe) for recipe in recipes)
     ]
     assert missed == []
     assert not any(fails(None, recipe) for recipe in itertools.islice(recipes, 100))

@@ -11,6 +11,7 @@ from sparsecheck.properties.faults.running import run_model
 from sparsecheck.properties.pass_rule import compare
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.operators import MAPS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
 from sparsecheck.spec.verdict import Result
@@ -131,3 +132,38 @@ def test_float16_probabilities_rounded_to_bfloat16_are_caught():
 def test_tf32_passes_only_when_declared():
     tf32 = build_case(replace(LONG, dtype="float32", conventions=TF32))
     assert failing(replace(tf32, conventions=Conventions()), simulate(tf32)) != []
+
+
+def pooled_as_kernels_round(case, style):
+    """One head at a time, with each intermediate that the style rounds in the dtype."""
+    rounded, size = case.precision.round, case.selection.block_size
+    scale = rounded(np.float32([case.scale]))[0] if style.rounds_scale else np.float32(case.scale)
+    q = case.q.swapaxes(0, 1) * scale
+    if style.folds_into_q:
+        q = rounded(q * np.float32(style.folds_into_q)) / np.float32(style.folds_into_q)
+    logits = q @ case.k[:, 0].T
+    logits = np.where(
+        np.tri(len(case.q)), rounded(logits) if style.rounds_logits else logits, -1e30
+    )
+    weights = np.exp(logits - logits.max(axis=2, keepdims=True))
+    starts = np.arange(0, len(case.q), size)
+    pool1d = rounded(np.maximum.reduceat(weights / weights.sum(2, keepdims=True), starts, axis=2))
+
+    def normalised(rows):
+        return rounded(rows / rounded(rounded(rows.sum(axis=2, keepdims=True)) + np.float32(1e-6)))
+
+    maps = pool1d, normalised(np.maximum.reduceat(pool1d, starts, axis=1))
+    maps += (normalised(pool1d.max(axis=0, keepdims=True)),)
+    return Result({name: m.swapaxes(0, 1) for name, m in zip(MAPS, maps, strict=True)})
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("values", VALUE_FAMILIES)
+def test_right_pooling_kernels_pass_however_they_round(values, dtype):
+    case = build_case(replace(LONG, op="pooling", grad_values=None, values=values, dtype=dtype))
+    truth = evaluate(case)
+    for style, rounding in STYLES.items():
+        comparisons = compare(case, pooled_as_kernels_round(case, rounding), truth)
+        assert len(comparisons) == 3
+        for name, comparison in comparisons.items():
+            assert not comparison.is_wrong, f"{style}, {name}: {comparison}"

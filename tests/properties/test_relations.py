@@ -4,11 +4,12 @@ import pytest
 
 from sparsecheck import Domain
 from sparsecheck.oracle import evaluate
+from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.large import large_recipes
 from sparsecheck.properties.mutants.catalogue import ModelRunner
 from sparsecheck.properties.pass_rule import disagreement
 from sparsecheck.properties.races import stress_recipe
-from sparsecheck.properties.relations import RELATIONS
+from sparsecheck.properties.relations import RELATIONS, RELATIONS_OF
 from sparsecheck.properties.trial import run_trial
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.encoding import Encoding
@@ -31,9 +32,20 @@ FULL = Recipe(
     encoding=Encoding(layout="packed", width=4, counts="tensor"),
     conventions=OUR_CLAIMS.conventions,
 )
+_MASKED = FULL.stored(counts="none")
+RECIPES = {
+    "nsa": FULL,
+    "mask1d": replace(_MASKED, op="mask1d"),
+    "mask2d": replace(_MASKED, op="mask2d"),
+    "decode": replace(_MASKED, op="decode", q_lens=(1, 1), grad_values=None).stored(
+        cache="paged", page_size=16, splits=7
+    ),
+    "pooling": replace(_MASKED, op="pooling", picks=1, grad_values=None).stored(width=1),
+}
+PROPERTIES = [(op, name) for op, names in RELATIONS_OF.items() for name in names]
 
 
-@pytest.mark.parametrize("name", RELATIONS)
+@pytest.mark.parametrize("name", RELATIONS_OF["nsa"])
 def test_a_property_holds_for_right_kernels_in_every_value_family(name):
     styles = list(STYLES.values())
     for number, values in enumerate(VALUE_FAMILIES):
@@ -50,15 +62,26 @@ class RightOnlyAtFirst(ModelRunner):
 
     def launch(self, case, signature=None, repeats=None):
         launch = super().launch(case)
-        launch.outcome.tensors["out"] += 0.25 * self.launches
+        launch.outcome.tensors[case.operator.tensors[0]] += 0.25 * self.launches
         self.launches = 1
         return launch
 
 
-@pytest.mark.parametrize("name", [name for name in RELATIONS if name != "dense-attention"])
-def test_a_property_fails_when_the_two_ways_disagree(name):
-    trial = run_trial(RightOnlyAtFirst(None), FULL, relation=name)
-    assert (trial.symptom, trial.relation) == (f"breaks {name}", name)
+@pytest.mark.parametrize(("op", "name"), PROPERTIES)
+def test_a_property_holds_for_the_model_and_fails_when_the_two_ways_disagree(op, name):
+    right = run_trial(ModelRunner(None, op), RECIPES[op], relation=name)
+    assert (right.verdict.status, right.relation) == (Status.PASS, name)
+    if name not in ("dense-attention", "prefill-row"):  # they launch nothing more
+        trial = run_trial(RightOnlyAtFirst(None, op), RECIPES[op], relation=name)
+        assert (trial.symptom, trial.relation) == (f"breaks {name}", name)
+
+
+def test_the_prefill_row_is_not_what_a_lost_block_gives():
+    recipe = RECIPES["decode"]
+    case = build_case(recipe)
+    combined = RELATIONS["prefill-row"](recipe, case).combine({}, [])
+    lossy = ModelRunner(FAULTS["drops-remainder"], "decode").launch(case).outcome
+    assert disagreement(case, evaluate(case), lossy, combined).startswith("out[")
 
 
 def test_dense_attention_is_not_what_a_sparse_selection_gives():

@@ -7,10 +7,11 @@ import itertools
 from collections import Counter
 
 import numpy as np
+import pytest
 
-from sparsecheck.properties.coverage import TRIGGERS, triggers_of
+from sparsecheck.properties.coverage import TRIGGERS_OF, triggers_of
 from sparsecheck.spec.build import build_case
-from support import OUR_CLAIMS, generated
+from support import CLAIMS_BY_OP, OTHER_OPS, OUR_CLAIMS, generated
 
 # One from each kind. Every pair of these must occur together.
 CROSSED = {
@@ -35,7 +36,7 @@ def test_every_trigger_is_reached_alone_and_crossed_with_the_others():
     recipes = generated(OUR_CLAIMS, each=30)
     found = [set(triggers_of(build_case(recipe))) for recipe in recipes]
     counts = Counter(itertools.chain(*found))
-    assert {name: counts[name] for name in TRIGGERS if counts[name] < 2} == {}
+    assert {name: counts[name] for name in TRIGGERS_OF["nsa"] if counts[name] < 2} == {}
 
     crossings = {pair for names in found for pair in itertools.permutations(names & CROSSED, 2)}
     assert set(itertools.permutations(CROSSED, 2)) - crossings == set()
@@ -45,3 +46,13 @@ def test_every_trigger_is_reached_alone_and_crossed_with_the_others():
     assert len(set(recipes)) == len(recipes)
     assert np.mean([recipe.blocks_spanned >= 3 for recipe in recipes]) >= 0.5
     assert {recipe.group for recipe in recipes} >= {*range(1, 17), 32}
+
+
+@pytest.mark.parametrize("op", OTHER_OPS)
+def test_each_operator_reaches_all_its_triggers_inside_its_domain(op):
+    claims, missing = CLAIMS_BY_OP[op], set(TRIGGERS_OF[op])
+    for recipe in generated(claims, each=20):
+        assert claims.violations(recipe) == []
+        if missing:
+            missing -= set(triggers_of(build_case(recipe)))
+    assert missing == set()

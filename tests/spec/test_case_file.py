@@ -6,7 +6,7 @@ from sparsecheck import Conventions, InputError
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case_file import SavedCase, format_case, read_case
 from sparsecheck.spec.kernel import KernelRef
-from support import OUR_CLAIMS, ROOT, generated
+from support import CLAIMS_BY_OP, ROOT, generated
 
 SAMPLE = ROOT / "tests" / "samples" / "case-v1.json"
 
@@ -39,8 +39,16 @@ def test_version_1_keeps_stored_tensors():
     assert (case.selection.counts, case.scale, case.dtype) == (1, 0.25, "float16")
 
 
-def test_generated_recipes_come_back_as_they_were_saved(tmp_path):
-    for recipe in generated(OUR_CLAIMS, each=1)[:10]:
+def test_version_1_keeps_a_cache_and_its_pages():
+    saved = read_case(SAMPLE.with_stem("case-v1-decode"))
+    case = build_case(saved.recipe)
+    assert (saved.kernel.label, case.cache.splits, case.cache.capacity) == ("triton decode", 3, 144)
+    assert case.cache.block_table(case.k_lens).tolist() == [[1, 0, 2], [2, 2, 2], [3, 2, 2]]
+
+
+@pytest.mark.parametrize("op", CLAIMS_BY_OP)
+def test_generated_recipes_come_back_as_they_were_saved(tmp_path, op):
+    for recipe in generated(CLAIMS_BY_OP[op], each=1)[:10]:
         saved = SavedCase(KernelRef('a "quoted" </name>\n.py:f'), recipe)
         assert read(tmp_path, format_case(saved)) == saved
 

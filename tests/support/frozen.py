@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from sparsecheck.spec.cache import CACHES
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.encoding import COUNTS, DEAD_MEMORY, ORDERS, PADS, Encoding
 from sparsecheck.spec.patterns import PATTERNS
@@ -20,6 +21,9 @@ BASE = Recipe(
     grad_values="normal",
     seed=7,
     encoding=Encoding(layout="packed", width=4),
+)
+DECODE = replace(BASE, op="decode", q_lens=(1, 1, 1), grad_values=None).stored(
+    slack=True, page_size=48, page_order="shuffled", splits=3
 )
 _FIELDS = {
     "dtype": PRECISIONS,
@@ -46,4 +50,7 @@ VARIANTS = {
         for v in values
     },
     "top-left": replace(BASE, conventions=Conventions(alignment="top-left")),
+    **{f"op={op}": replace(BASE, op=op) for op in ("mask1d", "mask2d")},
+    "op=pooling": replace(BASE, op="pooling", q_lens=BASE.k_lens, grad_values=None),
+    **{f"cache={cache}": DECODE.stored(cache=cache) for cache in CACHES},
 }

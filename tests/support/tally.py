@@ -50,7 +50,7 @@ class CrossCheck:
         path = self._run.folder.save_case(runner.ref, trial)
         self._run.folder.record_finding(runner.ref, Finding(trial, path, diagnosis), found)
         pytest.fail(
-            f"{runner.ref.name}: {trial.symptom} on {describe_recipe(trial.recipe)}\n"
+            f"{runner.ref.label}: {trial.symptom} on {describe_recipe(trial.recipe)}\n"
             f"{trial.verdict.detail}\nsparsecheck replay {path}",
             pytrace=False,
         )

@@ -1,0 +1,110 @@
+"""Block masks, decoding and pooling: every implementation against the oracle, and each other."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sparsecheck.oracle import evaluate
+from sparsecheck.properties.pass_rule import disagreement
+from sparsecheck.properties.signatures import plan_signatures
+from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
+from sparsecheck.properties.strategies import draw_recipes
+from sparsecheck.properties.trial import run_trial
+from sparsecheck.spec.build import build_case
+from sparsecheck.spec.catalogue import BUILT_IN, DEFAULT_KERNELS, OUR_DOMAINS
+from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.selection import Selection
+from sparsecheck.spec.verdict import Result, Status
+from support import OTHER_OPS
+from support.tally import is_installed, name_of
+
+CASES = {"cuda": 504, "cpu": 16}  # for each operator and kernel
+SIGNATURES = {"cuda": 6, "cpu": 2}
+PLANS = {
+    op: plan_signatures(OUR_DOMAINS[op], EFFORT["cuda"], seed=0)[: SIGNATURES["cuda"]]
+    for op in OTHER_OPS
+}
+LANGUAGES = [
+    pytest.param(name, marks=pytest.mark.skipif(not is_installed(name), reason=f"needs {name}"))
+    for name in ("triton", "tilelang")
+]
+VISITS = [
+    pytest.param(suffix, op, position, id=f"{op}{suffix}-{name_of(signature)}")
+    for suffix, op in (("-simulate", "mask1d"), *(("", op) for op in OTHER_OPS))
+    for position, signature in enumerate(PLANS[op])
+]
+
+
+def result_of(runner, case):
+    launch = runner.launch(case, signature=case.op)
+    assert isinstance(launch.outcome, Result), launch.detail
+    return launch.outcome
+
+
+@pytest.mark.parametrize(("suffix", "op", "position"), VISITS)
+def test_every_implementation_matches_the_oracle(suffix, op, position, sandbox, crosscheck):
+    names, count = DEFAULT_KERNELS, math.ceil(CASES[sandbox.device] / SIGNATURES[sandbox.device])
+    if position >= SIGNATURES[sandbox.device]:
+        names, count = ("torch", "triton"), 1  # the interpreter compiles nothing
+    kernels = [name + suffix for name in names if is_installed(name) and name + suffix in BUILT_IN]
+    if not kernels:
+        pytest.skip("needs triton or tilelang")
+    runners = [sandbox.runner(KernelRef(kernel, op=op)) for kernel in kernels]
+    crosscheck(runners, PLANS[op][position], crosscheck.scaled(count, sandbox.device), position)
+
+
+@pytest.mark.parametrize("op", BUILT_IN["flex"].sources)
+def test_flex_attention_raises_no_false_alarm(op, sandbox, crosscheck):
+    runner = sandbox.runner(KernelRef("flex", op=op))
+    signature = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[0]
+    cases = {"cuda": 60, "cpu": 6}[sandbox.device]
+    crosscheck([runner], signature | {"group": 2}, crosscheck.scaled(cases, sandbox.device))
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_the_sparse_and_the_simulating_kernel_agree(language, sandbox):
+    sparse = sandbox.runner(KernelRef(language, op="mask1d"))
+    simulating = sandbox.runner(KernelRef(f"{language}-simulate"))
+    for recipe in draw_recipes(simulating.claims, PLANS["mask1d"][0], INTERPRETED_EFFORT, 5, 1):
+        case = build_case(recipe)
+        one, other = result_of(sparse, case), result_of(simulating, case)
+        assert other.tensors.keys() == {"out", "lse", "dq", "dk", "dv"}
+        assert disagreement(case, evaluate(case), one, other.tensors) == ""
+
+
+def opening_recipe(op, **fields):
+    """In a signature that is compiled anyway."""
+    sizes = {key: value for key, value in PLANS[op][0].items() if value != "same"}
+    return Recipe(op=op, **{"value_dim": sizes["head_dim"], **sizes, **fields})
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_a_decoded_token_is_the_last_row_of_the_prefill(language, sandbox):
+    recipe = opening_recipe("mask1d", group=4, q_lens=(150,), k_lens=(150,))
+    prefill = build_case(replace(recipe.stored(width=3), picks=3))
+    rows = result_of(sandbox.runner(KernelRef(language, op="mask1d")), prefill).tensors
+
+    cached = replace(recipe, op="decode", q_lens=(1,))
+    cache = cached.stored(cache="paged", page_size=16, page_order="shuffled", splits=2).cache
+    selection = Selection(prefill.selection.indices[-1:], recipe.block_size)
+    step = replace(
+        prefill, op="decode", cache=cache, q=prefill.q[-1:], q_lens=(1,), selection=selection
+    )
+    decoded = result_of(sandbox.runner(KernelRef(language, op="decode")), step)
+    truth = evaluate(step)
+    assert disagreement(step, truth, decoded, {n: rows[n][-1:] for n in ("out", "lse")}) == ""
+    assert disagreement(step, truth, decoded, {"out": rows["out"][-2:-1]}) != ""
+
+
+@pytest.mark.parametrize("cache", ["right", "left", "paged"])
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_an_lse_of_0_survives_empty_splits_and_a_dead_cache_of_nan(language, cache, sandbox):
+    recipe = opening_recipe("decode", q_lens=(1, 1, 1), k_lens=(1, 0, 70), values="zero-q")
+    recipe = recipe.stored(layout="packed", cache=cache, splits=7, slack=True, dead_memory="nan")
+    runner = sandbox.runner(KernelRef(language, op="decode"))
+    lse = result_of(runner, build_case(recipe)).tensors["lse"]
+    assert lse[:2, 0].tolist() == [0, -np.inf]
+    assert run_trial(runner, recipe).verdict.status is Status.PASS
