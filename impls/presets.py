@@ -111,6 +111,8 @@ def like_decode(function: Function, knobs: Sequence[str] = ()) -> Adapter:
         t, given = case.tensors("thd"), decode_keywords(case)
         needed = ("block_indices", "block_mask", "block_table")
         parameters.require_named(*(name for name in needed if given[name] is not None))
+        if case.cache == "left":
+            parameters.require_named("left_padded")
         given |= {"sm_scale": case.scale, "max_selected_blocks": case.width}
         given["max_cache_seqlen"] = case.capacity
         return function(t.q, t.k, t.v, **{name: given[name] for name in keywords}, **case.knobs)

@@ -26,6 +26,7 @@ __all__ = ["Diagnosis", "diagnose", "find_causes", "investigate"]
 
 Causes = tuple[str, ...]
 _MOST_CAUSES = 3
+_CLEAR_SHARE = 4
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class Diagnosis:
 
 def investigate(runner: Runner, found: Trial, seconds: float) -> tuple[Trial, Diagnosis]:
     """Shrink a failure without drifting to another fault, and explain it."""
-    steps, causes = [found], find_causes(found)
+    # Barely over budget, any small effect reproduces a result, so a match must not steer.
+    is_clear = any(c.share > _CLEAR_SHARE for c in found.verdict.comparisons.values())
+    steps, causes = [found], find_causes(found) if is_clear else ()
 
     def keeps_its_cause(trial: Trial) -> bool:
         if causes and not still_explain(evidence_of(trial), causes):

@@ -19,7 +19,7 @@ def read(tmp_path, content):
 
 def test_version_1_opens_whole():
     saved = read_case(SAMPLE)
-    assert saved.kernel == KernelRef("Kernels/my nsa.py:Forward", "nsa", {"group": "2"}, {})
+    assert saved.kernel == KernelRef("Kernels/my nsa.py:Forward", "nsa", {"group": "2"}, {}, "nsa")
     assert (saved.recipe.k_lens, saved.recipe.encoding.width) == ((90, 0, 3), 4)
     assert saved.finding == "wrong out"
 

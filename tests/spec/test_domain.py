@@ -3,6 +3,7 @@ import pytest
 from sparsecheck import Conventions, Domain, InputError
 from sparsecheck.spec.dimensions import DIMENSIONS, format_options
 from sparsecheck.spec.domain import compile_key, violations
+from sparsecheck.spec.operators import CACHE_KEYS
 from sparsecheck.spec.recipe import Recipe
 
 
@@ -27,7 +28,8 @@ def test_values_can_be_written_as_python_or_as_text(key, given, options):
 @pytest.mark.parametrize("key", DIMENSIONS)
 def test_what_is_printed_reads_back(key):
     default = DIMENSIONS[key].default
-    assert Domain(**{key: format_options(default)})[key] == default
+    op = "decode" if key in CACHE_KEYS else "nsa"
+    assert Domain(op=op, **{key: format_options(default)})[key] == default
 
 
 @pytest.mark.parametrize(
