@@ -40,6 +40,7 @@ PAGED = Domain(
     head_dim=(64, 128),
     value_dim=(64, 128),
     static="head_dim,value_dim,group,kv_heads,block_size,page_size",
+    knobs={"stages": (2, 0)},  # its own 2 do not compile for a GPU from TileLang 0.1.10 on
 )
 
 
@@ -71,19 +72,17 @@ def decode(case: CaseView) -> torch.Tensor:
 def paged(case: CaseView) -> torch.Tensor:
     t = case.tensors("thd")
     sizes = case.heads, case.kv_heads, case.head_dim, case.value_dim
-    kernel = paged_kernel(*sizes, case.block_size, page_size=t.k.shape[1])
+    kernel = paged_kernel(sizes, case.block_size, t.k.shape[1], case.knobs["stages"])
     lses = t.q.new_empty(case.sequences, case.heads, case.splits, dtype=torch.float32)
     outs = lses.new_empty(*lses.shape, case.value_dim)
     return kernel(t.q, t.k, t.v, t.block_indices, t.cache_seqlens, t.block_table, lses, outs)
 
 
 @functools.cache
-def paged_kernel(*sizes: int, page_size: int) -> Any:
+def paged_kernel(sizes: tuple[int, ...], block_size: int, page_size: int, stages: int) -> Any:
     """As its own class builds it, but for any batch and any number of pages."""
     module = upstream("example_tilelang_sparse_gqa_decode_paged")
     names = "num_split", "num_pages", "max_num_blocks_per_seq", "max_selected_blocks"
-    return module.flashattn(module.T.symbolic("batch"), *sizes[:4])(
-        **{name: module.T.symbolic(name) for name in names},
-        **{"block_N": sizes[4], "block_H": 64, "num_stages": 2, "threads": 128},
-        page_block_size=page_size,
-    )
+    symbols = {name: module.T.symbolic(name) for name in names}
+    build = module.flashattn(module.T.symbolic("batch"), *sizes)
+    return build(block_size, 64, page_size, num_stages=stages, threads=128, **symbols)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sparsecheck.properties.diagnosis import Diagnosis
 from sparsecheck.properties.diagnosis.evidence import evidence_of
-from sparsecheck.properties.diagnosis.rivals import causes_of, still_explain
+from sparsecheck.properties.diagnosis.rivals import clear_causes, still_explain
 from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.known_failures import KnownFailure
 
@@ -32,4 +32,4 @@ def same_finding(findings: list[Finding], trial: Trial) -> Finding | None:
         matches = *finding.diagnosis.causes, *finding.diagnosis.refuted
         if still_explain(evidence, matches):
             return finding
-    return None if evidence and causes_of(evidence) else alike[0]
+    return None if clear_causes(evidence) else alike[0]

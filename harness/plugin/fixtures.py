@@ -36,7 +36,7 @@ def sparsecheck_sandbox(pytestconfig: pytest.Config) -> "Sandbox":
 
 @pytest.fixture
 def check_kernel(pytestconfig: pytest.Config, sparsecheck_part: Shard) -> Callable[..., None]:
-    """`check_kernel(kernel, op=None, like=None, domain=None, conventions=None)`, as `check`.
+    """`check_kernel(kernel, *, op=None, like=None, domain=None, conventions=None)`, as `check`.
 
     The test is split into the profile's parts, each with signatures of its own.
     """

@@ -11,6 +11,7 @@ from sparsecheck.properties.diagnosis.pictures import Picture
 from sparsecheck.properties.diagnosis.probe import probe_keys
 from sparsecheck.properties.diagnosis.rivals import (
     UNWRITTEN,
+    clear_causes,
     find_causes,
     still_explain,
     would_fail,
@@ -26,7 +27,6 @@ __all__ = ["Diagnosis", "diagnose", "find_causes", "investigate"]
 
 Causes = tuple[str, ...]
 _MOST_CAUSES = 3
-_CLEAR_SHARE = 4
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,7 @@ class Diagnosis:
 
 def investigate(runner: Runner, found: Trial, seconds: float) -> tuple[Trial, Diagnosis]:
     """Shrink a failure without drifting to another fault, and explain it."""
-    # Barely over budget, any small effect reproduces a result, so a match must not steer.
-    is_clear = any(c.share > _CLEAR_SHARE for c in found.verdict.comparisons.values())
-    steps, causes = [found], find_causes(found) if is_clear else ()
+    steps, causes = [found], clear_causes(evidence_of(found))
 
     def keeps_its_cause(trial: Trial) -> bool:
         if causes and not still_explain(evidence_of(trial), causes):

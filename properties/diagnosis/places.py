@@ -111,7 +111,7 @@ class Places:
         yield "blocks after the query", self.block * self._size > self.position
         yield from _from_on("a block's keys from {} on", within, chosen, step=8)
         yield from _from_on("blocks from {} on", self.block, chosen)
-        for text, slots in self._slots():
+        for text, slots in self._slots() if self._case.has_lists else ():
             yield text, self._named_by(slots & self._live) > 0
         yield "a block that its list names twice", self._named_by(self._live) > 1
 

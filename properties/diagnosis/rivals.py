@@ -17,6 +17,7 @@ from sparsecheck.spec.verdict import Result
 
 UNWRITTEN = "the output is never written, or comes from uninitialised memory"
 IN_BACKWARD = "in the backward, "
+_CLEAR_SHARE = 4
 _CONVENTIONS = (
     ("lse_base", "2", "LSE in base 2"),
     ("lse_base", "e", "a natural LSE"),
@@ -36,6 +37,13 @@ _CONVENTIONS = (
 def find_causes(trial: Trial) -> tuple[str, ...]:
     evidence = evidence_of(trial)
     return causes_of(evidence) if evidence else ()
+
+
+def clear_causes(evidence: Evidence | None) -> tuple[str, ...]:
+    """Barely over budget, any small effect reproduces a result. Such a match is left out."""
+    if evidence and any((shares > _CLEAR_SHARE).any() for shares in evidence.shares.values()):
+        return causes_of(evidence)
+    return ()
 
 
 def still_explain(evidence: Evidence | None, causes: Sequence[str]) -> tuple[str, ...]:

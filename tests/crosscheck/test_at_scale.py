@@ -71,3 +71,21 @@ def test_the_sanitizer_finds_a_read_that_changes_no_result(tmp_path, kernel, sta
     run = python("-m", "sparsecheck", "replay", tmp_path / "case.json", "--sanitize")
     assert run.returncode == status, run.stdout + run.stderr
     assert words in run.stdout
+
+
+@pytest.mark.parametrize("language", ["triton", "tilelang"])
+def test_pooling_never_holds_the_attention_matrix(language):
+    if not is_installed(language):
+        pytest.skip(f"{language} is not installed")
+    tokens = 32768
+    program = f"""
+import torch
+from sparsecheck.impls.{language} import {language}_pooling as pooling
+q = torch.randn({tokens}, 1, 64, device="cuda").half()
+pooling(q, q, torch.tensor([0, len(q)], device="cuda").int(), len(q), 0.125, 128)
+print("", torch.cuda.max_memory_allocated())
+"""
+    run = python("-c", program)
+    assert run.returncode == 0, run.stderr
+    print(run.stdout)
+    assert int(run.stdout.split()[-1]) < 2 * tokens**2 / 16

@@ -6,6 +6,7 @@ import torch
 
 import sparsecheck
 from sparsecheck import Domain, InputError, adapter, torch_nsa
+from sparsecheck.impls.emulation.provenance import NoBfloat16Error
 from sparsecheck.impls.launching import DirectRunner, classify
 from sparsecheck.impls.loading import load_kernel
 from sparsecheck.isolation import Sandbox
@@ -211,3 +212,17 @@ def test_a_device_fault_is_a_crash_even_inside_the_compiler(message, status):
     with pytest.raises(RuntimeError) as raised:
         exec(compile(f"raise RuntimeError({message!r})", "triton/compiler/compiler.py", "exec"))
     assert classify(raised.value, "cuda")[0] is status
+
+
+def test_a_stray_write_is_a_finding_under_the_float32_stand_in_too():
+    @adapter
+    def writes_past_the_end(case):
+        q = case.tensors().q
+        if q.dtype is torch.bfloat16:
+            raise NoBfloat16Error
+        out = torch.empty(q.shape)
+        out.as_strided((out.numel() + 1,), (1,)).zero_()
+        return out
+
+    verdict = verdict_of(writes_past_the_end, Recipe(dtype="bfloat16"))
+    assert (verdict.status, verdict.detail.partition(":")[0]) == ("wrong", "out-of-bounds write")
