@@ -86,7 +86,7 @@ def _displacement(times: Floats, due: Floats, places: Places) -> str:
             for reduce, flags in ((np.logical_or, used), (np.logical_and, used | ~places.reachable))
         )
         if (every | ~some).all():
-            if not pairs.case.has_lists:
+            if not places.has_lists:
                 return "other blocks than its mask selects: the mask is read at a wrong index"
             return "other blocks than its list names: lists or counts are read at a wrong index"
     if shifted[wrong_rows].all():

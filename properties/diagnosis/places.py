@@ -32,6 +32,7 @@ class Places:
     def __init__(self, pairs: Pairs) -> None:
         case = self._case = pairs.case
         self._due, self._size = pairs.due > 0, case.selection.block_size
+        self.has_lists = case.has_lists
         q_lens, k_lens = np.array(case.q_lens), np.array(case.k_lens)
         self.sequence = np.repeat(np.arange(len(q_lens)), q_lens)[:, None, None]
         self.owner = np.repeat(np.arange(len(k_lens)), k_lens)
@@ -111,7 +112,7 @@ class Places:
         yield "blocks after the query", self.block * self._size > self.position
         yield from _from_on("a block's keys from {} on", within, chosen, step=8)
         yield from _from_on("blocks from {} on", self.block, chosen)
-        for text, slots in self._slots() if self._case.has_lists else ():
+        for text, slots in self._slots() if self.has_lists else ():
             yield text, self._named_by(slots & self._live) > 0
         yield "a block that its list names twice", self._named_by(self._live) > 1
 

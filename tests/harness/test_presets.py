@@ -33,7 +33,7 @@ def test_a_right_kernel_passes(tmp_path, preset):
 def test_a_wrong_kernel_gets_a_cause_a_case_and_a_script(tmp_path, preset):
     outcome = check(preset, "--domain", "knob.wrong=true", "--budget", "500")
     assert outcome.exit_code == 1
-    assert re.search(r"(matches:|suggests).*scale", outcome.output), outcome.output
+    assert re.search(r"suggests.*(scale|largest logit)", outcome.output), outcome.output
     assert run("replay", re.search(r"sparsecheck replay (\S+)", outcome.output)[1]).exit_code == 1
 
     script = tmp_path / re.search(r"script +(\S+)", outcome.output)[1]
