@@ -64,10 +64,12 @@ def pack(
 
     def starts(lengths: tuple[int, ...]) -> Tensor:
         offsets = list(itertools.accumulate(lengths, initial=0))
-        return torch.tensor(offsets, dtype=torch.int32, device=q.device)
+        # A blocking copy would wait for every kernel launched before it.
+        return torch.tensor(offsets, dtype=torch.int32).to(q.device, non_blocking=True)
 
-    # Clamping keeps an int64 pad such as 2**32 from wrapping round to a live id.
-    indices = block_indices.flatten(0, -3).long().clamp(-1, 2**31 - 1)
+    indices = block_indices.flatten(0, -3)
+    if indices.dtype is not torch.int32:  # a pad such as 2**32 must not wrap round to a live id
+        indices = indices.long().clamp(-1, 2**31 - 1)
     width = indices.shape[-1]
     if isinstance(block_counts, Tensor):
         counts = block_counts.flatten(0, -2).long().clamp(0, width)

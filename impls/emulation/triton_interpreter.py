@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from sparsecheck.impls.emulation.provenance import INTERPRETER, NoBfloat16Error, note_emulator
 
@@ -15,6 +16,7 @@ def redirect(triton: Any) -> None:
     from triton.backends.compiler import GPUTarget
     from triton.runtime import autotuner, driver, interpreter
 
+    allow_run_time_ranges()
     execute = interpreter.GridExecutor.__call__
 
     @functools.wraps(execute)
@@ -31,6 +33,23 @@ def redirect(triton: Any) -> None:
     triton.autotune = _without_disk_cache(triton.autotune)
     target = GPUTarget("cpu", 0, 32)
     driver.set_active(SimpleNamespace(get_current_target=lambda: target))
+
+
+@functools.cache
+def allow_run_time_ranges() -> None:
+    """Triton 3.6 makes a loop's bound with int(array), which numpy refuses from 2.4 on."""
+    import triton
+    from triton.runtime import interpreter
+
+    if Version(triton.__version__).release >= (3, 7):
+        return
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())  # the scope restores it
+
+    interpreter._patch_lang_tensor = with_index
 
 
 def _without_disk_cache(autotune: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,10 +13,12 @@ from sparsecheck.impls.tilelang.config import Config
 from sparsecheck.impls.tilelang.forward import forward_kernel
 
 _GPU_PASSES = {
-    # Every load is a masked gather in a one- or two-warp program, so no warp can only load.
+    # Every load is a gather, which the copy engine cannot do, so no warp can only load.
     "tl.disable_warp_specialized": True,
     # The kernels guard their own accesses, and added guards would hide a missing one.
     "tl.disable_safe_memory_legalize": True,
+    # Exact exp2 spends three more instructions on subnormals, whose flushing the budget allows.
+    "tl.enable_fast_math": True,
 }
 
 

@@ -8,6 +8,8 @@ import tilelang.language as T
 from sparsecheck.impls.emulation.tilelang_cpu import serial_loops
 
 HEADS = 16  # query heads in a tile: the fewest rows that T.gemm takes
+ROWS = 64  # (token, head) pairs in a tile of NSA: one warp group's matrix product on Hopper
+STAGES = 1  # each load overlaps the other product. More are no faster, and slower to compile
 LOG2_E = 1.4426950408889634
 LOWEST = -3.0e38  # stands for -inf, which older CPU targets cannot spell
 
@@ -29,6 +31,17 @@ class Config:
             for size in (self.head_dim, self.value_dim, self.block_size)
         )
         return d_tile, dv_tile, min(32, block_tile)
+
+    @property
+    def wide_tiles(self) -> tuple[int, int, int]:
+        """Likewise for a whole warp group, which has registers for more keys."""
+        d_tile, dv_tile, keys = self.tiles
+        return d_tile, dv_tile, 64 if self.block_size > 32 and d_tile + dv_tile <= 256 else keys
+
+    @property
+    def gathered_rows(self) -> int:
+        """(token, head) pairs that NSA's key kernel takes at a time."""
+        return 64 if self.wide_tiles[2] == 64 else 32
 
     @property
     def dialect(self) -> tuple[Any, Any, Any]:

@@ -25,7 +25,7 @@ def tilelang_decode(x: DecodeArguments) -> tuple[Tensor, Tensor]:
     out, lse = q.new_empty(batch, heads, value_dim), part_lse.new_empty(batch, heads)
     with torch.cuda.device_of(q):
         compiled(split_kernel, config)(
-            *(q.unflatten(1, (kv_heads, -1)), k.flatten(0, 1), v.flatten(0, 1), bounds),
+            *(q.unflatten(1, (kv_heads, -1)), k.flatten(0, 2), v.flatten(0, 2), bounds),
             *(dense(blocks.int()), dense(x.pages), part_out, part_lse, x.scale, page_size),
         )
         compiled(merge_kernel, config)(

@@ -21,8 +21,8 @@ def split_kernel(config: Config):
     @T.prim_func
     def decode_split(
         Q: T.Tensor((batch, kv_heads, group, D), dtype),
-        K: T.Tensor((cells, kv_heads, D), dtype),  # page after page
-        V: T.Tensor((cells, kv_heads, DV), dtype),
+        K: T.Tensor((cells, D), dtype),  # [pages, page size, Hkv]: one axis compiles faster
+        V: T.Tensor((cells, DV), dtype),
         Bounds: T.Tensor((batch, 2), "int32"),  # the places of the first key, and past the last
         Blocks: T.Tensor((batch, kv_heads, width), "int32"),
         Table: T.Tensor((batch, pages), "int32"),
@@ -66,11 +66,12 @@ def split_kernel(config: Config):
                         # Dividing a stored value hides it from the vectoriser's slow proofs.
                         for j in parallel(KEYS):
                             page = Table[s, T.truncdiv(place[j], page_size)]
-                            cell[j] = page * page_size + T.truncmod(place[j], page_size)
+                            offset = T.truncmod(place[j], page_size)
+                            cell[j] = (page * page_size + offset) * kv_heads + kv
                         for j, d in parallel(KEYS, D_TILE):
-                            k[j, d] = T.if_then_else(j < left and d < D, K[cell[j], kv, d], 0)
+                            k[j, d] = T.if_then_else(j < left and d < D, K[cell[j], d], 0)
                         for j, d in parallel(KEYS, DV_TILE):
-                            v[j, d] = T.if_then_else(j < left and d < DV, V[cell[j], kv, d], 0)
+                            v[j, d] = T.if_then_else(j < left and d < DV, V[cell[j], d], 0)
 
                         T.clear(logits)
                         T.gemm(q, k, logits, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)

@@ -1,93 +1,91 @@
 """The TileLang forward kernel.
 
-A program owns up to 16 query heads of one token, and walks that token's index list slot by slot.
+A program owns a tile of rows and follows its walk. It loads each selected block once, whichever
+rows share it, and never loads any other.
 """
 
 import tilelang.language as T
 
-from sparsecheck.impls.tilelang.config import HEADS, LOG2_E, LOWEST, Config
+from sparsecheck.impls.tilelang.config import LOG2_E, LOWEST, ROWS, STAGES, Config
+from sparsecheck.impls.tilelang.tiles import walk_macros, walk_symbols
 
 
 def forward_kernel(config: Config):
-    dtype, D, DV, BLOCK = config.dtype, config.head_dim, config.value_dim, config.block_size
-    D_TILE, DV_TILE, KEYS = config.tiles
+    dtype, D, DV = config.dtype, config.head_dim, config.value_dim
+    D_TILE, DV_TILE, KEYS = config.wide_tiles
     shared, fragment, parallel = config.dialect
-    queries, keys, kv_heads = T.dynamic("queries"), T.dynamic("keys"), T.dynamic("kv_heads")
-    group, width = T.dynamic("group"), T.dynamic("width")
+    load_rows, load_keys, find_seen, PARTS = walk_macros(config)
+    queries, keys, kv_heads, group, parts, tiles, steps = walk_symbols()
 
     @T.prim_func
     def nsa_forward(
         Q: T.Tensor((queries, kv_heads, group, D), dtype),
         K: T.Tensor((keys, kv_heads, D), dtype),
         V: T.Tensor((keys, kv_heads, DV), dtype),
-        Indices: T.Tensor((queries, kv_heads, width), "int32"),
-        Counts: T.Tensor((queries, kv_heads), "int32"),
         Reach: T.Tensor((queries, 2), "int32"),  # a token's first key, and how many it may see
+        Places: T.Tensor((parts, ROWS, 2), "int32"),  # `walks` explains these four
+        Tiles: T.Tensor((tiles, 3), "int32"),
+        Lengths: T.Tensor((tiles, kv_heads), "int32"),
+        Steps: T.Tensor((tiles, kv_heads, steps, 3), "int32"),
         Out: T.Tensor((queries, kv_heads, group, DV), dtype),
         Lse: T.Tensor((queries, kv_heads, group), "float32"),
         scale: T.float32,
     ):
-        with T.Kernel(queries, kv_heads, T.ceildiv(group, HEADS), threads=32) as (token, kv, part):
-            q = shared((HEADS, D_TILE), dtype)
+        with T.Kernel(tiles, kv_heads, parts, threads=128) as (t, kv, part):
+            q = shared((ROWS, D_TILE), dtype)
             k = shared((KEYS, D_TILE), dtype)
             v = shared((KEYS, DV_TILE), dtype)
-            logits = fragment((HEADS, KEYS), "float32")
-            weights = fragment((HEADS, KEYS), dtype)
-            out = fragment((HEADS, DV_TILE), "float32")
-            largest = fragment((HEADS,), "float32")
-            decay = fragment((HEADS,), "float32")
-            total = fragment((HEADS,), "float32")
-            of_tile = fragment((HEADS,), "float32")
-            repeats = T.alloc_local((1,), "int32")
+            logits = fragment((ROWS, KEYS), "float32")
+            weights = fragment((ROWS, KEYS), dtype)
+            out = fragment((ROWS, DV_TILE), "float32")
+            largest = fragment((ROWS,), "float32")
+            decay = fragment((ROWS,), "float32")
+            total = fragment((ROWS,), "float32")
+            of_tile = fragment((ROWS,), "float32")
+            member = fragment((ROWS,), "int32")
+            end = fragment((ROWS,), "int32")
+            seen = fragment((ROWS,), "int32")
 
-            head = part * HEADS
-            first_key = Reach[token, 0]
-            reach = Reach[token, 1]
-            for h, d in parallel(HEADS, D_TILE):
-                q[h, d] = T.if_then_else(head + h < group and d < D, Q[token, kv, head + h, d], 0)
+            first = Tiles[t, 0]
+            held = Tiles[t, 1]
+            load_rows(q, Q, Places, part, first, held, kv)
+            for r in parallel(ROWS):
+                member[r] = T.min(Places[part, r, 0], held - 1)
+                end[r] = Reach[first + member[r], 0] + Reach[first + member[r], 1]
             T.fill(out, 0)
             T.fill(total, 0)
-            T.fill(largest, LOWEST)
+            T.fill(largest, LOWEST / 2)  # above a masked logit, whose weight is then 0
 
-            for slot in T.serial(Counts[token, kv]):
-                block = Indices[token, kv, slot]
-                repeats[0] = 0
-                for earlier in T.serial(slot):
-                    repeats[0] += T.if_then_else(Indices[token, kv, earlier] == block, 1, 0)
-                if block >= 0 and block < T.ceildiv(reach, BLOCK) and repeats[0] == 0:
-                    visible = T.min(BLOCK, reach - block * BLOCK)
-                    for step in T.serial(T.ceildiv(visible, KEYS)):
-                        key = first_key + block * BLOCK + step * KEYS
-                        left = visible - step * KEYS
-                        for j, d in parallel(KEYS, D_TILE):
-                            k[j, d] = T.if_then_else(j < left and d < D, K[key + j, kv, d], 0)
-                        for j, d in parallel(KEYS, DV_TILE):
-                            v[j, d] = T.if_then_else(j < left and d < DV, V[key + j, kv, d], 0)
-
-                        T.clear(logits)
-                        T.gemm(q, k, logits, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)
-                        for h, j in parallel(HEADS, KEYS):
-                            logits[h, j] = T.if_then_else(j < left, logits[h, j] * scale, LOWEST)
-                        T.reduce_max(logits, of_tile, dim=1, clear=True)
-                        for h in parallel(HEADS):
-                            decay[h] = T.exp2(T.min(largest[h] - of_tile[h], 0) * LOG2_E)
-                            largest[h] = T.max(largest[h], of_tile[h])
-                        for h, j in parallel(HEADS, KEYS):
-                            logits[h, j] = T.exp2((logits[h, j] - largest[h]) * LOG2_E)
-                        T.reduce_sum(logits, of_tile, dim=1)
-                        for h in parallel(HEADS):
-                            total[h] = total[h] * decay[h] + of_tile[h]
-                        for h, d in parallel(HEADS, DV_TILE):
-                            out[h, d] *= decay[h]
-                        T.copy(logits, weights)
-                        T.gemm(weights, v, out, policy=T.GemmWarpPolicy.FullRow)
+            for step in T.Pipelined(Lengths[t, kv] * PARTS, num_stages=STAGES):
+                load_keys(k, K, Steps, t, kv, step)
+                load_keys(v, V, Steps, t, kv, step)
+                find_seen(seen, member, end, Steps, t, kv, step)
+                T.clear(logits)
+                T.gemm(q, k, logits, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)
+                for r, j in parallel(ROWS, KEYS):
+                    logits[r, j] = T.if_then_else(j < seen[r], logits[r, j] * scale, LOWEST)
+                T.reduce_max(logits, of_tile, dim=1, clear=True)
+                for r in parallel(ROWS):
+                    decay[r] = T.exp2(T.min(largest[r] - of_tile[r], 0) * LOG2_E)
+                    largest[r] = T.max(largest[r], of_tile[r])
+                for r, j in parallel(ROWS, KEYS):
+                    logits[r, j] = T.exp2((logits[r, j] - largest[r]) * LOG2_E)
+                T.reduce_sum(logits, of_tile, dim=1)
+                for r in parallel(ROWS):
+                    total[r] = total[r] * decay[r] + of_tile[r]
+                for r, d in parallel(ROWS, DV_TILE):
+                    out[r, d] *= decay[r]
+                T.copy(logits, weights)
+                T.gemm(weights, v, out, policy=T.GemmWarpPolicy.FullRow)
 
             # The largest weight is 1, so only an empty row has a smaller total.
-            for h, d in parallel(HEADS, DV_TILE):
-                if head + h < group and d < DV:
-                    Out[token, kv, head + h, d] = out[h, d] / T.max(total[h], 1)
-            for h in parallel(HEADS):
-                if head + h < group:
-                    Lse[token, kv, head + h] = largest[h] + T.log2(total[h]) / LOG2_E
+            for r, d in parallel(ROWS, DV_TILE):
+                if Places[part, r, 0] < held and d < DV:
+                    result = out[r, d] / T.max(total[r], 1)
+                    Out[first + member[r], kv, Places[part, r, 1], d] = result
+            for r in parallel(ROWS):
+                if Places[part, r, 0] < held:
+                    lse = largest[r] + T.log2(total[r]) / LOG2_E
+                    Lse[first + member[r], kv, Places[part, r, 1]] = lse
 
     return nsa_forward

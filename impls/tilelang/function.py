@@ -11,7 +11,9 @@ from sparsecheck.impls.tilelang.backward import key_gradient_kernel, query_gradi
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.forward import forward_kernel
 from sparsecheck.impls.tilelang.operands import config_for, operands
-from sparsecheck.impls.tilelang.tables import block_tables, reach_of_tokens
+from sparsecheck.impls.tilelang.readers import find_readers
+from sparsecheck.impls.tilelang.tables import places_of_rows, reach_of_tokens
+from sparsecheck.impls.tilelang.walks import plan_walks
 
 
 def tilelang_nsa(
@@ -48,7 +50,8 @@ class _Attention(torch.autograd.Function):
         lse = q.new_empty(q.shape[:3], dtype=torch.float32)
         reach = reach_of_tokens(packed)
         if ctx.has_work:
-            inputs = q.detach(), k.detach(), v.detach(), packed.indices, packed.counts, reach
+            ctx.walks = plan_walks(packed, reach, q.shape[2], ctx.config)
+            inputs = q.detach(), k.detach(), v.detach(), reach, *ctx.walks
             compiled(forward_kernel, ctx.config)(*inputs, out, lse, packed.scale)
         else:
             out.zero_()
@@ -63,13 +66,21 @@ class _Attention(torch.autograd.Function):
         if not ctx.has_work:
             return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v), None
         packed = ctx.packed
-        delta = torch.linalg.vecdot(grad_out.float(), out.float()) - grad_lse
-        inputs = q, k, v, dense(grad_out.detach()), lse, dense(delta), reach
-        grad_q, grad_k, grad_v = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+        delta = (grad_out.float() * out).sum(dim=3) - grad_lse
+        delta.masked_fill_(lse == -torch.inf, 0.0)  # an empty row has no gradient, whatever arrives
+        grad_out, delta, grad_q = dense(grad_out.detach()), dense(delta), torch.empty_like(q)
         compiled(query_gradient_kernel, ctx.config)(
-            *inputs, packed.indices, packed.counts, grad_q, packed.scale
+            q, k, v, grad_out, lse, delta, reach, *ctx.walks, grad_q, packed.scale
+        )
+
+        group, rows = q.shape[2], ctx.config.gathered_rows
+        readers = find_readers(packed, reach, group)
+        part_k, part_v = (
+            lse.new_empty(len(readers.pieces), packed.block_size, x.shape[2]) for x in (k, v)
         )
         compiled(key_gradient_kernel, ctx.config)(
-            *inputs, *block_tables(packed, reach), grad_k, grad_v, packed.scale
+            *(tensor.flatten(0, 2) for tensor in (q, grad_out, lse, delta)),
+            *(k, v, places_of_rows(rows, group, reach), readers.tokens, readers.pieces),
+            *(part_k, part_v, packed.scale, max(rows // group, 1)),
         )
-        return grad_q, grad_k, grad_v, None
+        return grad_q, readers.summed(part_k, like=k), readers.summed(part_v, like=v), None

@@ -1,4 +1,6 @@
-"""Small int32 tables that tell the TileLang kernels where sequences and blocks lie."""
+"""What each token may see, from which the kernels' tables are made."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,27 +20,12 @@ def reach_of_tokens(packed: Packed) -> Tensor:
     return torch.stack([first_key, reach], dim=1)
 
 
-def block_tables(packed: Packed, reach: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The blocks of all sequences, and the tokens that see each.
+def places_of_rows(rows: int, group: int, beside: Tensor) -> Tensor:
+    """[parts, rows, 2]: each row's token in its tile, and its head. A large group takes parts."""
+    places = [divmod(row, group) for row in range(-(-group // rows) * rows)]
+    return on_device(places, beside).view(-1, rows, 2)
 
-    Returns blocks [blocks, 2] (first key, keys held), lists [blocks, Hkv, 2] (first reader,
-    readers) and readers [at least 1].
-    """
-    size, (_, kv_heads, width) = packed.block_size, packed.indices.shape
-    extents, start = [], 0
-    for length in packed.k_lens:
-        extents += [(start + key, min(size, length - key)) for key in range(0, length, size)]
-        start += length
-    blocks = reach.new_tensor(extents)
 
-    slots = torch.arange(width, device=reach.device)
-    ids = packed.indices.long()
-    shown = (slots < packed.counts[..., None]) & (ids >= 0) & (ids * size < reach[:, 1, None, None])
-    token, head, slot = shown.nonzero(as_tuple=True)
-    first_block = torch.searchsorted(blocks[:, 0].contiguous(), reach[token, 0])
-    list_of_pair = (first_block + ids[token, head, slot]) * kv_heads + head
-    pairs = torch.stack([list_of_pair, token], dim=1).unique(dim=0)  # sorted, without repeats
-
-    sizes = torch.bincount(pairs[:, 0], minlength=len(blocks) * kv_heads)
-    lists = torch.stack([sizes.cumsum(0) - sizes, sizes], dim=1).view(-1, kv_heads, 2)
-    return blocks, lists.int(), torch.nn.functional.pad(pairs[:, 1], (0, 1)).int()
+def on_device(values: list[Any], beside: Tensor) -> Tensor:
+    """As int32. A blocking copy would wait for every kernel launched before it."""
+    return torch.tensor(values, dtype=torch.int32).to(beside.device, non_blocking=True)

@@ -1,5 +1,7 @@
 """Loads, stores and the softmax step that the tiled TileLang kernels share."""
 
+from typing import Any
+
 import tilelang.language as T
 
 from sparsecheck.impls.tilelang.config import LOG2_E, LOWEST, Config
@@ -38,3 +40,50 @@ def tile_macros(config: Config):
             total[i] = total[i] * decay[i] + of_tile[i]
 
     return load, store, softmax_step
+
+
+def walk_symbols() -> list[Any]:
+    names = "queries", "keys", "kv_heads", "group", "parts", "tiles", "steps"
+    return [T.dynamic(name) for name in names]
+
+
+def walk_macros(config: Config):
+    """For NSA's tiles. `walks` explains Places, Tiles and Steps."""
+    _, _, parallel = config.dialect
+    KEYS = config.wide_tiles[2]
+    PARTS = -(-config.block_size // KEYS)
+
+    def first_key(Steps, t, kv, step):
+        return Steps[t, kv, step // PARTS, 0] + step % PARTS * KEYS
+
+    def key_at(Steps, t, kv, step, j):
+        return T.min(first_key(Steps, t, kv, step) + j, Steps[t, kv, step // PARTS, 1])
+
+    @T.macro
+    def load_rows(tile, source, Places, part, first, held, kv):
+        """source: [tokens, Hkv, group, channels]"""
+        for r, d in parallel(tile.shape[0], tile.shape[1]):
+            tile[r, d] = T.if_then_else(
+                Places[part, r, 0] < held and d < source.shape[3],
+                source[first + Places[part, r, 0], kv, Places[part, r, 1], d],
+                0,
+            )
+
+    @T.macro
+    def load_keys(tile, source, Steps, t, kv, step):
+        """TileLang pipelines only plain copies without named values. So the rows past a block's
+        end are not masked, but repeat its last key."""
+        for j, d in parallel(KEYS, tile.shape[1]):
+            tile[j, d] = T.if_then_else(
+                d < source.shape[2], source[key_at(Steps, t, kv, step, j), kv, d], 0
+            )
+
+    @T.macro
+    def find_seen(seen, member, end, Steps, t, kv, step):
+        """How many of a step's keys each row sees. `end` is past the last key in its reach."""
+        for r in parallel(seen.shape[0]):
+            seen[r] = ((Steps[t, kv, step // PARTS, 2] >> member[r]) & 1) * (
+                T.min(end[r], Steps[t, kv, step // PARTS, 1] + 1) - first_key(Steps, t, kv, step)
+            )
+
+    return load_rows, load_keys, find_seen, PARTS

@@ -1,6 +1,6 @@
-"""The Triton backward kernels. Neither uses atomics, so results repeat bit for bit.
+"""The Triton backward kernels. None uses atomics, so results repeat bit for bit.
 
-Tensors have the shapes given in `forward`; each gradient has the shape of its tensor.
+Tensors have the shapes given in `forward` and `readers`. A gradient has the shape of its tensor.
 """
 
 import triton
@@ -8,13 +8,15 @@ import triton.language as tl
 
 from sparsecheck.impls.triton.tiles import (
     DYNAMIC,
-    NO_BLOCK,
+    LOG2_E,
     last_visible_key,
-    load_lists,
+    load_keys,
     load_vectors,
     sequence_span,
     store_vectors,
+    tile_place,
 )
+from sparsecheck.impls.triton.walk_kernels import seated_tokens, walk_start
 
 
 @triton.jit(do_not_specialize=DYNAMIC)
@@ -22,12 +24,16 @@ def query_gradient_kernel(
     Q,
     K,
     V,
-    GradOut,
+    Out,
     Lse,
-    Delta,  # [query tokens, Hq]: dO · out, less the gradient of the LSE
+    GradOut,
+    GradLse,
+    Delta,  # [query tokens, Hq], written for the key kernel: dO · out, less GradLse
     GradQ,
-    Indices,
-    Counts,
+    Blocks,
+    Members,
+    Lengths,
+    Seats,
     QStarts,
     KStarts,
     scale,
@@ -36,6 +42,7 @@ def query_gradient_kernel(
     width,
     causal,
     tiles,
+    tile_tokens,
     D: tl.constexpr,
     DV: tl.constexpr,
     D_TILE: tl.constexpr,
@@ -43,50 +50,47 @@ def query_gradient_kernel(
     BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
-    SLOTS: tl.constexpr,
 ):
-    """Walks the blocks as the forward does."""
-    program = tl.program_id(0)
-    tile, kv_head = program % tiles, program // tiles % kv_heads
-    sequence = program // tiles // kv_heads
+    """Follows the same walk as the forward."""
+    sequence, kv_head, first = tile_place(tiles, kv_heads, tile_tokens)
     q_start, q_len = sequence_span(QStarts, sequence)
     k_start, k_len = sequence_span(KStarts, sequence)
-    if tile * ROWS >= q_len * group:
+    if first >= q_len:
         return
 
-    rows = tile * ROWS + tl.arange(0, ROWS)
-    token = rows // group
-    present = token < q_len
-    list_index = (q_start + token) * kv_heads + kv_head
-    row_index = list_index * group + rows % group
+    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    member, held = rows // group, tl.minimum(tile_tokens, q_len - first)
+    token = seated_tokens(Seats, q_start + first, member, held, kv_head, kv_heads)
+    present = member < held
+    row_index = ((q_start + token) * kv_heads + kv_head) * group + rows % group
     last_key = last_visible_key(token, q_len, k_len, causal)
-    pending = load_lists(Indices, Counts, list_index, present, last_key, width, BLOCK, SLOTS)
+    walk = walk_start(q_start + first, held, kv_head, kv_heads, width)
     q = load_vectors(Q, row_index, present, D, D_TILE)
+    out = load_vectors(Out, row_index, present, DV, DV_TILE).to(tl.float32)
     grad_out = load_vectors(GradOut, row_index, present, DV, DV_TILE)
     lse = tl.load(Lse + row_index, mask=present, other=0.0)
-    delta = tl.load(Delta + row_index, mask=present, other=0.0)
+    # An empty row has no gradient, whatever arrives for its LSE of -inf.
+    delta = tl.sum(grad_out * out, 1) - tl.load(GradLse + row_index, mask=present, other=0.0)
+    delta = tl.where(lse == float("-inf"), 0.0, delta)
+    tl.store(Delta + row_index, delta, mask=present)
 
     grad_q = tl.full([ROWS, D_TILE], 0.0, tl.float32)
-    next_block = tl.min(pending, 1)
-    block = tl.min(next_block, 0)
-    while block != NO_BLOCK:
-        row_end = tl.where(next_block == block, last_key + 1, 0)
-        for step in range(0, BLOCK, KEYS):
-            within = step + tl.arange(0, KEYS)
-            key = block * BLOCK + within
-            exists = (within < BLOCK) & (key < k_len)
-            key_index = (k_start + key) * kv_heads + kv_head
-            k = load_vectors(K, key_index, exists, D, D_TILE)
-            v = load_vectors(V, key_index, exists, DV, DV_TILE)
+    PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
+    for step in range(tl.load(Lengths + (q_start + first) * kv_heads + kv_head) * PARTS):
+        block = tl.load(Blocks + walk + step // PARTS)
+        selects = (tl.load(Members + walk + step // PARTS) >> member) & 1
+        first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
+        keys = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
+        key_index = (k_start + first_key) * kv_heads + kv_head
+        k = load_keys(K, key_index, kv_heads, lane, keys, D, D_TILE)
+        v = load_keys(V, key_index, kv_heads, lane, keys, DV, DV_TILE)
 
-            visible = exists[None, :] & (key[None, :] < row_end[:, None])
-            log_p = tl.dot(q, tl.trans(k)) * scale - lse[:, None]
-            p = tl.exp(tl.where(visible, log_p, float("-inf")))
-            grad_logits = p * (tl.dot(grad_out, tl.trans(v)) - delta[:, None])
-            grad_q = tl.dot(grad_logits.to(k.dtype), k, grad_q)
-        pending = tl.where(pending == block, NO_BLOCK, pending)
-        next_block = tl.min(pending, 1)
-        block = tl.min(next_block, 0)
+        seen = tl.where(selects != 0, tl.minimum(last_key + 1 - first_key, keys), 0)
+        visible = lane[None, :] < seen[:, None]
+        log_p = tl.dot(q, tl.trans(k)) * scale - lse[:, None]
+        p = tl.exp2(tl.where(visible, log_p * LOG2_E, float("-inf")))
+        grad_logits = p * (tl.dot(grad_out, tl.trans(v)) - delta[:, None])
+        grad_q = tl.dot(grad_logits.to(k.dtype), k, grad_q)
 
     store_vectors(GradQ, row_index, present, grad_q * scale, D, D_TILE)
 
@@ -99,17 +103,21 @@ def key_gradient_kernel(
     GradOut,
     Lse,
     Delta,
-    GradK,
-    GradV,
-    Readers,  # the query tokens that see each block, list after list
-    ReaderStarts,  # [sequences × Hkv × blocks + 1]
+    PartK,  # [pieces, BLOCK, D], float32
+    PartV,  # [pieces, BLOCK, DV], float32
+    Readers,
+    ReaderStarts,
+    PieceStarts,
+    PieceOwners,
     QStarts,
     KStarts,
     scale,
     kv_heads,
     group,
     causal,
-    blocks,  # blocks in the longest sequence
+    blocks,  # in the longest sequence
+    owners,
+    piece_size,
     D: tl.constexpr,
     DV: tl.constexpr,
     D_TILE: tl.constexpr,
@@ -118,42 +126,80 @@ def key_gradient_kernel(
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """A program owns some keys of one block, and gathers the rows that selected it."""
-    owner = tl.program_id(0)
+    """A program owns some keys of one block, and gathers the rows of one piece of its readers."""
+    piece = tl.program_id(0)
+    owner = tl.load(PieceOwners + piece)
+    if owner == owners:
+        return
     block, kv_head = owner % blocks, owner // blocks % kv_heads
     sequence = owner // blocks // kv_heads
     q_start, q_len = sequence_span(QStarts, sequence)
     k_start, k_len = sequence_span(KStarts, sequence)
     first_reader, readers = sequence_span(ReaderStarts, owner)
+    skipped = (piece - tl.load(PieceStarts + owner)) * piece_size
+    first_reader, readers = first_reader + skipped, tl.minimum(readers - skipped, piece_size)
 
     within = tl.program_id(1) * KEYS + tl.arange(0, KEYS)
     key = block * BLOCK + within
     exists = (within < BLOCK) & (key < k_len)
     key_index = (k_start + key) * kv_heads + kv_head
-    k = load_vectors(K, key_index, exists & (readers > 0), D, D_TILE)
-    v = load_vectors(V, key_index, exists & (readers > 0), DV, DV_TILE)
+    k = load_vectors(K, key_index, exists, D, D_TILE)
+    v = load_vectors(V, key_index, exists, DV, DV_TILE)
+    # Causality hides a key from the tokens before this one.
+    first_token = (q_start + causal * (key + q_len - k_len)).to(tl.int32)
+    first_token = tl.where(exists, tl.maximum(first_token, 0), 2**31 - 1)
 
     grad_k = tl.full([KEYS, D_TILE], 0.0, tl.float32)
     grad_v = tl.full([KEYS, DV_TILE], 0.0, tl.float32)
-    done = 0
-    while done < readers * group:
-        rows = done + tl.arange(0, ROWS)
-        present = rows < readers * group
-        token = tl.load(Readers + first_reader + rows // group, mask=present, other=0)
-        row_index = (token * kv_heads + kv_head) * group + rows % group
+    # A tile holds whole tokens, so that no row's place needs a division inside the loop.
+    tile_tokens, parts = tl.maximum(ROWS // group, 1), (group + ROWS - 1) // ROWS
+    member, heads = tl.arange(0, ROWS) // group, tl.arange(0, ROWS) % group
+    for step in range((readers + tile_tokens - 1) // tile_tokens * parts):
+        reader, head = step // parts * tile_tokens + member, step % parts * ROWS + heads
+        listed = (member < tile_tokens) & (reader < readers) & (head < group)
+        token = tl.load(Readers + first_reader + reader, mask=listed, other=-1)
+        present = token >= 0
+        row_index = token.to(tl.int64) * (kv_heads * group) + (kv_head * group + head)
         q = load_vectors(Q, row_index, present, D, D_TILE)
         grad_out = load_vectors(GradOut, row_index, present, DV, DV_TILE)
         lse = tl.load(Lse + row_index, mask=present, other=0.0)
         delta = tl.load(Delta + row_index, mask=present, other=0.0)
 
-        last_key = last_visible_key(token - q_start, q_len, k_len, causal)
-        visible = exists[:, None] & present[None, :] & (key[:, None] <= last_key[None, :])
+        visible = token[None, :] >= first_token[:, None]
         log_p = tl.dot(k, tl.trans(q)) * scale - lse[None, :]
-        p = tl.exp(tl.where(visible, log_p, float("-inf")))
+        p = tl.exp2(tl.where(visible, log_p * LOG2_E, float("-inf")))
         grad_v = tl.dot(p.to(grad_out.dtype), grad_out, grad_v)
         grad_logits = p * (tl.dot(v, tl.trans(grad_out)) - delta[None, :])
         grad_k = tl.dot(grad_logits.to(q.dtype), q, grad_k)
-        done += ROWS
 
-    store_vectors(GradK, key_index, exists, grad_k * scale, D, D_TILE)
-    store_vectors(GradV, key_index, exists, grad_v, DV, DV_TILE)
+    part_index = piece.to(tl.int64) * BLOCK + within
+    store_vectors(PartK, part_index, exists, grad_k * scale, D, D_TILE)
+    store_vectors(PartV, part_index, exists, grad_v, DV, DV_TILE)
+
+
+@triton.jit(do_not_specialize=DYNAMIC)
+def sum_pieces_kernel(
+    Parts,  # [pieces, block size, D]
+    Grad,  # [key tokens, Hkv, D]
+    PieceStarts,
+    KStarts,
+    kv_heads,
+    blocks,
+    block_size,
+    D: tl.constexpr,
+    D_TILE: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    """In the order of the pieces. A block without readers has none, and gets zeros."""
+    owner = tl.program_id(0)
+    block, kv_head = owner % blocks, owner // blocks % kv_heads
+    k_start, k_len = sequence_span(KStarts, owner // blocks // kv_heads)
+    first_piece, pieces = sequence_span(PieceStarts, owner)
+    within = tl.program_id(1) * KEYS + tl.arange(0, KEYS)
+    key = block * block_size + within
+    exists = (within < block_size) & (key < k_len)
+
+    grad = tl.full([KEYS, D_TILE], 0.0, tl.float32)
+    for piece in range(pieces):
+        grad += load_vectors(Parts, (first_piece + piece) * block_size + within, exists, D, D_TILE)
+    store_vectors(Grad, (k_start + key) * kv_heads + kv_head, exists, grad, D, D_TILE)

@@ -7,8 +7,8 @@ from torch import Tensor
 from sparsecheck.impls.calls import DecodeArguments, takes_a_cache
 from sparsecheck.impls.packed import dense
 from sparsecheck.impls.triton.decode_kernels import merge_kernel, split_kernel
-from sparsecheck.impls.triton.function import tile_sizes
 from sparsecheck.impls.triton.operands import operands
+from sparsecheck.impls.triton.sizes import tile_sizes
 
 HEADS = 16  # of one group in a tile: the fewest rows that tl.dot takes
 

@@ -8,11 +8,25 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sparsecheck.impls.packed import CuSeqlens, Packed, dense, pack, unpack
-from sparsecheck.impls.triton.backward import key_gradient_kernel, query_gradient_kernel
+from sparsecheck.impls.triton.backward import (
+    key_gradient_kernel,
+    query_gradient_kernel,
+    sum_pieces_kernel,
+)
 from sparsecheck.impls.triton.forward import forward_kernel
 from sparsecheck.impls.triton.operands import operands
+from sparsecheck.impls.triton.readers import find_readers
+from sparsecheck.impls.triton.sizes import (
+    FORWARD,
+    KEY_GRADIENT,
+    QUERY_GRADIENT,
+    ROWS,
+    padded,
+    tile_sizes,
+)
+from sparsecheck.impls.triton.walks import Walks, plan_walks
 
-ROWS = 64  # one warp group's matrix product on Hopper
+_SUMMED_KEYS = 16  # in one program
 
 
 def triton_nsa(
@@ -36,93 +50,60 @@ def triton_nsa(
     return unpack(out, lse, q)
 
 
-def tile_sizes(head_dim: int, value_dim: int, block_size: int) -> dict[str, int]:
-    """The compile-time constants of all three kernels."""
-    d_tile, dv_tile = _padded(head_dim), _padded(value_dim)
-    most_keys = 64 if d_tile + dv_tile <= 256 else 32  # keeps the accumulators in registers
-    return {
-        "D": head_dim,
-        "DV": value_dim,
-        "D_TILE": d_tile,
-        "DV_TILE": dv_tile,
-        "BLOCK": block_size,
-        "KEYS": min(most_keys, _padded(block_size)),
-        "ROWS": ROWS,
-    }
-
-
-def _padded(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
-
-
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
         out = q.new_empty(*q.shape[:2], v.shape[2])
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-        _launch_over_rows(forward_kernel, q, k, v, (out, lse), packed)
+        ctx.tables = packed, plan_walks(packed, group=q.shape[1] // k.shape[1])
+        _follow_walks(forward_kernel, FORWARD, (q, k, v, out, lse), *ctx.tables)
         ctx.save_for_backward(q, k, v, out, lse)
-        ctx.packed = packed
         return out, lse
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        delta = (grad_out.float() * out.float()).sum(dim=2) - grad_lse
-        # An empty row has no gradient, whatever arrives for its LSE of -inf.
-        row_data = dense(grad_out), lse, dense(delta.masked_fill(lse == -torch.inf, 0.0))
-        grad_q, grad_k, grad_v = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-        _launch_over_rows(query_gradient_kernel, q, k, v, (*row_data, grad_q), ctx.packed)
-        _launch_over_keys(q, k, v, (*row_data, grad_k, grad_v), ctx.packed)
-        return grad_q, grad_k, grad_v, None
+        grad_out, delta, grad_q = dense(grad_out), torch.empty_like(lse), torch.empty_like(q)
+        tensors = q, k, v, out, lse, grad_out, dense(grad_lse), delta, grad_q
+        _follow_walks(query_gradient_kernel, QUERY_GRADIENT, tensors, *ctx.tables)
+        return grad_q, *_key_gradients(q, k, v, (grad_out, lse, delta), ctx.tables[0]), None
 
 
-def _launch_over_rows(
-    kernel: Any, q: Tensor, k: Tensor, v: Tensor, others: tuple[Tensor, ...], packed: Packed
+def _follow_walks(
+    kernel: Any, tuning: dict[str, int], tensors: tuple[Tensor, ...], packed: Packed, walks: Walks
 ) -> None:
+    q, k, v, *_ = tensors
     kv_heads, group, width = k.shape[1], q.shape[1] // k.shape[1], packed.indices.shape[2]
-    tiles = triton.cdiv(max(packed.q_lens, default=0) * group, ROWS)
-    if not tiles:
-        return
-    kernel[(len(packed.q_lens) * kv_heads * tiles,)](
-        *(q, k, v, *others, packed.indices, packed.counts, packed.q_starts, packed.k_starts),
-        *(packed.scale, kv_heads, group, width, int(packed.causal), tiles),
-        **tile_sizes(q.shape[2], v.shape[2], packed.block_size),
-        SLOTS=_padded(width),
+    if walks.programs:
+        kernel[(walks.programs, triton.cdiv(group, ROWS))](
+            *(*tensors, walks.blocks, walks.members, walks.lengths, walks.seats),
+            *(packed.q_starts, packed.k_starts, packed.scale, kv_heads, group, width),
+            *(int(packed.causal), walks.tiles, walks.tile_tokens),
+            **tile_sizes(q.shape[2], v.shape[2], packed.block_size) | tuning,
+        )
+
+
+def _key_gradients(
+    q: Tensor, k: Tensor, v: Tensor, row_data: tuple[Tensor, ...], packed: Packed
+) -> list[Tensor]:
+    if not (len(k) and packed.indices.numel()):
+        return [torch.zeros_like(k), torch.zeros_like(v)]
+    kv_heads, group, size = k.shape[1], q.shape[1] // k.shape[1], packed.block_size
+    sizes, readers = tile_sizes(q.shape[2], v.shape[2], size), find_readers(packed, group)
+    owners, pieces = len(readers.starts) - 1, len(readers.piece_owners)
+    parts = [q.new_empty(pieces, size, x.shape[2], dtype=torch.float32) for x in (k, v)]
+    key_gradient_kernel[(pieces, triton.cdiv(size, sizes["KEYS"]))](
+        *(q, k, v, *row_data, *parts),
+        *(readers.tokens, readers.starts, readers.piece_starts, readers.piece_owners),
+        *(packed.q_starts, packed.k_starts, packed.scale, kv_heads, group, int(packed.causal)),
+        *(packed.most_blocks, owners, readers.piece_size),
+        **sizes | KEY_GRADIENT,
     )
-
-
-def _launch_over_keys(
-    q: Tensor, k: Tensor, v: Tensor, others: tuple[Tensor, ...], packed: Packed
-) -> None:
-    if not len(k):
-        return
-    kv_heads, group = k.shape[1], q.shape[1] // k.shape[1]
-    sizes = tile_sizes(q.shape[2], v.shape[2], packed.block_size)
-    readers, reader_starts = _readers_of_blocks(packed)
-    key_gradient_kernel[(len(reader_starts) - 1, triton.cdiv(packed.block_size, sizes["KEYS"]))](
-        *(q, k, v, *others, readers, reader_starts, packed.q_starts, packed.k_starts),
-        *(packed.scale, kv_heads, group, int(packed.causal), packed.most_blocks),
-        **sizes,
-    )
-
-
-def _readers_of_blocks(packed: Packed) -> tuple[Tensor, Tensor]:
-    """Invert the selection: the tokens that see each (sequence, KV head, block), and offsets."""
-    tokens, kv_heads, width = packed.indices.shape
-    device = packed.indices.device
-    token = torch.arange(tokens, device=device)[:, None, None]
-    head = torch.arange(kv_heads, device=device)[:, None]
-    sequence = packed.sequence_of_token().long()[:, None, None]
-    last_key = packed.k_starts.diff()[sequence] - 1
-    if packed.causal:
-        last_key = last_key - (packed.q_starts[sequence + 1] - 1 - token)
-    live = (packed.indices >= 0) & (packed.indices <= last_key // packed.block_size)
-    live &= torch.arange(width, device=device) < packed.counts[..., None]
-
-    owner = (sequence * kv_heads + head) * packed.most_blocks + packed.indices
-    stride = tokens + 1
-    pairs = (owner * stride + token)[live].unique()  # sorted, and a repeated block counts once
-    owners = torch.arange(len(packed.q_lens) * kv_heads * packed.most_blocks + 1, device=device)
-    return pairs % stride, torch.searchsorted(pairs, owners * stride, out_int32=True)
+    gradients = [torch.empty_like(k), torch.empty_like(v)]
+    for part, gradient in zip(parts, gradients, strict=True):
+        sum_pieces_kernel[(owners, triton.cdiv(size, _SUMMED_KEYS))](
+            *(part, gradient, readers.piece_starts, packed.k_starts, kv_heads, packed.most_blocks),
+            *(size, part.shape[2], padded(part.shape[2]), _SUMMED_KEYS),
+        )
+    return gradients

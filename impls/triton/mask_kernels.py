@@ -9,7 +9,9 @@ import triton.language as tl
 
 from sparsecheck.impls.triton.tiles import (
     DYNAMIC,
+    LOG2_E,
     last_visible_key,
+    load_keys,
     load_vectors,
     sequence_span,
     softmax_step,
@@ -21,9 +23,49 @@ from sparsecheck.impls.triton.tiles import (
 def selecting_rows(
     Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK: tl.constexpr
 ):
-    """Whether each of the tokens [n] selects the block."""
+    """Whether each token selects the block. The two broadcast against each other."""
     row = plane.to(tl.int64) * mask_rows + token // QUERY_BLOCK
     return tl.load(Mask + row * blocks + block, mask=present, other=0) != 0
+
+
+@triton.jit(do_not_specialize=DYNAMIC)
+def visits_kernel(
+    Visits,  # [row tiles, 1 + blocks]: how many blocks a tile visits, and then their ids
+    Mask,
+    QStarts,
+    KStarts,
+    kv_heads,
+    group,
+    causal,
+    mask_rows,
+    blocks,
+    tiles,
+    block_size,
+    ROWS: tl.constexpr,
+    QUERY_BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Lists the blocks beforehand, since a loop that skips some cannot load ahead."""
+    plane, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS
+    _, q_len = sequence_span(QStarts, plane // (kv_heads * group))
+    _, k_len = sequence_span(KStarts, plane // (kv_heads * group))
+    last_key = last_visible_key(tl.minimum(first + ROWS, q_len) - 1, q_len, k_len, causal)
+    end = tl.where((first < q_len) & (last_key >= 0), last_key // block_size + 1, 0)
+    token = first + tl.arange(0, 1 if QUERY_BLOCK % ROWS == 0 else ROWS)[:, None]
+    visits = Visits + tl.program_id(0).to(tl.int64) * (1 + blocks)
+
+    done, count = 0, 0
+    while done < end:
+        block = done + tl.arange(0, COLUMNS)
+        wanted = (block < end).to(tl.int32)
+        if QUERY_BLOCK > 1:
+            asked = (token < q_len) & (block < end)
+            rows = selecting_rows(Mask, plane, token, asked, block, mask_rows, blocks, QUERY_BLOCK)
+            wanted = tl.max(rows.to(tl.int32), 0)
+        tl.store(visits + count + tl.cumsum(wanted, 0), block, mask=wanted != 0)
+        count += tl.sum(wanted, 0)
+        done += COLUMNS
+    tl.store(visits, count)
 
 
 @triton.jit(do_not_specialize=DYNAMIC)
@@ -33,6 +75,7 @@ def masked_forward_kernel(
     V,
     Out,
     Lse,
+    Visits,
     Mask,
     QStarts,
     KStarts,
@@ -62,29 +105,31 @@ def masked_forward_kernel(
     reach = tl.where(present, last_visible_key(token, q_len, k_len, causal) + 1, 0)
     q = load_vectors(Q, row_index, present, D, D_TILE)
 
-    largest = tl.full([ROWS], float("-inf"), tl.float32)
+    largest = tl.full([ROWS], float("-inf"), tl.float32)  # logits are in base 2
     total = tl.full([ROWS], 0.0, tl.float32)
     out = tl.full([ROWS, DV_TILE], 0.0, tl.float32)
-    block, furthest = 0, tl.max(reach, 0)
-    while block * BLOCK < furthest:
-        selects = selecting_rows(Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK)
-        row_end = tl.where(selects, reach, 0)
-        if (tl.max(row_end, 0) > block * BLOCK) | (QUERY_BLOCK == 1):
-            for step in range(0, BLOCK, KEYS):
-                key = block * BLOCK + step + tl.arange(0, KEYS)
-                exists = key < tl.minimum(k_len, (block + 1) * BLOCK)
-                key_index = (k_start + key) * kv_heads + head // group
-                k = load_vectors(K, key_index, exists, D, D_TILE)
-                v = load_vectors(V, key_index, exists, DV, DV_TILE)
-                visible = exists[None, :] & (key[None, :] < row_end[:, None])
-                logits = tl.where(visible, tl.dot(q, tl.trans(k)) * scale, float("-inf"))
-                weights, decay, largest, total = softmax_step(logits, largest, total)
-                out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
-        block += 1
+    visits = Visits + tl.program_id(0).to(tl.int64) * (1 + blocks)
+    PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
+    for step in range(tl.load(visits) * PARTS):
+        block = tl.load(visits + 1 + step // PARTS)
+        first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
+        held = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
+        key_index = (k_start + first_key) * kv_heads + head // group
+        k = load_keys(K, key_index, kv_heads, lane, held, D, D_TILE)
+        v = load_keys(V, key_index, kv_heads, lane, held, DV, DV_TILE)
+
+        seen = tl.minimum(reach - first_key, held)
+        if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
+            on = selecting_rows(Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK)
+            seen = tl.where(on, seen, 0)
+        visible = lane[None, :] < seen[:, None]
+        logits = tl.where(visible, tl.dot(q, tl.trans(k)) * (scale * LOG2_E), float("-inf"))
+        weights, decay, largest, total = softmax_step(logits, largest, total, 1.0)
+        out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
 
     total = tl.maximum(total, 1.0)  # only an empty row has less
     store_vectors(Out, row_index, present, out / total[:, None], DV, DV_TILE)
-    tl.store(Lse + row_index, largest + tl.log(total), mask=present)
+    tl.store(Lse + row_index, largest / LOG2_E + tl.log(total), mask=present)
 
 
 @triton.jit(do_not_specialize=DYNAMIC)
@@ -96,6 +141,7 @@ def masked_query_gradient_kernel(
     Lse,
     Delta,
     GradQ,
+    Visits,
     Mask,
     QStarts,
     KStarts,
@@ -129,23 +175,25 @@ def masked_query_gradient_kernel(
     delta = tl.load(Delta + row_index, mask=present, other=0.0)
 
     grad_q = tl.full([ROWS, D_TILE], 0.0, tl.float32)
-    block, furthest = 0, tl.max(reach, 0)
-    while block * BLOCK < furthest:
-        selects = selecting_rows(Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK)
-        row_end = tl.where(selects, reach, 0)
-        if (tl.max(row_end, 0) > block * BLOCK) | (QUERY_BLOCK == 1):
-            for step in range(0, BLOCK, KEYS):
-                key = block * BLOCK + step + tl.arange(0, KEYS)
-                exists = key < tl.minimum(k_len, (block + 1) * BLOCK)
-                key_index = (k_start + key) * kv_heads + head // group
-                k = load_vectors(K, key_index, exists, D, D_TILE)
-                v = load_vectors(V, key_index, exists, DV, DV_TILE)
-                visible = exists[None, :] & (key[None, :] < row_end[:, None])
-                log_p = tl.dot(q, tl.trans(k)) * scale - lse[:, None]
-                p = tl.exp(tl.where(visible, log_p, float("-inf")))
-                grad_logits = p * (tl.dot(grad_out, tl.trans(v)) - delta[:, None])
-                grad_q = tl.dot(grad_logits.to(k.dtype), k, grad_q)
-        block += 1
+    visits = Visits + tl.program_id(0).to(tl.int64) * (1 + blocks)
+    PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
+    for step in range(tl.load(visits) * PARTS):
+        block = tl.load(visits + 1 + step // PARTS)
+        first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
+        held = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
+        key_index = (k_start + first_key) * kv_heads + head // group
+        k = load_keys(K, key_index, kv_heads, lane, held, D, D_TILE)
+        v = load_keys(V, key_index, kv_heads, lane, held, DV, DV_TILE)
+
+        seen = tl.minimum(reach - first_key, held)
+        if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
+            on = selecting_rows(Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK)
+            seen = tl.where(on, seen, 0)
+        visible = lane[None, :] < seen[:, None]
+        log_p = tl.dot(q, tl.trans(k)) * scale - lse[:, None]
+        p = tl.exp2(tl.where(visible, log_p * LOG2_E, float("-inf")))
+        grad_logits = p * (tl.dot(grad_out, tl.trans(v)) - delta[:, None])
+        grad_q = tl.dot(grad_logits.to(k.dtype), k, grad_q)
 
     store_vectors(GradQ, row_index, present, grad_q * scale, D, D_TILE)
 
@@ -209,7 +257,7 @@ def masked_key_gradient_kernel(
             delta = tl.load(Delta + row_index, mask=present, other=0.0)
             visible = exists[:, None] & (key[:, None] < row_end[None, :])
             log_p = tl.dot(k, tl.trans(q)) * scale - lse[None, :]
-            p = tl.exp(tl.where(visible, log_p, float("-inf")))
+            p = tl.exp2(tl.where(visible, log_p * LOG2_E, float("-inf")))
             grad_v = tl.dot(p.to(grad_out.dtype), grad_out, grad_v)
             grad_logits = p * (tl.dot(v, tl.trans(grad_out)) - delta[None, :])
             grad_k = tl.dot(grad_logits.to(q.dtype), q, grad_k)

@@ -9,13 +9,17 @@ from torch.autograd.function import once_differentiable
 
 from sparsecheck.impls.calls import MaskedArguments, takes_a_mask
 from sparsecheck.impls.packed import dense
-from sparsecheck.impls.triton.function import tile_sizes, triton_nsa
+from sparsecheck.impls.triton.function import triton_nsa
 from sparsecheck.impls.triton.mask_kernels import (
     masked_forward_kernel,
     masked_key_gradient_kernel,
     masked_query_gradient_kernel,
+    visits_kernel,
 )
 from sparsecheck.impls.triton.operands import operands
+from sparsecheck.impls.triton.sizes import FORWARD, QUERY_GRADIENT, tile_sizes
+
+COLUMNS = 128  # of a mask, listed at a time
 
 
 @takes_a_mask
@@ -60,20 +64,29 @@ class _Launcher:
 
     def __init__(self, x: MaskedArguments, query_block: int) -> None:
         self._sequences, heads, mask_rows, self._blocks = x.block_mask.shape
-        self._kv_heads, self._heads = x.k.shape[1], heads
+        self._kv_heads = x.k.shape[1]
         self._sizes = tile_sizes(x.q.shape[2], x.v.shape[2], x.block_size)
         self._sizes["QUERY_BLOCK"] = query_block
         if query_block > 1:  # more rows than share a mask would skip less
             self._sizes["ROWS"] = self._sizes["KEYS"]
         self._tiles = triton.cdiv(mask_rows * query_block, self._sizes["ROWS"])
-        self._arguments = (
-            *(dense(x.block_mask).view(torch.uint8), x.cu_seqlens_q, x.cu_seqlens_k, x.scale),
-            *(self._kv_heads, heads // self._kv_heads, int(x.causal), mask_rows, self._blocks),
-        )
+        tables = dense(x.block_mask).view(torch.uint8), x.cu_seqlens_q, x.cu_seqlens_k
+        shape = self._kv_heads, heads // self._kv_heads, int(x.causal), mask_rows, self._blocks
+        self._arguments = *tables, x.scale, *shape
 
-    def over_rows(self, kernel: Any, *tensors: Tensor) -> None:
-        if programs := self._sequences * self._heads * self._tiles:
-            kernel[(programs,)](*tensors, *self._arguments, self._tiles, **self._sizes)
+        programs = self._sequences * heads * self._tiles
+        self._visits = x.q.new_empty(programs, 1 + self._blocks, dtype=torch.int32)
+        if programs:
+            visits_kernel[(programs,)](
+                *(self._visits, *tables, *shape, self._tiles, x.block_size),
+                *(self._sizes["ROWS"], query_block, COLUMNS),
+                num_warps=1 if query_block % self._sizes["ROWS"] == 0 else 4,
+            )
+
+    def over_rows(self, kernel: Any, tuning: dict[str, int], *tensors: Tensor) -> None:
+        if programs := len(self._visits):
+            arguments = *tensors, self._visits, *self._arguments, self._tiles
+            kernel[(programs,)](*arguments, **self._sizes, **tuning)
 
     def over_keys(self, kernel: Any, *tensors: Tensor) -> None:
         parts = triton.cdiv(self._sizes["BLOCK"], self._sizes["KEYS"])
@@ -88,7 +101,7 @@ class _Attention(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         out = q.new_empty(*q.shape[:2], v.shape[2])
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-        launcher.over_rows(masked_forward_kernel, q, k, v, out, lse)
+        launcher.over_rows(masked_forward_kernel, FORWARD, q, k, v, out, lse)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.launcher = launcher
         return out, lse
@@ -100,6 +113,6 @@ class _Attention(torch.autograd.Function):
         delta = (grad_out.float() * out.float()).sum(dim=2) - grad_lse
         inputs = q, k, v, dense(grad_out), lse, dense(delta.masked_fill(lse == -torch.inf, 0.0))
         grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))
-        ctx.launcher.over_rows(masked_query_gradient_kernel, *inputs, grad_q)
+        ctx.launcher.over_rows(masked_query_gradient_kernel, QUERY_GRADIENT, *inputs, grad_q)
         ctx.launcher.over_keys(masked_key_gradient_kernel, *inputs, grad_k, grad_v)
         return grad_q, grad_k, grad_v, None

@@ -6,25 +6,29 @@ from triton.compiler import ASTSource
 
 from sparsecheck.impls.triton.backward import key_gradient_kernel, query_gradient_kernel
 from sparsecheck.impls.triton.forward import forward_kernel
-from sparsecheck.impls.triton.function import tile_sizes
+from sparsecheck.impls.triton.sizes import FORWARD, KEY_GRADIENT, QUERY_GRADIENT, tile_sizes
 from sparsecheck.impls.triton.tiles import DYNAMIC
 
 _TYPES = {
     **dict.fromkeys(DYNAMIC, "i32"),
-    **dict.fromkeys(("Indices", "Counts", "QStarts", "KStarts", "ReaderStarts"), "*i32"),
-    **dict.fromkeys(("Lse", "Delta"), "*fp32"),
-    "Readers": "*i64",
+    **dict.fromkeys(("Blocks", "Lengths", "Seats", "QStarts", "KStarts"), "*i32"),
+    **dict.fromkeys(("Readers", "ReaderStarts", "PieceStarts", "PieceOwners"), "*i32"),
+    **dict.fromkeys(("Lse", "GradLse", "Delta", "PartK", "PartV"), "*fp32"),
+    "Members": "*i64",
     "scale": "fp32",
 }
 
 
 def compile_for_hopper(dtype: str, head_dim: int, value_dim: int, block_size: int) -> list[str]:
-    """Build each kernel's sm_90a cubin, and return its PTX."""
-    sizes = {**tile_sizes(head_dim, value_dim, block_size), "SLOTS": 16}
+    """Build each attention kernel's sm_90a cubin, and return its PTX."""
     values = {"float16": "*fp16", "bfloat16": "*bf16"}[dtype]
     listings = []
-    for kernel in (forward_kernel, query_gradient_kernel, key_gradient_kernel):
-        names = kernel.arg_names
+    for kernel, tuning in (
+        (forward_kernel, FORWARD),
+        (query_gradient_kernel, QUERY_GRADIENT),
+        (key_gradient_kernel, KEY_GRADIENT),
+    ):
+        names, sizes = kernel.arg_names, tile_sizes(head_dim, value_dim, block_size) | tuning
         types = {name: "constexpr" if name in sizes else _TYPES.get(name, values) for name in names}
         constants = {name: sizes[name] for name in names if name in sizes}
         aligned = {
@@ -33,5 +37,6 @@ def compile_for_hopper(dtype: str, head_dim: int, value_dim: int, block_size: in
             if types[name].startswith("*")
         }
         source = ASTSource(kernel, types, constants, aligned)
-        listings.append(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"])
+        options = {"num_stages": tuning["num_stages"]}
+        listings.append(triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"])
     return listings

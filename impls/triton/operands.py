@@ -11,6 +11,7 @@ from sparsecheck.impls.emulation.provenance import (
     note_emulator,
     note_stand_in,
 )
+from sparsecheck.impls.emulation.triton_interpreter import allow_run_time_ranges
 from sparsecheck.impls.packed import dense, require_tileable
 from sparsecheck.impls.triton.tiles import load_vectors
 from sparsecheck.spec.errors import UnavailableError
@@ -23,6 +24,7 @@ def operands(*tensors: Tensor) -> list[Tensor]:
     q = tensors[0]
     require_tileable(q, tensors[-1])
     if _INTERPRETED:
+        allow_run_time_ranges()
         note_emulator(INTERPRETER)
         if q.dtype is torch.bfloat16:
             note_stand_in(INTERPRETER)

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from sparsecheck.impls.calls import Maps
 from sparsecheck.impls.maps import by_sequence
-from sparsecheck.impls.triton.function import tile_sizes
 from sparsecheck.impls.triton.operands import operands
 from sparsecheck.impls.triton.pooling_kernels import block_maxima_kernel, pool_rows_kernel
+from sparsecheck.impls.triton.sizes import tile_sizes
 
 OUTPUTS, COLUMNS = 128, 16  # of a map in one tile
 

@@ -1,17 +1,18 @@
 """Loads, stores and the softmax step that the Triton kernels share.
 
-A *row* is one query head of one token. Rows are numbered through the tokens of a sequence and the
-heads of a GQA group, so any group size fills a tile.
+A *row* is one query head of one token. A tile holds the rows of as many whole tokens as fit, for
+one KV head. A group that is larger than a tile is cut into parts.
 """
 
 import triton
 import triton.language as tl
 
-NO_BLOCK = tl.constexpr(2**31 - 1)
+LOG2_E = tl.constexpr(1.4426950408889634)  # tl.exp spends three more instructions on subnormals
 
 # Sizes that change from case to case must not each get a kernel of their own.
 DYNAMIC = [
     *("kv_heads", "group", "width", "causal", "tiles", "blocks", "mask_rows"),
+    *("tile_tokens", "block_size", "piece_size", "owners"),
     *("splits", "page_size", "pages", "left_padded", "is_mask", "outputs", "stride", "normalises"),
 ]
 
@@ -31,6 +32,19 @@ def load_vectors(base, index, present, DIM: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
+def load_keys(base, first, kv_heads, lane, keys, DIM: tl.constexpr, TILE: tl.constexpr):
+    """base: [key tokens × Hkv, DIM]. Returns [lanes, TILE]: one head's `keys` from `first` on.
+
+    The lanes after them repeat the last one, which is faster than masking them.
+    """
+    channels = tl.arange(0, TILE)[None, :]
+    places = (
+        base + first * DIM + (tl.minimum(lane, keys - 1)[:, None] * (kv_heads * DIM) + channels)
+    )
+    return tl.load(places) if DIM == TILE else tl.load(places, mask=channels < DIM, other=0.0)
+
+
+@triton.jit
 def store_vectors(base, index, present, vectors, DIM: tl.constexpr, TILE: tl.constexpr):
     channels = tl.arange(0, TILE)[None, :]
     mask = present[:, None] & (channels < DIM)
@@ -43,20 +57,17 @@ def last_visible_key(token, q_len, k_len, causal):
 
 
 @triton.jit
-def load_lists(
-    indices, counts, index, present, last_key, width, BLOCK: tl.constexpr, SLOTS: tl.constexpr
-):
-    """Each row's block ids [n, SLOTS], with NO_BLOCK in every slot that shows no key."""
-    slots = tl.arange(0, SLOTS)[None, :]
-    counted = slots < tl.load(counts + index, mask=present & (last_key >= 0), other=0)[:, None]
-    ids = tl.load(indices + index[:, None] * width + slots, mask=counted, other=-1)
-    return tl.where((ids >= 0) & (ids <= last_key[:, None] // BLOCK), ids, NO_BLOCK)
+def tile_place(tiles, kv_heads, tile_tokens):
+    """This program's sequence, KV head and first token. Neighbours share a head, and so L2."""
+    program = tl.program_id(0)
+    return program // tiles // kv_heads, program // tiles % kv_heads, program % tiles * tile_tokens
 
 
 @triton.jit
-def softmax_step(logits, largest, total):
+def softmax_step(logits, largest, total, TO_BASE_2: tl.constexpr = LOG2_E):
     """logits: [n, keys]. Returns their weights, the decay of earlier sums, and the new state."""
     risen = tl.maximum(largest, tl.max(logits, 1))
     level = tl.where(risen == float("-inf"), 0.0, risen)  # -inf - -inf is NaN
-    weights, decay = tl.exp(logits - level[:, None]), tl.exp(largest - level)
+    weights = tl.exp2((logits - level[:, None]) * TO_BASE_2)
+    decay = tl.exp2((largest - level) * TO_BASE_2)
     return weights, decay, risen, total * decay + tl.sum(weights, 1)

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import sparsecheck
+from sparsecheck.impls.emulation.triton_interpreter import allow_run_time_ranges
+from sparsecheck.impls.packed import pack
 from support.tally import is_installed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,11 +26,11 @@ def nsa(request):
     return FUNCTIONS[request.param]
 
 
-def inputs(batch=2, q_len=70, k_len=70, width=2, dtype=torch.float16, dim=64):
+def inputs(batch=2, q_len=70, k_len=70, width=2, dtype=torch.float16, dim=64, heads=3):
     generator = torch.Generator().manual_seed(0)
     q, k, v = (
-        torch.randn(batch, length, heads, dim, generator=generator).to(DEVICE, dtype)
-        for length, heads in ((q_len, 3), (k_len, 1), (k_len, 1))
+        torch.randn(batch, length, count, dim, generator=generator).to(DEVICE, dtype)
+        for length, count in ((q_len, heads), (k_len, 1), (k_len, 1))
     )
     indices = torch.tensor([2, 0])[:width].expand(batch, q_len, 1, width).to(DEVICE)
     return q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), indices
@@ -83,3 +85,35 @@ def test_a_malformed_call_is_named(nsa):
     q, k, v, indices = inputs()
     with pytest.raises(sparsecheck.InputError, match=r"block_indices.shape is \(2, 69, 1, 2\)"):
         nsa(q, k, v, indices[:, 1:], block_size=32)
+
+
+def check_with_gradients(nsa, q, k, v, indices, block_size):
+    out, lse = nsa(q, k, v, indices, block_size=block_size)
+    grad_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+    dq, dk, dv = torch.autograd.grad(out, (q, k, v), grad_out)
+    case = sparsecheck.Case.from_nsa(q, k, v, indices, block_size=block_size, grad_out=grad_out)
+    sparsecheck.assert_correct(case, out=out, lse=lse, dq=dq, dk=dk, dv=dv)
+
+
+@pytest.mark.parametrize("group", [33, 64, 70, 130])
+def test_a_group_may_fill_a_tile_or_several(nsa, group):
+    q, k, v, indices = inputs(batch=1, q_len=6, heads=group)
+    check_with_gradients(nsa, q, k, v, indices, block_size=32)
+
+
+def test_a_block_that_all_select_among_many_that_few_do(nsa):
+    """Its readers are cut into pieces, and Triton's tokens change places."""
+    q, k, v, _ = inputs(batch=1, q_len=70, k_len=400, heads=16)
+    others = torch.randint(1, 10, (1, 70, 1, 1), generator=torch.Generator().manual_seed(0))
+    check_with_gradients(nsa, q, k, v, torch.cat([others, 0 * others], dim=3).to(DEVICE), 32)
+
+
+@pytest.mark.skipif("triton" not in FUNCTIONS, reason="triton is not installed")
+def test_triton_seats_tokens_with_equal_lists_in_one_tile():
+    from sparsecheck.impls.triton.walks import plan_walks
+
+    q, k, v, _ = inputs(batch=1, q_len=16, k_len=400, heads=16)
+    indices = (torch.arange(16, device=DEVICE) % 4).view(1, 16, 1, 1)
+    *_, packed = pack(q, k, v, indices, 32, None, None, None, True)
+    allow_run_time_ranges()
+    assert plan_walks(packed, group=16).lengths[::4, 0].tolist() == [1, 1, 1, 1]

@@ -35,7 +35,7 @@ def test_triton_compiles(signature):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
 def test_tilelang_compiles():
     signature = ("bfloat16", 24, 32, 48)  # nvcc is slow, so one signature with some padding
-    assert ["mma_sync" in cuda for cuda in listings("tilelang.compiler", signature)] == [True] * 3
+    assert ["wgmma_ss" in cuda for cuda in listings("tilelang.compiler", signature)] == [True] * 3
 
 
 @pytest.mark.parametrize("variant", ["op=mask2d", "cache=paged", "op=pooling"])

@@ -1,0 +1,121 @@
+"""The calls that are timed. Their inputs are normal fp16 values, made on the device."""
+
+import functools
+import importlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsecheck.bench.clock import Call
+from sparsecheck.bench.shapes import (
+    BLOCK,
+    CACHE,
+    DECODE_BATCH,
+    DECODE_SPLITS,
+    DENSITY,
+    DIM,
+    GROUP,
+    KV_HEADS,
+    PICKS,
+)
+
+_SCALE = DIM**-0.5
+
+
+class Work(NamedTuple):
+    call: Call
+    flops: float = 0.0  # of selected, visible blocks alone
+    bytes: float = 0.0  # likewise
+
+
+def nsa(kernel: str, tokens: int, group: int = GROUP, *, backward: bool = False) -> Work:
+    """Each token selects the first, the previous and its own block, and others at random."""
+    q, k, v, grad_out = _normal(*[(1, tokens, KV_HEADS * g, DIM) for g in (group, 1, 1, group)])
+    blocks = torch.arange(tokens // BLOCK, device=q.device)
+    own = torch.arange(tokens, device=q.device)[:, None, None] // BLOCK
+    ranks = torch.rand(1, tokens, KV_HEADS, len(blocks), device=q.device)
+    ranks = ranks + ((blocks == 0) | (blocks >= own - 1)) - 3 * (blocks > own)
+    indices = ranks.topk(PICKS).indices.sort().values
+    indices = indices.where(indices <= own, -1).int()
+
+    if kernel == "fla":
+        function = importlib.import_module("fla.ops.nsa.parallel").parallel_nsa
+        options = {"block_counts": PICKS}
+    else:
+        function, options = _ours(kernel, "nsa"), {}
+    leaves = [tensor.requires_grad_(backward) for tensor in (q, k, v)]
+
+    def call() -> object:
+        result = function(*leaves, block_indices=indices, block_size=BLOCK, scale=_SCALE, **options)
+        out = result if kernel == "fla" else result[0]
+        return torch.autograd.grad(out, leaves, grad_out) if backward else out
+
+    products = 7 if backward else 2  # the backward needs five, whatever a kernel repeats
+    return Work(call, products * 2 * int((indices >= 0).sum()) * group * BLOCK * DIM)
+
+
+def mask2d(kernel: str, tokens: int, **flex_options: int) -> Work:
+    """Each row of tiles selects its diagonal one, and others at random up to the density."""
+    q, k, v = _normal(*[(tokens, KV_HEADS * g, DIM) for g in (GROUP, 1, 1)])
+    rows = tokens // BLOCK
+    diagonal = torch.eye(rows, dtype=torch.bool, device=q.device)
+    chance = (DENSITY * (rows + 1) - 2) / (rows - 1)
+    below = (torch.rand(1, q.shape[1], rows, rows, device=q.device) < chance).tril(-1)
+    mask = below | diagonal
+    if kernel == "flex":
+        call = _flex(q, k, v, diagonal.expand_as(mask), below, flex_options)
+    else:
+        bounds = torch.tensor([0, tokens], dtype=torch.int32, device=q.device)
+        arguments = q, k, v, bounds, bounds, tokens, _SCALE, mask, BLOCK
+        call = functools.partial(_ours(kernel, "mask2d"), *arguments)
+    return Work(call, 4 * int(mask.sum()) * BLOCK * BLOCK * DIM)
+
+
+def decode(kernel: str, splits: int = DECODE_SPLITS) -> Work:
+    cache = DECODE_BATCH, CACHE, KV_HEADS, DIM
+    q, k, v = _normal((DECODE_BATCH, KV_HEADS * GROUP, DIM), cache, cache)
+    ranks = torch.rand(DECODE_BATCH, KV_HEADS, CACHE // BLOCK, device=q.device)
+    indices = ranks.topk(round(DENSITY * CACHE / BLOCK)).indices.sort().values.int()
+    lengths = indices.new_full((DECODE_BATCH,), CACHE)
+    call = functools.partial(
+        _ours(kernel, "decode"), q, k, v, lengths, BLOCK, _SCALE, indices, num_splits=splits
+    )
+    return Work(call, bytes=2 * indices.numel() * BLOCK * DIM * k.element_size())
+
+
+def copy() -> Work:
+    """Bytes read and bytes written both count."""
+    source, target = _normal((2**29,), (2**29,))
+    return Work(lambda: target.copy_(source), bytes=2 * source.nbytes)
+
+
+def _flex(
+    q: Tensor, k: Tensor, v: Tensor, partial: Tensor, full: Tensor, options: dict[str, int]
+) -> Call:
+    """At its best: its own layout, lists made beforehand, and no masking below the diagonal."""
+    from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+    def lists(mask: Tensor) -> tuple[Tensor, Tensor]:
+        return mask.sum(dim=3).int(), mask.byte().argsort(dim=3, descending=True, stable=True).int()
+
+    block_mask = BlockMask.from_kv_blocks(
+        *lists(partial), *lists(full), BLOCK_SIZE=BLOCK, mask_mod=lambda b, h, i, j: j <= i
+    )
+    compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    return functools.partial(
+        compiled,
+        *(tensor.transpose(0, 1)[None].contiguous() for tensor in (q, k, v)),
+        block_mask=block_mask,
+        enable_gqa=True,
+        kernel_options={"BLOCK_M": BLOCK, "BLOCK_N": BLOCK, **options},
+    )
+
+
+def _ours(kernel: str, op: str) -> Any:
+    return getattr(importlib.import_module(f"sparsecheck.impls.{kernel}"), f"{kernel}_{op}")
+
+
+def _normal(*shapes: tuple[int, ...]) -> list[Tensor]:
+    torch.manual_seed(0)  # every kernel gets the same inputs
+    return [torch.randn(shape, dtype=torch.float16, device="cuda") for shape in shapes]

@@ -1,0 +1,56 @@
+"""Merge the index lists of a tile's tokens into one *walk*: their union, in ascending order.
+
+A tile holds the query heads of as many whole tokens as fit, for one KV head. A block that several
+of them select is then loaded once, and the kernels' loops can load ahead.
+"""
+
+import itertools
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsecheck.impls.packed import Packed
+from sparsecheck.impls.tilelang.compiler import compiled
+from sparsecheck.impls.tilelang.config import ROWS, Config
+from sparsecheck.impls.tilelang.tables import on_device, places_of_rows
+from sparsecheck.impls.tilelang.walk_kernels import walk_kernel
+
+_MOST_TOKENS = 32  # in a tile: each has a bit of an int32
+
+
+class Walks(NamedTuple):
+    """All int32, in the order in which the kernels take them."""
+
+    places: Tensor  # [parts of a tile, ROWS, 2]: a row's token in its tile, and its head
+    tiles: Tensor  # [tiles, 3]: the first token, how many, and the last key of their sequence
+    lengths: Tensor  # [tiles, Hkv]
+    # [tiles, Hkv, steps, 3]: a block's first and last key, and a bit for each token that selects it
+    steps: Tensor
+
+
+def plan_walks(packed: Packed, reach: Tensor, group: int, config: Config) -> Walks:
+    tile_tokens = min(max(ROWS // group, 1), _MOST_TOKENS)
+    tiles = _tiles(packed, tile_tokens)
+    tokens = (tiles[:, :1] + torch.arange(tile_tokens, device=reach.device)).clamp(
+        max=len(reach) - 1
+    )
+    ids, slots = packed.indices[tokens].transpose(1, 2).flatten(2).contiguous().sort(dim=2)
+    lengths, steps = ids.new_empty(ids.shape[:2]), ids.new_empty(*ids.shape, 3)
+    any_sizes = replace(config, dtype="int32", head_dim=0, value_dim=0, block_size=0)
+    compiled(walk_kernel, any_sizes)(
+        *(ids, slots.int(), packed.counts, reach, tiles, lengths, steps),
+        *(packed.indices.shape[2], packed.block_size),
+    )
+    return Walks(places_of_rows(ROWS, group, reach), tiles, lengths, steps)
+
+
+def _tiles(packed: Packed, tile_tokens: int) -> Tensor:
+    bounds = list(itertools.accumulate((-(-n // tile_tokens) for n in packed.q_lens), initial=0))
+    starts = on_device(bounds, packed.indices)
+    tile = torch.arange(bounds[-1], dtype=torch.int32, device=starts.device)
+    sequence = torch.bucketize(tile, starts[1:], right=True)
+    first = packed.q_starts[sequence] + (tile - starts[sequence]) * tile_tokens
+    held = (packed.q_starts[1:][sequence] - first).clamp(max=tile_tokens)
+    return torch.stack([first, held, packed.k_starts[1:][sequence] - 1], dim=1)

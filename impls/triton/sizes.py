@@ -1,0 +1,27 @@
+"""Tile sizes and pipeline depths. They were tuned on Hopper at D = 128 and blocks of 64."""
+
+ROWS = 64  # one warp group's matrix product
+# The deepest pipelines with which two programs share a multiprocessor.
+FORWARD = {"num_stages": 3}
+QUERY_GRADIENT = {"num_stages": 2}
+KEY_GRADIENT = {"num_stages": 2, "ROWS": 32}  # its two accumulators leave no registers for more
+
+
+def tile_sizes(head_dim: int, value_dim: int, block_size: int) -> dict[str, int]:
+    """The compile-time constants that all attention kernels have."""
+    d_tile, dv_tile = padded(head_dim), padded(value_dim)
+    most_keys = 64 if d_tile + dv_tile <= 256 else 32  # keeps the accumulators in registers
+    return {
+        "D": head_dim,
+        "DV": value_dim,
+        "D_TILE": d_tile,
+        "DV_TILE": dv_tile,
+        "BLOCK": block_size,
+        "KEYS": min(most_keys, padded(block_size)),
+        "ROWS": ROWS,
+    }
+
+
+def padded(size: int, least: int = 16) -> int:
+    """The next power of two."""
+    return max(least, 1 << (size - 1).bit_length())
