@@ -3,7 +3,8 @@
 from typing import Any
 
 from sparsecheck.listeners import ON_ASSERTION
-from sparsecheck.properties.pass_rule import judge
+from sparsecheck.oracle.threads import spare_threads
+from sparsecheck.properties.pass_rule import judge, truth_for
 from sparsecheck.spec.arrays import Floats, copy_floats, dtype_name
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, invalid, require_choice
@@ -25,7 +26,8 @@ def assert_correct(case: Case, **tensors: Any) -> None:
     arrays = {name: _read(case, name, tensor) for name, tensor in tensors.items()}
     lse_dtype = dtype_name("lse", tensors["lse"]) if "lse" in tensors else "float32"
     device = str(getattr(next(iter(tensors.values())), "device", "cpu")).partition(":")[0]
-    verdict = judge(case, Launch(Result(arrays, lse_dtype), Backend(device)))
+    result = Result(arrays, lse_dtype)
+    verdict = judge(case, Launch(result, Backend(device)), truth_for(case, result, spare_threads()))
     for listener in ON_ASSERTION:
         listener(case, verdict)
     if verdict.detail:

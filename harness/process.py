@@ -11,6 +11,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from sparsecheck import wire
 from sparsecheck.spec.verdict import Status
 
 _LOG_TAIL = 1200  # characters
@@ -52,10 +53,10 @@ class WorkerProcess:
     def ask(self, message: object, timeout: float) -> Any:
         os.truncate(self._log, 0)
         try:
-            self._connection.send(message)
+            wire.send(self._connection, message)
             if not self._connection.poll(timeout):
                 raise WorkerLostError(Status.HANG, f"no result after {timeout:g} s")
-            answer = self._connection.recv()
+            answer = wire.receive(self._connection)
         except (EOFError, OSError):
             raise WorkerLostError(Status.CRASH, self._obituary()) from None
         if isinstance(answer, Exception):

@@ -6,34 +6,39 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
+from sparsecheck import wire
 from sparsecheck.process import die_with_parent
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, UnavailableError
-from sparsecheck.spec.kernel import KernelRef, Runner
+from sparsecheck.spec.kernel import KernelRef, Repeats, Runner
 from sparsecheck.spec.verdict import Status
 
 
 def serve(connection: Connection) -> None:
     """Greet with the device. Then answer a kernel with its claims, and a case with a launch."""
     try:
-        device = _prepare(connection.recv())
+        device = _prepare(wire.receive(connection))
     except UnavailableError as error:
-        connection.send(error)
+        wire.send(connection, error)
         return
-    connection.send(device)
+    wire.send(connection, device)
     runners: dict[str, Runner] = {}
     while True:
-        ref, case, repeats = connection.recv()
-        try:
-            runner = runners[repr(ref)] = runners.get(repr(ref)) or _load(ref, device)
-            if case is None:
-                connection.send(runner.claims)
-                continue
-            launch = runner.launch(case, repeats=repeats)
-            connection.send(
-                (launch, not isinstance(launch.outcome, Status) or _device_works(device))
-            )
-        except (InputError, UnavailableError) as error:
-            connection.send(error)
+        # Nothing here names the case or its result, so neither is held while the worker waits.
+        wire.send(connection, _answer(runners, device, *wire.receive(connection)))
+
+
+def _answer(
+    runners: dict[str, Runner], device: str, ref: KernelRef, case: Case | None, repeats: Repeats
+) -> object:
+    try:
+        runner = runners[repr(ref)] = runners.get(repr(ref)) or _load(ref, device)
+        if case is None:
+            return runner.claims
+        launch = runner.launch(case, repeats=repeats)
+        return launch, not isinstance(launch.outcome, Status) or _device_works(device)
+    except (InputError, UnavailableError) as error:
+        return error
 
 
 def _prepare(device: str | None) -> str:

@@ -14,13 +14,13 @@ class Operands(NamedTuple):
     q: Floats  # [n, D]
     k: Floats  # [m, D]
     v: Floats  # [m, Dv]
-    copies: Floats  # [n, m], 0 where the key is not visible
+    copies: Floats  # [tokens, m], for all of a token's rows; 0 where the key is not visible
     scale: float
 
 
 class Forward(NamedTuple):
     logits: Floats  # [n, m], unmasked
-    gap: Floats  # [n, m], a logit less its row's largest; -inf where not visible
+    gap: Floats  # [n, m], a logit less its row's largest; 0 where not visible
     p: Floats  # [n, m]
     lse: Floats  # [n]
     out: Floats  # [n, Dv]
@@ -30,28 +30,26 @@ class Backward(NamedTuple):
     grad_out: Floats  # [n, Dv]
     dp: Floats  # [n, m]
     delta: Floats  # [n]
+    excess: Floats  # [n, m], dp less delta
     ds: Floats  # [n, m]
     dq: Floats  # [n, D]
-    dk: Floats  # [m, D], these rows' share
-    dv: Floats  # [m, Dv], these rows' share
 
 
 def forward(x: Operands) -> Forward:
-    logits = x.scale * (x.q @ x.k.T)
-    masked = np.where(x.copies > 0, logits, -np.inf)
-    largest = masked.max(axis=1, keepdims=True)
-    gap = masked - largest
-    weights = x.copies * np.exp(gap)
-    total = weights.sum(axis=1, keepdims=True)
-    p = weights / total
-    return Forward(logits, gap, p, lse=(largest + np.log(total))[:, 0], out=p @ x.v)
-
-
-def scale_slope(x: Operands, y: Forward) -> Floats:
-    """The derivative of out [n, Dv] by the logarithm of the scale."""
-    mean = (y.p * y.logits).sum(axis=1, keepdims=True)
-    slope: Floats = (y.p * (y.logits - mean)) @ x.v
-    return slope
+    logits = x.q @ x.k.T
+    logits *= x.scale
+    copies = x.copies[:, None]
+    by_token = logits.reshape(len(copies), -1, len(x.k))
+    gap = by_token + np.where(copies > 0, 0.0, -np.inf)
+    largest = gap.max(axis=2, keepdims=True)
+    np.subtract(by_token, largest, out=gap)
+    gap *= np.minimum(copies, 1.0)  # exp() is several times slower at -inf
+    p = np.exp(gap)
+    p *= copies
+    total = p.sum(axis=2, keepdims=True)
+    p /= total
+    gap, p = gap.reshape(logits.shape), p.reshape(logits.shape)
+    return Forward(logits, gap, p, lse=(largest + np.log(total)).ravel(), out=p @ x.v)
 
 
 def backward(x: Operands, y: Forward, grad_out: Floats) -> Backward:
@@ -59,6 +57,13 @@ def backward(x: Operands, y: Forward, grad_out: Floats) -> Backward:
     # ds_l = p_l (dp_l - Σ_j p_j dp_j). That sum is delta, which equals dO · out.
     dp = grad_out @ x.v.T
     delta = (grad_out * y.out).sum(axis=1)
-    ds = y.p * (dp - delta[:, None])
-    dq, dk, dv = x.scale * (ds @ x.k), x.scale * (ds.T @ x.q), y.p.T @ grad_out
-    return Backward(grad_out, dp, delta, ds, dq, dk, dv)
+    excess = dp - delta[:, None]
+    ds = y.p * excess
+    dq = ds @ x.k
+    dq *= x.scale
+    return Backward(grad_out, dp, delta, excess, ds, dq)
+
+
+def key_gradients(x: Operands, y: Forward, z: Backward) -> tuple[Floats, Floats]:
+    """These rows' shares of dk [m, D] and dv [m, Dv]."""
+    return z.ds.T @ (x.scale * x.q), y.p.T @ z.grad_out

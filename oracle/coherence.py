@@ -7,7 +7,7 @@ raises its share of the variance: 1 for unrelated tokens, n for one of n copies.
 
 import numpy as np
 
-from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.arrays import Floats, row_dots
 
 _CHANCE = 3.0  # standard deviations of resemblance that unrelated tokens reach
 
@@ -28,26 +28,33 @@ def multiplicity(cause: Floats, carrier: Floats, *, centred: bool) -> Floats:
 def _among_copies(cause: Floats, carrier: Floats) -> Floats:
     """Equal causes round alike, and count as far as their carriers point the same way."""
     # Rows that differ have different fingerprints, but for a chance that only widens a budget.
-    fingerprints = (cause * np.sqrt(np.arange(2, cause.shape[1] + 2) + np.pi)).sum(axis=1)
-    distinct, kind = np.unique(fingerprints, return_inverse=True)
-    if len(distinct) == len(cause):
-        return np.ones(len(cause))
-    totals = np.zeros((len(distinct), carrier.shape[1]))
-    np.add.at(totals, kind, carrier)
-    apart = np.bincount(kind, (carrier**2).sum(axis=1))
-    together = (totals**2).sum(axis=1)
-    factors: Floats = np.maximum(1.0, together / np.where(apart > 0, apart, 1.0))[kind]
-    return factors
+    # BLAS would not do: it may round equal rows differently.
+    fingerprints = np.einsum("ij,j->i", cause, np.sqrt(np.arange(2, cause.shape[1] + 2) + np.pi))
+    distinct, kind, counts = np.unique(fingerprints, return_inverse=True, return_counts=True)
+    factors, by_kind, ends = np.ones(len(distinct)), kind.argsort(), counts.cumsum()
+    for repeated in np.flatnonzero(counts > 1):
+        carriers = carrier[by_kind[ends[repeated] - counts[repeated] : ends[repeated]]]
+        carriers = carriers.astype(np.float64)
+        total, apart = carriers.sum(axis=0), np.vdot(carriers, carriers)
+        factors[repeated] = max(1.0, total @ total / apart) if apart else 1.0
+    return factors[kind]
 
 
 def _among_similar(cause: Floats, carrier: Floats) -> Floats:
     """Sum over all tokens of the product of both cosines, without the n × n matrix."""
-    resemblance = ((cause @ (cause.T @ carrier)) * carrier).sum(axis=1)
+    resemblance = row_dots(cause @ (cause.T @ carrier), carrier)
     chance = np.sqrt(len(cause) / (cause.shape[1] * carrier.shape[1]))
     beyond_chance: Floats = resemblance - _CHANCE * chance
     return beyond_chance
 
 
 def _directions(rows: Floats) -> Floats:
-    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-    return rows / np.where(lengths > 0, lengths, 1.0)
+    """Unit vectors, for which float32 is enough."""
+    try:
+        with np.errstate(under="raise", over="raise"):
+            squares = row_dots(rows, rows)
+    except FloatingPointError:
+        rows = rows.astype(np.float64)
+        squares = row_dots(rows, rows)
+    lengths = np.sqrt(np.where(squares > 0, squares, 1.0))
+    return (rows / lengths[:, None]).astype(np.float32, copy=False)

@@ -3,23 +3,29 @@
 import functools
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from sparsecheck.oracle.pooling import evaluate_pooling
 from sparsecheck.oracle.selected import evaluate_attention
+from sparsecheck.oracle.threads import one_blas_thread
 from sparsecheck.oracle.truth import Truth
 from sparsecheck.spec.case import Case
 
 _NOT_ATTENTION = {"pooling": evaluate_pooling}
 
 
-def evaluate(case: Case) -> Truth:
-    """The operator's results, with gradients only if the case has a grad_out."""
-    # The tiles are too small to gain from BLAS threads, which would only fight other workers.
-    with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(under="ignore"):
-        return _NOT_ATTENTION.get(case.op, evaluate_attention)(case)
+def evaluate(case: Case, threads: int = 1) -> Truth:
+    """The operator's results, with gradients only if the case has a grad_out.
+
+    They are the same, bit for bit, for any number of threads.
+    """
+    _keep_freed_memory()
+    with one_blas_thread(), np.errstate(under="ignore"):
+        if case.op in _NOT_ATTENTION:
+            return _NOT_ATTENTION[case.op](case)
+        return evaluate_attention(case, threads)
 
 
 @functools.cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block freed so far. With less, tiles fault in new pages."""
+    np.empty(31 * 2**20, np.uint8)

@@ -6,8 +6,8 @@ import numpy as np
 
 from sparsecheck.oracle import attention
 from sparsecheck.oracle.rounding import weight_deviations
+from sparsecheck.oracle.tiling import tiles
 from sparsecheck.oracle.truth import Truth
-from sparsecheck.oracle.visibility import tiles
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.precision import Precision
@@ -40,10 +40,9 @@ def _by_key_block(case: Case) -> tuple[Floats, Floats, float]:
             q, k = case.q[rows].astype(np.float64), case.k[span.keys, kv_head].astype(np.float64)
             for tile in tiles(case, span, kv_head):
                 its_q, its_k = q[tile.tokens].reshape(-1, case.head_dim), k[tile.keys]
-                copies = np.repeat(tile.copies, case.group, axis=0)
-                x = attention.Operands(its_q, its_k, its_k[:, :0], copies, case.scale)
+                x = attention.Operands(its_q, its_k, its_k[:, :0], tile.copies, case.scale)
                 y = attention.forward(x)
-                logit_range = -float(y.gap.min(where=copies > 0, initial=-logit_range))
+                logit_range = max(logit_range, -float(y.gap.min()))
                 starts = tile.keys[:: case.selection.block_size]
                 by_key = y.p, weight_deviations(x, y, case.precision)
                 for result, each in zip((pooled, deviations), by_key, strict=True):

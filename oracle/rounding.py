@@ -5,18 +5,34 @@ dtype: q or k times the scale, the logits, p, dp, ds and out. docs/pass-rule.md 
 n counts rows and m counts keys, as in `attention`.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from sparsecheck.oracle.attention import Backward, Forward, Operands
-from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.arrays import Floats, Integers, row_dots
 from sparsecheck.spec.precision import TF32, Precision
 
 FLOAT32_ERROR = 4 * 2.0**-23  # of a float32 dot product, exp or log, relative to its terms
 DRIFT_WEIGHT = 0.5  # of the error that results if every term of a sum errs the same way
 _CURVATURE = 3.0  # deviations of a logit at which exp() is linearised
 _EXPONENT_LIMIT = 100.0
+_CANCELS = 200.0  # a logit's deviation, in roundoffs, from which float32 loses out's variance
+_Arrays = TypeVar("_Arrays", Operands, Forward, Backward)
+
+
+class Sharing(NamedTuple):
+    """How many terms of a sum share an error. Both broadcast to [n, m]."""
+
+    multiplicity: Floats
+    terms: Integers  # that the sum has, and so the most that can
+
+    def factors(self, dtype: Any) -> Floats:
+        if self.multiplicity.max() <= self.terms.min():
+            return self.multiplicity.astype(dtype)
+        capped: Floats = np.minimum(self.multiplicity.astype(dtype), self.terms.astype(dtype))
+        return capped
 
 
 class KeyShare(NamedTuple):
@@ -26,120 +42,160 @@ class KeyShare(NamedTuple):
     drift: Floats
 
 
-class TileErrors:
-    """Variances of out [n, Dv] and lse [n]; `backward` gives those of the gradients."""
+class Errors(NamedTuple):
+    """Variances, without the underflow of a stored result."""
 
-    def __init__(
-        self, x: Operands, y: Forward, precision: Precision, key_multiplicity: Floats
-    ) -> None:
-        self._x, self._y = x, y
-        self._u, self._tiny = precision.roundoff, precision.underflow
-        self._cuts_inputs = precision is TF32  # the other formats hold dO and v exactly
-        # An error cannot be shared by more keys than the row sees.
-        self._shared = np.minimum(key_multiplicity, np.count_nonzero(x.copies, axis=1)[:, None])
-        self._accumulation = _accumulation_error(x)
-        self._logit_variance = _logit_variance(x, y, precision, self._accumulation)
+    out: Floats  # [n, Dv]
+    lse: Floats  # [n]
+    scale_slope: Floats  # [n, Dv], the derivative of out by the logarithm of the scale
+    backward: tuple[Floats, KeyShare, KeyShare] | None = None  # dq [n, D], dk and dv
+
+
+def tile_errors(
+    x: Operands,
+    y: Forward,
+    precision: Precision,
+    among_keys: Sharing,
+    backward: tuple[Backward, Sharing] | None,
+) -> Errors:
+    """A budget needs few digits, so float32 serves unless some term leaves its range."""
+
+    def worked_out_in(dtype: Any) -> Errors:
+        model = _Model(_cast(x, dtype), _cast(y, dtype), precision, among_keys.factors(dtype))
+        errors = model.out_variance(), model.lse, model.scale_slope()
+        if backward is None:
+            return Errors(*errors)
+        z, among_rows = backward
+        return Errors(*errors, model.backward(_cast(z, dtype), among_rows.factors(dtype)))
+
+    try:
+        with np.errstate(under="raise", over="raise"):
+            return worked_out_in(np.float32)
+    except FloatingPointError:
+        return worked_out_in(np.float64)
+
+
+def _cast(arrays: _Arrays, dtype: Any) -> _Arrays:
+    fields: list[Any] = [a if isinstance(a, float) else a.astype(dtype, copy=False) for a in arrays]
+    return type(arrays)(*fields)
+
+
+class _Model:
+    """Works in the dtype of its arrays. Names such as `_p2` stand for squares."""
+
+    def __init__(self, x: Operands, y: Forward, precision: Precision, shared: Floats) -> None:
+        self._x, self._y, self._shared, self._precision = x, y, shared, precision
+        self._u, self._tiny = precision.roundoff, _underflow_in(y.p.dtype, precision)
+        self._p2, self._k2, self._v2 = y.p**2, x.k**2, x.v**2
+        self._scaled_q2, self._rounded_out2 = (x.scale * x.q) ** 2, (self._u * y.out) ** 2
+        self._mean_k2, self._mean_logit = (y.p @ x.k) ** 2, row_dots(y.p, y.logits)
+        self._logit_variance = _logit_variance(x, y, precision)
+        if y.p.dtype == np.float32 and self._logit_variance.max() > (_CANCELS * self._u) ** 2:
+            raise FloatingPointError
 
         # Two errors in p: its own rounding, and the one it inherits from its logit.
-        self._p_rounding = self._rounding(y.p, self._tiny)
-        self._p_inherited = np.minimum(y.p * _through_exp(self._logit_variance), 1.0)
-        self.out = self._find_out_variance()
-        self.lse = self._find_lse_variance()
+        self._p_rounding = _rounding(y.p, self._u, self._tiny)
+        self._p_rounding2 = self._p_rounding**2
+        self._rounded = shared * self._p_rounding2
+        self._inherited = _inherited_variance(y.p, self._logit_variance)
+        self._inherited.clip(0.0, 1.0, out=self._inherited)
+        self._inherited *= shared
+        self._both = self._inherited + self._rounded
+        self.lse = self._lse_variance()
 
-    def _rounding(self, values: Floats, underflow: float) -> Floats:
-        """Relative rounding, or underflow, which loses no more than the value itself.
-
-        A typical rounding errs by under half its bound, and a flush to zero by all of it. The
-        factor 2 gives both the same margin.
-        """
-        size = np.abs(values)
-        error: Floats = np.maximum(self._u * size, 2 * np.minimum(size, underflow))
-        return error
-
-    def _find_out_variance(self) -> Floats:
+    def out_variance(self) -> Floats:
         v, out = self._x.v, self._y.out
         # An inherited error moves the denominator too, so it acts on v - out.
-        inherited = self._shared * self._p_inherited**2
-        both = inherited + self._shared * self._p_rounding**2
-        variance = both @ v**2 - 2 * out * (inherited @ v) + out**2 * inherited.sum(1)[:, None]
-        drift = DRIFT_WEIGHT * (self._p_rounding @ v)
-        total: Floats = np.maximum(variance, 0.0) + drift**2 + (self._u * out) ** 2 + self._tiny**2
-        return total
-
-    def _find_lse_variance(self) -> Floats:
-        x, y, u = self._x, self._y, self._u
-        each_key = _row_dot(self._shared, self._p_inherited**2 + self._p_rounding**2)
-        # All keys of a row meet the same rounded q, so its error passes through their mean.
-        shared_q = _norms(((u * x.scale * x.q) ** 2 + self._tiny**2) ** 0.5 * (y.p @ x.k)) ** 2
-        shared_factor = (u * _row_dot(y.p, y.logits)) ** 2 + _row_dot(y.p, self._accumulation) ** 2
-        # Weights just below 1 all round the same way.
-        near_ties = (u * _row_dot(y.p, (y.gap < 0) & (y.gap > -4 * u))) ** 2
-        float32 = FLOAT32_ERROR**2 * (1 + y.lse**2)
-        variance: Floats = each_key + shared_q + shared_factor + near_ties + float32
+        variance = out * _row_sums(self._inherited)[:, None]
+        variance -= 2 * (self._inherited @ v)
+        variance *= out
+        variance += self._both @ self._v2
+        variance.clip(0.0, np.inf, out=variance)
+        variance += (DRIFT_WEIGHT * (self._p_rounding @ v)) ** 2
+        variance += self._rounded_out2
         return variance
 
-    def backward(self, z: Backward, row_multiplicity: Floats) -> tuple[Floats, KeyShare, KeyShare]:
-        """The variance of dq [n, D], and the shares of dk and dv. row_multiplicity: [n, m]."""
+    def scale_slope(self) -> Floats:
+        weights = self._y.logits - self._mean_logit[:, None]
+        weights *= self._y.p
+        slope: Floats = weights @ self._x.v
+        return slope
+
+    def _lse_variance(self) -> Floats:
         x, y, u = self._x, self._y, self._u
+        # All keys of a row meet the same rounded q, so its error passes through their mean.
+        shared_q = u**2 * row_dots(self._scaled_q2, self._mean_k2)
+        shared_q += self._tiny**2 * _row_sums(self._mean_k2)
+        mean_size = np.sqrt(_row_sums(self._scaled_q2)) * (y.p @ np.sqrt(row_dots(x.k, x.k)))
+        shared_factor = (u * self._mean_logit) ** 2 + (FLOAT32_ERROR * mean_size) ** 2
+        # Weights just below 1 all round the same way.
+        is_near = (y.gap < 0) & (y.gap > -4 * u)
+        near_ties = (u * row_dots(y.p, is_near.astype(y.p.dtype))) ** 2
+        float32 = FLOAT32_ERROR**2 * (1 + y.lse**2)
+        variance: Floats = _row_sums(self._both) + shared_q + shared_factor + near_ties + float32
+        return variance
+
+    def backward(self, z: Backward, row_shared: Floats) -> tuple[Floats, KeyShare, KeyShare]:
+        """The variance of dq [n, D], and the shares of dk and dv."""
+        x, u = self._x, self._u
+        dp2, excess2, grad_out2 = z.dp**2, z.excess**2, z.grad_out**2
         # The backward recomputes p from logits and a stored LSE, and need not normalise it.
-        relative = _through_exp(self._logit_variance + self.lse[:, None])
-        p_variance = self._p_rounding**2 + (relative * y.p) ** 2
-        dp_variance = (u * z.dp) ** 2 + self._tiny**2
-        dp_variance += np.outer(FLOAT32_ERROR * _norms(z.grad_out), _norms(x.v)) ** 2
-        if self._cuts_inputs:
-            dp_variance += (u * z.grad_out) ** 2 @ (x.v**2).T
+        p_variance = _inherited_variance(self._y.p, self._logit_variance + self.lse[:, None])
+        p_variance += self._p_rounding2
+        through_dp = self._dp_variance(dp2, grad_out2)
+        through_dp *= self._p2
         # Kernels round ds before or after they scale it.
-        ds_rounding = self._rounding(z.ds, self._tiny / min(1.0, abs(x.scale)))
-        ds_variance = ds_rounding**2 + p_variance * (z.dp - z.delta[:, None]) ** 2
-        ds_variance += y.p**2 * dp_variance
-        ds_drift = DRIFT_WEIGHT * x.scale * np.copysign(np.sqrt(ds_variance), z.ds)
-        delta_variance = self._find_delta_variance(z, dp_variance)[:, None]
+        ds_variance = _rounding(np.abs(z.ds), u, self._tiny / min(1.0, abs(x.scale))) ** 2
+        ds_variance += p_variance * excess2
+        ds_variance += through_dp
+        ds_drift = np.copysign(np.sqrt(ds_variance), z.ds)
 
-        dq = x.scale**2 * ((self._shared * ds_variance) @ x.k**2)
-        dq += x.scale**2 * delta_variance * (y.p @ x.k) ** 2
-        dq += (ds_drift @ x.k) ** 2 + (u * z.dq) ** 2 + (self._tiny * max(1.0, abs(x.scale))) ** 2
+        # Delta comes from the kernel's own rounded out, or from its own p and dp.
+        each_key = row_dots(self._rounded, dp2) + row_dots(self._inherited, excess2)
+        each_key += _row_sums(self._shared * through_dp)
+        each_channel = row_dots(grad_out2, self._rounded_out2 + self._tiny**2)
+        delta_variance = (each_key + each_channel + (u * z.delta) ** 2 + self._tiny**2)[:, None]
 
-        dk = (row_multiplicity * (ds_variance + y.p**2 * delta_variance)).T @ (x.scale * x.q) ** 2
-        subnormal_q = self._tiny**2 * (row_multiplicity * z.ds**2).sum(axis=0)
-        dk += subnormal_q[:, None]
+        dq = (self._shared * ds_variance) @ self._k2
+        dq += delta_variance * self._mean_k2
+        dq += (DRIFT_WEIGHT * (ds_drift @ x.k)) ** 2
+        dq *= x.scale**2
+        dq += (u * z.dq) ** 2
+
+        ds_variance += self._p2 * delta_variance
+        ds_variance *= row_shared
+        dk = (ds_variance.T @ self._scaled_q2).astype(np.float64)
+        # q times the scale may be subnormal. Where q is 0 this term is alone, however small.
+        of_subnormal = _row_sums((row_shared * z.ds**2).T).astype(np.float64)
+        dk += self._precision.underflow**2 * of_subnormal[:, None]
+        dk_drift = ds_drift.T @ (DRIFT_WEIGHT * x.scale * x.q)
+
+        dv_drift = np.sqrt(p_variance).T @ (DRIFT_WEIGHT * z.grad_out)
         # Each query head's share of dv may be rounded before the group is summed.
-        dv = (row_multiplicity * (p_variance + (u * y.p) ** 2)).T @ z.grad_out**2
-        dv_drift = DRIFT_WEIGHT * (np.sqrt(p_variance).T @ z.grad_out)
-        return dq, KeyShare(dk, ds_drift.T @ x.q), KeyShare(dv, dv_drift)
+        p_variance += u**2 * self._p2
+        p_variance *= row_shared
+        return dq, KeyShare(dk, dk_drift), KeyShare(p_variance.T @ grad_out2, dv_drift)
 
-    def _find_delta_variance(self, z: Backward, dp_variance: Floats) -> Floats:
-        """Delta comes from the kernel's own rounded out, or from its own p and dp."""
-        y, u = self._y, self._u
-        through_p = (self._p_rounding * z.dp) ** 2
-        through_p += (self._p_inherited * (z.dp - z.delta[:, None])) ** 2
-        each_key = _row_dot(self._shared, through_p + y.p**2 * dp_variance)
-        each_channel = _row_dot(z.grad_out**2, (u * y.out) ** 2 + self._tiny**2)
-        variance: Floats = each_key + each_channel + (u * z.delta) ** 2 + self._tiny**2
+    def _dp_variance(self, dp2: Floats, grad_out2: Floats) -> Floats:
+        accumulation = FLOAT32_ERROR**2 * _row_sums(grad_out2)
+        variance = _outer_plus(accumulation, _row_sums(self._v2), self._tiny**2)
+        variance += self._u**2 * dp2
+        if self._precision is TF32:  # the other formats hold dO and v exactly
+            variance += (self._u**2 * grad_out2) @ self._v2.T
         return variance
 
 
 def weight_deviations(x: Operands, y: Forward, precision: Precision) -> Floats:
     """Of each normalised weight p [n, m], as a result of its own."""
-    variance = _logit_variance(x, y, precision, _accumulation_error(x))
+    variance = _logit_variance(x, y, precision)
     # At worst all logits of a row err the same way, and the LSE with them.
-    of_lse = _row_dot(y.p, np.sqrt(variance)) ** 2 + FLOAT32_ERROR**2 * (1 + y.lse**2)
-    inherited = np.minimum(y.p * _through_exp(variance + of_lse[:, None]), 1.0)
+    of_lse = row_dots(y.p, np.sqrt(variance)) ** 2 + FLOAT32_ERROR**2 * (1 + y.lse**2)
+    variance += of_lse[:, None]
+    variance = _inherited_variance(y.p, variance).clip(0.0, 1.0)
     # The weight is rounded, and so may be those that its denominator sums.
-    rounded = 2 * (precision.roundoff * y.p) ** 2 + precision.underflow**2
-    deviations: Floats = np.sqrt(inherited**2 + rounded) * (x.copies > 0)
-    return deviations
-
-
-def _accumulation_error(x: Operands) -> Floats:
-    return np.outer(FLOAT32_ERROR * abs(x.scale) * _norms(x.q), _norms(x.k))
-
-
-def _logit_variance(x: Operands, y: Forward, precision: Precision, accumulation: Floats) -> Floats:
-    u = precision.roundoff
-    operands = (u * x.scale * x.q) ** 2 @ (x.k**2).T
-    subnormal = precision.underflow**2 * (_norms(x.q)[:, None] ** 2 + _norms(x.k) ** 2)
-    whole = (u * y.logits) ** 2
-    variance: Floats = operands + subnormal + whole + accumulation**2 + FLOAT32_ERROR**2
+    variance += 2 * precision.roundoff**2 * y.p**2 + precision.underflow**2
+    by_token = np.sqrt(variance, out=variance).reshape(len(x.copies), -1, len(x.k))
+    by_token *= np.minimum(x.copies, 1.0)[:, None]
     return variance
 
 
@@ -149,15 +205,66 @@ def accumulation_growth(terms: "np.typing.ArrayLike", precision: Precision) -> F
     return growth
 
 
-def _through_exp(variance: Floats) -> Floats:
-    """The relative deviation of exp(x) given the variance of x: its root, while that is small."""
-    return np.expm1(np.minimum(_CURVATURE * np.sqrt(variance), _EXPONENT_LIMIT)) / _CURVATURE
+def _underflow_in(dtype: Any, precision: Precision) -> float:
+    """0 if its square is out of range. Beside any term that is in range, it is then negligible."""
+    return precision.underflow if precision.underflow**2 >= float(np.finfo(dtype).tiny) else 0.0
 
 
-def _norms(rows: Floats) -> Floats:
-    return np.sqrt(_row_dot(rows, rows))
+def _logit_variance(x: Operands, y: Forward, precision: Precision) -> Floats:
+    u, tiny = precision.roundoff, _underflow_in(x.q.dtype, precision)
+    q2, k2 = x.q**2, x.k**2
+    q_norm2 = _row_sums(q2)
+    # Accumulation errs by |q| |k|, and a subnormal operand by the norm of the other.
+    per_k_norm2 = (FLOAT32_ERROR * x.scale) ** 2 * q_norm2 + tiny**2
+    q2 *= (u * x.scale) ** 2
+    q2 += per_k_norm2[:, None]
+    variance: Floats = q2 @ k2.T
+    variance += (tiny**2 * q_norm2 + FLOAT32_ERROR**2)[:, None]
+    variance += (u * y.logits) ** 2
+    return variance
 
 
-def _row_dot(left: Floats, right: "np.typing.ArrayLike") -> Floats:
-    products: Floats = np.einsum("ij,ij->i", left, np.asarray(right))
-    return products
+def _inherited_variance(p: Floats, of_logit: Floats) -> Floats:
+    """The variance of p = exp(x) given that of x: p² times as much, while that is small."""
+    deviation = np.sqrt(of_logit)
+    deviation *= _CURVATURE
+    np.expm1(deviation.clip(0.0, _EXPONENT_LIMIT, out=deviation), out=deviation)
+    deviation *= p
+    deviation *= 1 / _CURVATURE
+    return np.square(deviation, out=deviation)
+
+
+def _rounding(sizes: Floats, roundoff: float, underflow: float) -> Floats:
+    """Relative rounding, or underflow, which loses no more than the value itself.
+
+    A typical rounding errs by under half its bound, and a flush to zero by all of it. The
+    factor 2 gives both the same margin.
+    """
+    error = roundoff * sizes
+    if underflow:
+        lost = sizes.clip(0.0, underflow)
+        lost *= 2
+        np.maximum(error, lost, out=error)
+    return error
+
+
+def _outer_plus(left: Floats, right: Floats, constant: float) -> Floats:
+    """left [n] × right [m] + constant. One matrix product is faster than two broadcasts."""
+    columns, rows = (
+        np.full((2, len(left)), constant, left.dtype),
+        np.ones((2, len(right)), left.dtype),
+    )
+    columns[0], rows[0] = left, right
+    total: Floats = columns.T @ rows
+    return total
+
+
+def _row_sums(rows: Floats) -> Floats:
+    """Several times faster than `sum`."""
+    sums: Floats = rows @ _ones(rows.shape[1], rows.dtype)
+    return sums
+
+
+@functools.lru_cache(maxsize=64)
+def _ones(length: int, dtype: Any) -> Floats:
+    return np.ones(length, dtype)

@@ -1,89 +1,91 @@
-"""Which keys each query sees, cut into tiles whose cost follows the selection and not T²."""
+"""Which keys each query sees."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from sparsecheck.spec.arrays import Floats, Integers, first_index
+from sparsecheck.spec.arrays import Flags, Integers, first_index
 from sparsecheck.spec.case import Case, Span
 from sparsecheck.spec.errors import InputError
 
-TILE_PAIRS = 2**15  # query-key pairs in a tile: its float64 temporaries stay in cache
-TILE_ROWS = 128  # with fewer, gathering a tile's keys costs more than attending to them
 
+class Sight(NamedTuple):
+    """What the queries of one sequence see, in those heads that share a selection.
 
-class Tile(NamedTuple):
-    """Whole softmax rows: some query tokens of one sequence, and every key that they see."""
+    Each slot shows the keys from its start to its stop, counted from the sequence's first.
+    """
 
-    tokens: Integers  # [n], from the sequence's start; each sees at least one key
-    keys: Integers  # [m], likewise
-    copies: Floats  # [n, m], how often the token attends the key; 0 if it does not
-    heads: slice  # those of the GQA group for which that holds
+    starts: Integers  # [Tq, width], descending; -1 where a slot shows no key
+    stops: Integers  # [Tq, width]; the start itself where a slot shows no new key
+    counts_repeats: bool  # a block that two slots name is attended twice
+    heads: slice  # within the GQA group
 
     @property
     def members(self) -> int:
         return int(self.heads.stop - self.heads.start)
 
+    def keys_seen(self) -> Integers:
+        """How many keys each query [Tq] sees."""
+        counts: Integers = (self.stops - self.starts).sum(axis=1)
+        return counts
 
-def tiles(case: Case, span: Span, kv_head: int) -> Iterator[Tile]:
-    lists = case.list_heads // case.kv_heads
-    members = case.group // lists
+    def readers(self, tokens: Flags, k_len: int) -> Integers:
+        """How many rows of those tokens [Tq] see each key [Tk]."""
+        opened, closed = (
+            np.bincount(edges[tokens].ravel() + 1, minlength=k_len + 2)
+            for edges in (self.starts, self.stops)
+        )
+        return self.members * np.cumsum(opened - closed)[1:-1]
+
+
+def sights(case: Case, span: Span, kv_head: int) -> Iterator[Sight]:
+    """One for the whole group, or one for each query head."""
+    lists, size = case.list_heads // case.kv_heads, case.selection.block_size
+    members, last_key = case.group // lists, _last_keys(case, span)[:, None]
     for number in range(lists):
-        heads = slice(number * members, (number + 1) * members)
-        yield from _tiles_of_list(case, span, kv_head * lists + number, heads)
-
-
-def _tiles_of_list(case: Case, span: Span, list_head: int, heads: slice) -> Iterator[Tile]:
-    size, members = case.selection.block_size, heads.stop - heads.start
-    blocks, last_key = _visible_blocks(case, span, list_head)
-    seeing = np.flatnonzero((blocks >= 0).any(axis=1))
-    if not len(seeing):
-        return
-    keys_each = min(span.k_len, int((blocks >= 0).sum(axis=1).max()) * size)
-    step = max(1, max(TILE_ROWS, TILE_PAIRS // keys_each) // members)
-    if span.k_len > 4 * keys_each and case.query_block == 1:
-        step = min(step, max(1, 32 // members))  # neighbours share few keys
-    for start in range(0, len(seeing), step):
-        tokens = seeing[start : start + step]
-        union = np.unique(blocks[tokens])
-        union = union[union >= 0]
-        named = (blocks[tokens, :, None] == union).sum(axis=1)
-        if case.conventions.duplicates == "once":
-            named = np.minimum(named, 1)
-        elif case.conventions.duplicates == "undefined" and (named > 1).any():
-            row, column = first_index(named > 1)
+        list_head = kv_head * lists + number
+        blocks = np.sort(_visible_blocks(case, span, list_head, last_key))[:, ::-1]
+        is_repeat = (np.diff(blocks, axis=1, prepend=-1) == 0) & (blocks >= 0)
+        if case.conventions.duplicates == "undefined" and is_repeat.any():
+            token, slot = first_index(is_repeat)
             raise InputError(
-                f"block_indices names block {union[column]} twice at token "
-                f"{span.queries.start + tokens[row]}, KV head {list_head}; expected distinct "
+                f"block_indices names block {blocks[token, slot]} twice at token "
+                f"{span.queries.start + token}, KV head {list_head}; expected distinct "
                 'blocks, or a declared convention: Conventions(duplicates="once") or "twice"'
             )
-        keys = (union[:, None] * size + np.arange(size)).ravel() - span.origin
-        copies = np.repeat(named, size, axis=1) * ((keys >= 0) & (keys <= last_key[tokens, None]))
-        seen = copies.any(axis=0)
-        yield Tile(tokens, keys[seen], copies[:, seen].astype(np.float64), heads)
+        first_key = blocks * size - span.origin
+        starts = np.where(blocks < 0, -1, np.maximum(first_key, 0))
+        stops = np.minimum(first_key + size, last_key + 1)
+        stops = np.where((blocks < 0) | is_repeat, starts, stops)
+        heads = slice(number * members, (number + 1) * members)
+        yield Sight(starts, stops, case.conventions.duplicates == "twice", heads)
 
 
-def _visible_blocks(case: Case, span: Span, head: int) -> tuple[Integers, Integers]:
-    """Block ids [Tq, width], -1 where a slot shows no key, and each query's last key [Tq]."""
-    selection, conventions = case.selection, case.conventions
+def _last_keys(case: Case, span: Span) -> Integers:
+    """The last that each query [Tq] may see."""
+    size, conventions = case.selection.block_size, case.conventions
     position = np.arange(span.q_len)
     if conventions.alignment == "bottom-right":
         position += span.k_len - span.q_len
     if case.causal:
         last_key = position
     elif conventions.non_causal == "skips-future-blocks":
-        last_key = (position // selection.block_size + 1) * selection.block_size - 1
+        last_key = (position // size + 1) * size - 1
     else:
         last_key = np.full(span.q_len, span.k_len)
-    last_key = np.minimum(last_key, span.k_len - 1)
+    return np.minimum(last_key, span.k_len - 1)
 
+
+def _visible_blocks(case: Case, span: Span, head: int, last_key: Integers) -> Integers:
+    """Block ids [Tq, width], -1 where a slot shows no key. last_key: [Tq, 1]."""
+    selection = case.selection
     blocks = selection.indices[span.queries, head]
     first = span.origin // selection.block_size
     last = (span.origin + last_key) // selection.block_size
-    shown = (blocks >= first) & (blocks <= last[:, None]) & (last_key >= 0)[:, None]
+    shown = (blocks >= first) & (blocks <= last) & (last_key >= 0)
     if isinstance(selection.counts, np.ndarray):
         shown &= np.arange(selection.width) < selection.counts[span.queries, head, None]
     elif selection.counts is not None:
         shown &= np.arange(selection.width) < selection.counts
-    return np.where(shown, blocks, -1), last_key
+    return np.where(shown, blocks, -1)

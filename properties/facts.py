@@ -4,7 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from sparsecheck.oracle.visibility import tiles
+from sparsecheck.oracle.threads import one_blas_thread
+from sparsecheck.oracle.visibility import sights
 from sparsecheck.spec.arrays import Flags, Floats, Integers
 from sparsecheck.spec.case import Case
 
@@ -30,18 +31,19 @@ class Facts:
         """[Tq, Tk] of the longest sequence's first head."""
         if not 0 < self.longest.q_len * self.longest.k_len <= _MOST_PAIRS:
             raise NoMaskError
-        mask = np.zeros((self.longest.q_len, self.longest.k_len), dtype=bool)
-        for tile in tiles(self.case, self.longest, 0):
-            if tile.heads.start:
-                break
-            mask[np.ix_(tile.tokens, tile.keys)] = tile.copies > 0
-        return mask
+        sight = next(sights(self.case, self.longest, 0))
+        edges = np.zeros((self.longest.q_len, self.longest.k_len + 1), dtype=np.int8)
+        tokens, slots = np.nonzero(sight.stops > sight.starts)
+        edges[tokens, sight.starts[tokens, slots]] += 1
+        edges[tokens, sight.stops[tokens, slots]] -= 1
+        return edges[:, :-1].cumsum(axis=1, dtype=np.int8) > 0
 
     @cached_property
     def logits(self) -> Floats:
         """Of the longest sequence's first head, NaN where not visible."""
         q, k = self.case.q[self.longest.queries, 0], self.case.k[self.longest.keys, 0]
-        return np.where(self.mask, self.case.scale * np.einsum("id,jd->ij", q, k), np.nan)
+        with one_blas_thread():
+            return np.where(self.mask, self.case.scale * (q @ k.T), np.nan)
 
     @cached_property
     def steps(self) -> Floats:

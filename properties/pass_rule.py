@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from sparsecheck.oracle import Truth, evaluate
+from sparsecheck.oracle.threads import one_blas_thread
 from sparsecheck.properties.aggregate import systematic_error
-from sparsecheck.properties.closeness import closeness
+from sparsecheck.properties.closeness import ClosenessTally
 from sparsecheck.properties.coverage import triggers_of
+from sparsecheck.properties.errors import PIECE, errors_of
 from sparsecheck.spec.arrays import Floats, first_index
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.kernel import Launch
@@ -22,12 +24,8 @@ SIGMAS = 5.0  # an element's budget, in units of its expected rounding error
 def judge(case: Case, launch: Launch, truth: Truth | None = None, launches: int = 1) -> Verdict:
     if isinstance(launch.outcome, Status):
         return Verdict(launch.outcome, launch.backend, launch.detail)
-    truth = truth or _truth_for(case, launch.outcome)
+    truth = truth or truth_for(case, launch.outcome)
     comparisons = compare(case, launch.outcome, truth)
-    for name, comparison in comparisons.items():
-        expected, budget = expectation(case, name, truth, launch.outcome)
-        close = closeness(launch.outcome.tensors[name], expected, budget, case.dtype)
-        comparisons[name] = replace(comparison, closeness=close)
     detail, deviating = describe_failures(comparisons), launch.outcome.deviating
     status = Status.FLAKY if deviating else Status.WRONG if detail else Status.PASS
     if deviating:
@@ -42,24 +40,22 @@ def judge(case: Case, launch: Launch, truth: Truth | None = None, launches: int 
     return Verdict(status, launch.backend, detail, comparisons, launches, deviating, *traits)
 
 
-def _truth_for(case: Case, result: Result) -> Truth:
+def truth_for(case: Case, result: Result, threads: int = 1) -> Truth:
+    """Without gradients, if the result has none."""
     has_gradients = any(name in result.tensors for name in GRADIENTS)
-    return evaluate(case if has_gradients else replace(case, grad_out=None))
+    return evaluate(case if has_gradients else replace(case, grad_out=None), threads)
 
 
 def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str, Comparison]:
     """Each tensor of the result against the oracle. Several results can share one `truth`."""
-    truth = truth or _truth_for(case, result)
-    comparisons = {
-        name: _locate(case, name, result.tensors[name], *measure(case, name, truth, result))
-        for name in case.operator.tensors
-        if name in result.tensors
-    }
-    if not any(comparison.failed for comparison in comparisons.values()):
-        for name in comparisons.keys() - {"lse"}:
-            error = result.tensors[name] - truth.values[name]
-            found = systematic_error(name, error, truth, case.precision)
-            comparisons[name] = replace(comparisons[name], systematic=found)
+    truth = truth or truth_for(case, result)
+    names = [name for name in case.operator.tensors if name in result.tensors]
+    with one_blas_thread(), np.errstate(over="ignore", under="ignore"):
+        comparisons = {name: _compare_tensor(case, name, truth, result) for name in names}
+        if not any(comparison.failed for comparison in comparisons.values()):
+            for name in comparisons.keys() - {"lse"}:
+                found = systematic_error(name, result.tensors[name], truth, case.precision)
+                comparisons[name] = replace(comparisons[name], systematic=found)
     return comparisons
 
 
@@ -91,57 +87,64 @@ def between_launches(case: Case, truth: Truth) -> dict[str, Floats]:
 
 def expectation(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats]:
     """Expected values and budgets, in the kernel's declared conventions."""
+    expected, sigma = _as_declared(case, name, truth, result)
+    return expected, SIGMAS * sigma
+
+
+def measure(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats, Floats]:
+    """Each element's error as a share of its budget, its expected value, and that budget."""
+    expected, budget = expectation(case, name, truth, result)
+    errors = errors_of(result.tensors[name], expected, budget, _largest(case, name))
+    return errors.shares, expected, budget
+
+
+def _as_declared(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats]:
     expected, sigma = truth.values[name], truth.sigmas[name]
     if name not in ("out", "lse"):
-        return expected, SIGMAS * sigma
+        return expected, sigma
     empty = truth.values["lse"] == -np.inf
     if name == "lse" and result.lse_dtype in HALF_TYPES:
         stored = PRECISIONS[result.lse_dtype]
         sigma = np.hypot(sigma, stored.roundoff * np.where(empty, 0.0, np.abs(expected)))
     if name == "lse" and case.conventions.lse_base == "2":
         expected, sigma = expected / math.log(2), sigma / math.log(2)
-    if empty.any():
-        declared = case.conventions.empty_out if name == "out" else case.conventions.empty_lse
+    declared = case.conventions.empty_out if name == "out" else case.conventions.empty_lse
+    if (name, declared) != ("out", "0") and empty.any():
         expected = expected.copy()
         expected[empty] = result.tensors[name][empty] if declared == "any" else float(declared)
-    return expected, SIGMAS * sigma
+    return expected, sigma
 
 
-def measure(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats, Floats]:
-    """Each element's error as a share of its budget, its expected value, and that budget."""
-    got, (expected, budget) = result.tensors[name], expectation(case, name, truth, result)
-    with np.errstate(all="ignore"):
-        shares = got - expected
-        np.divide(np.abs(shares, out=shares), budget, out=shares)
-    undecided = ~np.isfinite(shares)  # a zero budget, or a non-finite value on either side
-    if undecided.any():
-        a, b = got[undecided], expected[undecided]
-        agree = (a == b) | (np.isnan(a) & np.isnan(b))
-        if name != "lse":
-            # A right kernel overflows where the budget reaches past the dtype's range.
-            beyond_range = np.abs(b) + budget[undecided] > case.precision.largest
-            agree |= beyond_range & ((np.sign(a) == np.sign(b)) | (budget[undecided] > np.abs(b)))
-        shares[undecided] = np.where(agree, 0.0, np.inf)
-    return shares, expected, budget
+def _largest(case: Case, name: str) -> float:
+    return math.inf if name == "lse" else case.precision.largest
 
 
-def _locate(
-    case: Case, name: str, got: Floats, shares: Floats, expected: Floats, budget: Floats
-) -> Comparison:
-    if got.size == 0:
-        return Comparison(share=0.0, failed=0, size=0)
-    worst = tuple(int(i) for i in np.unravel_index(shares.argmax(), shares.shape))
+def _compare_tensor(case: Case, name: str, truth: Truth, result: Result) -> Comparison:
+    got = result.tensors[name].ravel()
+    expected, sigma = (array.ravel() for array in _as_declared(case, name, truth, result))
+    tally, share, worst, failed = ClosenessTally(case.dtype), 0.0, 0, 0
+    for start in range(0, len(got), PIECE):
+        piece = slice(start, start + PIECE)
+        errors = errors_of(got[piece], expected[piece], SIGMAS * sigma[piece], _largest(case, name))
+        tally.add(errors)
+        most = float(errors.shares.max())
+        if most > share:
+            share, worst = most, start + int(errors.shares.argmax())
+        if most > 1:
+            failed += int(np.count_nonzero(errors.shares > 1))
+    comparison = Comparison(share, failed, len(got), closeness=tally.closeness())
+    if not len(got):
+        return comparison
+    row, head, *channel = map(int, np.unravel_index(worst, truth.values[name].shape))
     starts = np.cumsum([0, *case.rows_of(name)])
-    sequence = int(np.searchsorted(starts, worst[0], side="right")) - 1
-    return Comparison(
-        share=float(shares[worst]),
-        failed=int(np.count_nonzero(shares > 1)),
-        size=got.size,
+    sequence = int(np.searchsorted(starts, row, side="right")) - 1
+    return replace(
+        comparison,
         sequence=sequence,
-        token=worst[0] - int(starts[sequence]),
-        head=worst[1],
-        channel=worst[2] if len(worst) > 2 else None,
+        token=row - int(starts[sequence]),
+        head=head,
+        channel=channel[0] if channel else None,
         got=float(got[worst]),
         expected=float(expected[worst]),
-        budget=float(budget[worst]),
+        budget=SIGMAS * float(sigma[worst]),
     )

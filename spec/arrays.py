@@ -26,7 +26,9 @@ def copy_floats(field: str, tensor: Any) -> Floats:
         raise invalid(f"{field}.dtype", name, "a floating-point type")
     if hasattr(tensor, "detach"):
         tensor = tensor.detach().cpu()
-        tensor = (tensor if name == "float64" else tensor.float()).numpy()
+        if name not in ("float32", "float64"):  # widening is a copy already
+            return np.ascontiguousarray(tensor.float().numpy())
+        tensor = tensor.numpy()
     return np.array(tensor, dtype=np.float64 if name == "float64" else np.float32, order="C")
 
 
@@ -39,6 +41,12 @@ def copy_integers(field: str, tensor: Any) -> Integers:
     if hasattr(tensor, "detach"):
         tensor = tensor.cpu().numpy()
     return np.array(tensor, dtype=np.int64, order="C")
+
+
+def row_dots(left: Floats, right: Floats) -> Floats:
+    """The sum of products along the last axis. Unlike `einsum`, it uses BLAS and heeds errstate."""
+    dots: Floats = (left[..., None, :] @ right[..., None])[..., 0, 0]
+    return dots
 
 
 def first_index(flags: Flags) -> list[int]:

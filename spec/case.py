@@ -212,7 +212,7 @@ class Case:
         digest = hashlib.sha256()
         for values in (self.q, self.k, self.v, self.grad_out):
             if values is not None:
-                digest.update(values.astype("<f4").tobytes())
+                digest.update(np.ascontiguousarray(values, dtype="<f4").data)
         for ids in (self.selection.indices, self.selection.counts):
             if ids is not None:
                 digest.update(np.asarray(ids, dtype="<i8").tobytes())

@@ -4,6 +4,7 @@ numpy promises stable bits but not stable distributions, and libm's last digit v
 everything here is exact arithmetic on raw PCG64 words.
 """
 
+import math
 import zlib
 
 import numpy as np
@@ -21,17 +22,23 @@ class Noise:
         self._bits = np.random.PCG64([seed, zlib.crc32(purpose.encode())])
 
     def _words(self, shape: tuple[int, ...]) -> "np.typing.NDArray[np.uint64]":
-        return self._bits.random_raw(int(np.prod(shape))).reshape(shape)
+        return self._bits.random_raw(math.prod(shape)).reshape(shape)
 
     def uniform(self, *shape: int) -> Floats:
         """In [0, 1)."""
-        return (self._words(shape) >> np.uint64(11)).astype(np.float64) * 2.0**-53
+        words = self._words(shape)
+        words >>= np.uint64(11)
+        return words.view(np.int64) * 2.0**-53
 
     def below(self, bound: Integers | int, *shape: int) -> Integers:
         return (self.uniform(*shape) * bound).astype(np.int64)
 
     def normal(self, *shape: int) -> Floats:
         """Mean 0 and variance 1: the sum of a word's four 16-bit lanes."""
-        lanes = self._words((*shape, 1)).view(np.uint16)
-        total = lanes[..., 0].astype(np.int32) + lanes[..., 1] + lanes[..., 2] + lanes[..., 3]
-        return (total - _LANE_MEAN) / _LANE_STD
+        halves = self._words((math.prod(shape),)).view(np.uint32)
+        sums = halves >> np.uint32(16)
+        sums += np.bitwise_and(halves, np.uint32(0xFFFF), out=halves)
+        total: Floats = np.add(sums[::2], sums[1::2]).view(np.int32).astype(np.float64)
+        total -= _LANE_MEAN
+        total /= _LANE_STD
+        return total.reshape(shape)

@@ -134,6 +134,7 @@ VALUE_FAMILIES: dict[str, Family] = {
     "one-hot": _one_hot,
     "subnormal": _subnormal,
 }
+MIXING_FAMILIES = ("repeated", "clustered")  # the others treat each token by itself
 GRADIENT_FAMILIES: dict[str, Family] = {
     "normal": _unchanged,
     "ones": _ones,

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from sparsecheck.oracle.visibility import tiles
+from sparsecheck.oracle.tiling import tiles
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sparsecheck import Conventions
-from sparsecheck.oracle import evaluate, visibility
+from sparsecheck.oracle import evaluate, tiling
 from sparsecheck.spec.build import build_case
 from support.frozen import BASE
 
@@ -36,8 +36,8 @@ def test_gradients_match_central_differences(name, tensor):
 def test_neither_values_nor_budgets_depend_on_the_tiling(monkeypatch):
     case = build_case(replace(BASE, values="repeated"))
     whole = evaluate(case)
-    monkeypatch.setattr(visibility, "TILE_PAIRS", 1)
-    monkeypatch.setattr(visibility, "TILE_ROWS", 1)
+    monkeypatch.setattr(tiling, "TILE_PAIRS", 1)
+    monkeypatch.setattr(tiling, "TILE_ROWS", 1)
     tiled = evaluate(case)
     for name in whole.values:
         np.testing.assert_allclose(tiled.values[name], whole.values[name], atol=1e-12)

@@ -24,3 +24,12 @@ def test_a_dtype_has_many_spellings(spelling):
 def test_an_unknown_dtype_gets_the_nearest_name():
     with pytest.raises(InputError, match=r"dtype is 'bflot16'.*did you mean bfloat16"):
         canonical_dtype("bflot16")
+
+
+def test_float16_rounding_is_numpy_s_at_every_value_and_every_tie():
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves[:-1] + halves[1:]) / 2
+    sizes = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    values = np.concatenate([sizes, -sizes])
+    expected = values.astype(np.float16).astype(np.float32)
+    assert PRECISIONS["float16"].round(values).tobytes() == expected.tobytes()

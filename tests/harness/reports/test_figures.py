@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.closeness import closeness
+from sparsecheck.properties.closeness import ClosenessTally
 from sparsecheck.properties.diagnosis.pictures import EXTRA, MISSED, error_map, mask_picture
+from sparsecheck.properties.errors import errors_of
 from sparsecheck.properties.mutants.catalogue import ModelRunner
 from sparsecheck.properties.trial import run_trial
 from sparsecheck.reports.page import round_up
@@ -46,7 +47,9 @@ def test_a_failing_case_loosens_no_tolerance():
 
 def test_closeness_by_hand():
     got, expected = np.array([3.5, 4.0, np.nan]), np.array([3.0, 4.0, 7.0])
-    close = closeness(got, expected, np.ones(3), "bfloat16")
+    tally = ClosenessTally("bfloat16")
+    tally.add(errors_of(got, expected, np.ones(3), largest=np.inf))
+    close = tally.closeness()
     assert (close.absolute, close.relative, close.atol_and_rtol) == (0.5, 0.1, 0.125)
     assert close.atol == pytest.approx(0.5 - 0.016 * 3)
 

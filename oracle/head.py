@@ -1,0 +1,149 @@
+"""One KV head of one sequence: the truth of its tiles, put together."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from sparsecheck.oracle import attention
+from sparsecheck.oracle.coherence import multiplicity
+from sparsecheck.oracle.rounding import KeyShare, Sharing, accumulation_growth, tile_errors
+from sparsecheck.oracle.threads import in_order
+from sparsecheck.oracle.tiling import Tile, tiles_of
+from sparsecheck.oracle.visibility import sights
+from sparsecheck.spec.arrays import Flags, Floats, Integers, first_index
+from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.errors import invalid
+
+
+class Part(NamedTuple):
+    """A head's part of one tensor: [Tq, group, ...] or [Tk, channels]."""
+
+    values: Floats
+    sigmas: Floats
+
+
+class _Leftover(NamedTuple):
+    """What a tile shares with others, and so cannot store by itself."""
+
+    tile: Tile
+    logit_range: float
+    shares: dict[str, tuple[Floats, KeyShare]]  # of dk and dv
+
+
+class Head:
+    def __init__(self, case: Case, span: Span, kv_head: int) -> None:
+        self._case, self._precision = case, case.precision
+        self._sights = [(sight, sight.keys_seen()) for sight in sights(case, span, kv_head)]
+        self._readers = np.sum(
+            [sight.readers(seen > 0, span.k_len) for sight, seen in self._sights], axis=0
+        )
+        most_seen = np.max([seen for _, seen in self._sights], axis=0)
+        seeing, seen = most_seen > 0, self._readers > 0
+
+        rows = span.queries, slice(kv_head * case.group, (kv_head + 1) * case.group)
+        self._q = _live("q", case.q[rows], seeing)
+        self._k = _live("k", case.k[span.keys, kv_head], seen).astype(np.float64)
+        self._v = _live("v", case.v[span.keys, kv_head], seen).astype(np.float64)
+        self._key_multiplicity = np.ones(span.k_len)
+        self._key_multiplicity[seen] = multiplicity(self._k[seen], self._v[seen], centred=True)
+        self._grad_out = None
+        self._row_multiplicity: Floats = np.ones(0)
+        if case.grad_out is not None:
+            self._grad_out = _live("grad_out", case.grad_out[rows], seeing)
+            by_row = multiplicity(_flat(self._q), _flat(self._grad_out), centred=False)
+            self._row_multiplicity = by_row.reshape(-1, case.group)
+
+        multiplicities = self._key_multiplicity, self._row_multiplicity
+        self.multiplicity = max(float(each.max(initial=1.0)) for each in multiplicities)
+        self.most_keys, self.logit_range = int(most_seen.max(initial=0)), 0.0
+
+    def fill(self, parts: dict[str, Part], slope: Floats, threads: int) -> None:
+        """Write into arrays that start as those of empty rows and unseen keys."""
+        tiles = (tile for sight, seen in self._sights for tile in tiles_of(sight, seen > 0))
+        sums = {
+            name: KeyShare(*np.zeros((2, *parts[name].values.shape)))
+            for name in parts.keys() & {"dk", "dv"}
+        }
+        fill_rows = functools.partial(self._fill_rows, parts, slope)
+        for tile, logit_range, shares in in_order(fill_rows, tiles, threads):
+            self.logit_range = max(self.logit_range, logit_range)
+            for here, there in tile.runs() if shares else ():
+                for name, (values, share) in shares.items():
+                    parts[name].values[here] += values[there]
+                    sums[name].variance[here] += share.variance[there]
+                    sums[name].drift[here] += share.drift[there]
+        for name, total in sums.items():
+            parts[name].sigmas[:] = self._key_sigmas(parts[name].values, total)
+
+    @np.errstate(under="ignore")
+    def _fill_rows(self, parts: dict[str, Part], slope: Floats, tile: Tile) -> _Leftover:
+        rows, keys, precision = (tile.tokens, tile.heads), _as_slice(tile), self._precision
+        q = _flat(self._q[rows]).astype(np.float64)
+        x = attention.Operands(
+            q, self._k[keys], self._v[keys], tile.copies, float(self._case.scale)
+        )
+        y, backward = attention.forward(x), None
+        keys_seen = np.count_nonzero(tile.copies, axis=1).repeat(tile.members)[:, None]
+        if self._grad_out is not None:
+            z = attention.backward(x, y, _flat(self._grad_out[rows]).astype(np.float64))
+            backward = z, Sharing(self._row_multiplicity[rows].reshape(-1, 1), self._readers[keys])
+        among_keys = Sharing(self._key_multiplicity[keys], keys_seen)
+        errors = tile_errors(x, y, precision, among_keys, backward)
+
+        def store(name: str, values: Floats, variance: Floats, underflow: float) -> None:
+            growth = accumulation_growth(keys_seen, precision)
+            shape = len(tile.tokens), tile.members, *values.shape[1:]
+            parts[name].values[rows] = values.reshape(shape)
+            parts[name].sigmas[rows] = _sigmas(variance, underflow, growth).reshape(shape)
+
+        store("out", y.out, errors.out, precision.underflow)
+        store("lse", y.lse, errors.lse[:, None], 0.0)
+        slope[rows] = errors.scale_slope.reshape(len(tile.tokens), tile.members, -1)
+        shares = {}
+        if errors.backward:
+            dq_variance, dk_share, dv_share = errors.backward
+            store("dq", z.dq, dq_variance, self._gradient_underflow)
+            dk, dv = attention.key_gradients(x, y, z)
+            shares = {"dk": (dk, dk_share), "dv": (dv, dv_share)}
+        return _Leftover(tile, -float(y.gap.min()), shares)
+
+    def _key_sigmas(self, values: Floats, total: KeyShare) -> Floats:
+        variance = total.variance + total.drift**2 + (self._precision.roundoff * values) ** 2
+        growth = accumulation_growth(self._readers, self._precision) * (self._readers > 0)
+        # Each query head's share may underflow on its own.
+        return _sigmas(variance, self._case.group**0.5 * self._gradient_underflow, growth[:, None])
+
+    @property
+    def _gradient_underflow(self) -> float:
+        return self._precision.underflow * max(1.0, abs(self._case.scale))
+
+
+def _sigmas(variance: Floats, underflow: float, growth: Floats) -> Floats:
+    """In float64, which holds the square of any underflow."""
+    total: Floats = np.add(variance, underflow**2, dtype=np.float64)
+    total *= growth
+    return np.sqrt(total, out=total)
+
+
+def _live(name: str, tokens: Floats, used: Flags) -> Floats:
+    """With unused tokens zeroed: dead memory may hold anything, NaN included."""
+    if not used.all():
+        tokens = tokens.copy()
+        tokens[~used] = 0.0
+    if not np.isfinite(tokens).all():
+        where = first_index(~np.isfinite(tokens))
+        field = f"{name} at token {where[0]} of its sequence"
+        raise invalid(field, float(tokens[tuple(where)]), "finite values wherever attention reads")
+    return np.ascontiguousarray(tokens)
+
+
+def _as_slice(tile: Tile) -> Integers | slice:
+    """A run without gaps is indexed far faster as a slice."""
+    first, last = int(tile.keys[0]), int(tile.keys[-1])
+    return slice(first, last + 1) if last - first + 1 == len(tile.keys) else tile.keys
+
+
+def _flat(by_token: Floats) -> Floats:
+    """[tokens, group, channels] as [rows, channels]."""
+    return by_token.reshape(-1, by_token.shape[-1])

@@ -1,0 +1,52 @@
+"""Spread tiles over the cores, unless other workers are using them."""
+
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+_MOST_THREADS = 4  # more would mostly wait for the interpreter's lock
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """Tiles are too small to gain from BLAS threads, which would only fight other workers."""
+    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
+    return limit
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def spare_threads() -> int:
+    """One in an xdist worker, and no more than OMP_NUM_THREADS anywhere."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    allowed = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(_MOST_THREADS, cores, int(allowed) if allowed.isdecimal() else cores))
+
+
+def in_order(
+    function: Callable[[Item], Answer], items: Iterable[Item], threads: int
+) -> Iterator[Answer]:
+    """Like `map`. Only a few answers wait at a time, so memory stays bounded."""
+    if threads == 1:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        waiting: deque[Future[Answer]] = deque()
+        for item in items:
+            waiting.append(pool.submit(function, item))
+            if len(waiting) > 2 * threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

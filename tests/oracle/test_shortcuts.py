@@ -1,0 +1,79 @@
+"""What makes the oracle quick changes neither its values nor its budgets."""
+
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sparsecheck.oracle import evaluate, rounding
+from sparsecheck.oracle.threads import spare_threads
+from sparsecheck.oracle.tiling import tiles
+from sparsecheck.spec.build import build_case
+from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.values import VALUE_FAMILIES
+from support.frozen import BASE
+
+
+def of_length(length):
+    sizes = {"q_lens": (length,), "k_lens": (length,), "group": 16, "block_size": 64, "picks": 4}
+    return build_case(Recipe(**sizes, grad_values="normal", encoding=Encoding(width=4)))
+
+
+def assert_budgets_are_those_of_float64(case, monkeypatch):
+    quick = evaluate(case)
+    monkeypatch.setattr(rounding, "_CANCELS", 0.0)
+    for name, sigmas in evaluate(case).sigmas.items():
+        np.testing.assert_allclose(quick.sigmas[name], sigmas, rtol=0.01, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("values", VALUE_FAMILIES)
+def test_budgets_in_float32_are_those_of_float64(values, dtype, monkeypatch):
+    case = build_case(replace(BASE, values=values, dtype=dtype))
+    assert_budgets_are_those_of_float64(case, monkeypatch)
+
+
+@pytest.mark.parametrize("factor", [2.0**-100, 2.0**-50, 2.0**70])
+@pytest.mark.parametrize("tensor", ["q", "v", "grad_out"])
+def test_values_whose_squares_are_no_float32_keep_their_budgets(tensor, factor, monkeypatch):
+    case = build_case(replace(BASE, dtype="bfloat16"))
+    case = replace(case, **{tensor: getattr(case, tensor) * np.float32(factor)})
+    assert_budgets_are_those_of_float64(case, monkeypatch)
+
+
+def test_threads_change_no_bit():
+    case = of_length(300)
+    alone, shared = evaluate(case), evaluate(case, threads=3)
+    for name in alone.values:
+        np.testing.assert_array_equal(shared.values[name], alone.values[name])
+        np.testing.assert_array_equal(shared.sigmas[name], alone.sigmas[name])
+
+
+@pytest.mark.parametrize("variable", ["OMP_NUM_THREADS", "PYTEST_XDIST_WORKER"])
+def test_a_worker_among_others_takes_one_thread(variable, monkeypatch):
+    for name in ("OMP_NUM_THREADS", "PYTEST_XDIST_WORKER"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2})
+    assert spare_threads() == 3
+    monkeypatch.setenv(variable, "1")
+    assert spare_threads() == 1
+
+
+@pytest.mark.parametrize("length", [512, 5120, 20_480])
+def test_the_pairs_worked_out_follow_the_visible_ones(length):
+    case = of_length(length)
+    copies = [tile.copies for tile in tiles(case, next(case.sequences()), 0)]
+    assert sum(each.size for each in copies) < 5 * sum(each.sum() for each in copies)
+
+
+def test_memory_grows_no_faster_than_the_tensors():
+    peaks = []
+    for case in (of_length(256), of_length(2560)):
+        evaluate(of_length(1))
+        tracemalloc.start()
+        truth = evaluate(case)
+        peaks.append(tracemalloc.get_traced_memory()[1] - 5 * truth.values["out"].nbytes)
+        tracemalloc.stop()
+    assert peaks[1] < 2 * peaks[0]
