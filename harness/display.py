@@ -1,6 +1,7 @@
 """What the command line prints. Kernel names and error text are never read as markup."""
 
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,6 +61,8 @@ def print_trial(console: Console, kernel: str, trial: Trial) -> None:
     )
     _field(console, "case", describe_recipe(trial.recipe))
     _field(console, "ran on", str(trial.verdict.backend))
+    if trial.verdict.sampled:
+        _field(console, "sampled", str(trial.verdict.sampled))
     print_lines(console, "detail", trial.verdict.detail.splitlines())
 
 
@@ -154,6 +157,8 @@ def _notes(summary: Summary) -> Iterator[str]:
     if summary.judged:
         ran = "; ".join(f"{cases:,} on {backend}" for backend, cases in summary.backends.items())
         yield f"{count(len(summary.signatures), 'signature')}; {ran}"
+    for sample, cases in Counter(summary.samples).items():
+        yield f"{count(cases, 'case')} judged on a sample: {sample}"
     if summary.relations:
         yield f"properties checked: {', '.join(sorted(summary.relations))}"
     for finding in summary.findings:

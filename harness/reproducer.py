@@ -26,9 +26,10 @@ def reproducer(ref: KernelRef, trial: Trial, *, is_adapter: bool) -> str | None:
     shows_alone = any(c.failed for c in verdict.comparisons.values()) or verdict.status == "crash"
     if ":" not in ref.name or not shows_alone or recipe.encoding.strided or recipe.copies > 1:
         return None
-    case = build_case(recipe)
-    if case.q.size > MAX_ELEMENTS:
+    elements = sum(recipe.q_lens) * recipe.group * recipe.kv_heads * recipe.head_dim
+    if elements > MAX_ELEMENTS or verdict.sampled:
         return None
+    case = build_case(recipe)
     archive = io.BytesIO()
     np.savez_compressed(archive, **_arrays(case, trial))
     source, _, name = ref.name.rpartition(":")

@@ -56,6 +56,7 @@ class OutputFolder:
             "stored": stored and hashlib.sha256(stored.encode()).hexdigest()[:16],
             "relation": trial.relation,
             **{name: getattr(verdict, name) for name in _COPIED},
+            "sampled": verdict.sampled and asdict(verdict.sampled),
             "tensors": {name: asdict(found) for name, found in verdict.comparisons.items()},
         }
         self._record(replace(ref, op=trial.recipe.op), verdict.status, verdict.detail, details)
@@ -71,6 +72,7 @@ class OutputFolder:
             "symptom": trial.symptom,
             "case": describe_recipe(trial.recipe),
             "ran_on": str(trial.verdict.backend),
+            "sampled": trial.verdict.sampled and asdict(trial.verdict.sampled),
             "detail": trial.verdict.detail,
             "case_file": finding.case_file.name,
             "script": finding.script and finding.script.name,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from sparsecheck.isolation import COMPILE_TIMEOUT, IsolatedRunner, Sandbox
 from sparsecheck.properties.diagnosis import investigate
 from sparsecheck.properties.findings import Finding, same_finding
-from sparsecheck.properties.large import large_recipes
+from sparsecheck.properties.large import is_of_large_tier, large_recipes, long_context_within
 from sparsecheck.properties.quota import profile_trials
 from sparsecheck.properties.search import Search
 from sparsecheck.properties.shrinking import SHRINK_SECONDS
@@ -20,7 +20,7 @@ from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.kernel import Claims, KernelRef
 from sparsecheck.spec.known_failures import KnownFailure
 from sparsecheck.spec.profiles import WHOLE, Profile, Shard
-from sparsecheck.spec.verdict import Backend, Status
+from sparsecheck.spec.verdict import Backend, SampleSize, Status, Verdict
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 
@@ -61,6 +61,7 @@ class Summary:
     stale: list[KnownFailure] = field(default_factory=list)  # listed, and no longer failing
     relations: Counter[str] = field(default_factory=Counter)
     gaps: dict[Status, str] = field(default_factory=dict)  # the first reason for each
+    samples: list[SampleSize] = field(default_factory=list)
     ops: set[str] = field(default_factory=set)
     spent: float = 0.0
     activity: str = "starting"
@@ -84,6 +85,7 @@ class Summary:
             self.gaps.setdefault(verdict.status, verdict.detail)
             return
         self.backends[verdict.backend] += 1
+        self.samples += [verdict.sampled] if verdict.sampled else []
         self.relations.update([trial.relation] if trial.relation else [])
         self.signatures.add(compile_key(claims.forward, trial.recipe))
         for name, comparison in verdict.comparisons.items():
@@ -131,7 +133,7 @@ def _trials(
     is_large = settings.large or bool(profile and profile.large and runner.device == "cuda")
     for saved in list(folder.saved_cases(runner.ref)) if is_first_shard else ():
         recipe = replace(saved.recipe, conventions=runner.claims.conventions)
-        if not runner.claims.violations(recipe) and (is_large or recipe.copies == 1):
+        if not runner.claims.violations(recipe) and (is_large or not is_of_large_tier(recipe)):
             yield run_trial(runner, recipe, saved.launches, saved.relation)
     if profile:
         yield from profile_trials(runner, profile, settings.seed, settings.shard)
@@ -142,6 +144,15 @@ def _trials(
             yield trial
     if is_large and is_first_shard:
         yield from (run_trial(runner, recipe) for recipe in large_recipes(runner.claims))
+        yield from _long_context(runner, summary)
+
+
+def _long_context(runner: IsolatedRunner, summary: Summary) -> Iterator[Trial]:
+    if recipe := long_context_within(runner.claims):
+        if emulated := next((backend for backend in summary.backends if backend.emulator), None):
+            yield Trial(recipe, Verdict(Status.NOT_RUN, emulated, "a long context needs a GPU"))
+        else:
+            yield run_trial(runner, recipe)
 
 
 def _investigate(

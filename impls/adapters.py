@@ -10,16 +10,16 @@ import torch
 
 from sparsecheck.impls.emulation.provenance import NoBfloat16Error, note_stand_in
 from sparsecheck.impls.guards import BadKernelError, Guards
-from sparsecheck.impls.repeating import compare_copies, repeat
+from sparsecheck.impls.repeating import compare_copies, repeat, tolerances_for
 from sparsecheck.impls.returns import collect
 from sparsecheck.impls.view import CaseView
-from sparsecheck.spec.arrays import copy_floats, dtype_name
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.domain import Domain, narrow
 from sparsecheck.spec.errors import InputError, UnavailableError, invalid
 from sparsecheck.spec.kernel import ONCE, Claims, Repeats
 from sparsecheck.spec.memory import memory_shortfall
+from sparsecheck.spec.sifting import read_result
 from sparsecheck.spec.verdict import Result
 
 Function = Callable[[Any], Any]
@@ -79,12 +79,11 @@ class Adapter:
             view = CaseView(case, device, dtype, guards, requires_grad=False)
             tensors, deviating = launch(), 0
         if case.copies > 1:
-            tensors = compare_copies(tensors, case.copies, repeats)
+            tensors = compare_copies(tensors, case.copies, tolerances_for(tensors, case, repeats))
         elif repeats.launches > 1:
-            tensors, deviating = repeat(tensors, launch, repeats)
-        arrays = {name: copy_floats(name, tensor) for name, tensor in tensors.items()}
-        lse_dtype = dtype_name("lse", tensors["lse"]) if "lse" in tensors else "float32"
-        return Result(arrays, lse_dtype, deviating)
+            tolerances = tolerances_for(tensors, case, repeats)
+            tensors, deviating = repeat(tensors, launch, repeats.launches, tolerances)
+        return read_result(case, tensors, deviating)
 
 
 @overload

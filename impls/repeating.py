@@ -1,11 +1,13 @@
 """Compare results that should agree, on the device: repeated launches, and copies of a case."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from sparsecheck.impls.guards import BadKernelError
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.kernel import Repeats
 
 Tensors = dict[str, Tensor]
@@ -13,18 +15,30 @@ _CHUNK = 2**27  # elements compared at a time
 _JURY = 3  # launches whose element-wise median the others are compared with
 
 
-def repeat(first: Tensors, launch: Callable[[], Tensors], repeats: Repeats) -> tuple[Tensors, int]:
+def tolerances_for(tensors: Tensors, case: Case, repeats: Repeats) -> Tensors:
+    """On the device, shaped as `Case.shape_of` says. Outside a sample no budget is known."""
+    tolerances = {}
+    for name in repeats.tolerances.keys() & tensors.keys():
+        known = torch.from_numpy(repeats.tolerances[name]).to(tensors[name].device)
+        tolerances[name] = known
+        if case.sample:
+            tolerances[name] = known.new_full(case.shape_of(name), math.inf)
+            tokens, kv_heads = (
+                torch.tensor(each.tolist()).long() for each in case.sample.units(name)
+            )
+            tolerances[name].unflatten(1, (case.kv_heads, -1))[tokens, kv_heads] = known
+    return tolerances
+
+
+def repeat(
+    first: Tensors, launch: Callable[[], Tensors], launches: int, tolerances: Tensors
+) -> tuple[Tensors, int]:
     """One launch's tensors, a deviating one's if there is any, and how many deviated."""
     jury = [_copy(first), *(_copy(launch()) for _ in range(_JURY - 1))]
     # A race strikes other elements each time, so the median is right even if no launch is.
     usual = {name: torch.stack([j[name] for j in jury]).sort(dim=0).values[1] for name in first}
-    tolerances = {
-        name: torch.from_numpy(array).to(usual[name].device)
-        for name, array in repeats.tolerances.items()
-        if name in usual
-    }
     shown, deviating = jury[0], 0
-    for number in range(max(_JURY, repeats.launches)):
+    for number in range(max(_JURY, launches)):
         tensors = jury[number] if number < _JURY else launch()
         if any(_deviates(tensors[name], usual[name], tolerances.get(name)) for name in usual):
             shown = shown if deviating else _copy(tensors)
@@ -32,13 +46,13 @@ def repeat(first: Tensors, launch: Callable[[], Tensors], repeats: Repeats) -> t
     return shown, deviating
 
 
-def compare_copies(tensors: Tensors, copies: int, repeats: Repeats) -> Tensors:
+def compare_copies(tensors: Tensors, copies: int, tolerances: Tensors) -> Tensors:
     """The first copy's tensors, once all other copies of the case have given the same."""
     firsts = {}
     for name, tensor in tensors.items():
         by_copy = tensor.unflatten(0, (copies, -1))
         firsts[name] = by_copy[0]
-        tolerance = torch.from_numpy(repeats.tolerances[name]).to(tensor.device)
+        tolerance = tolerances[name]
         step = max(1, _CHUNK // max(1, by_copy[0].numel()))
         for start in range(0, copies, step):
             chunk = by_copy[start : start + step]

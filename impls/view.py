@@ -151,7 +151,7 @@ class CaseView:
         placed = buffer[margin : margin + size].view(shape)
         if self._case.strided:
             placed = placed.transpose(-3, -2)[..., :-_CHANNEL_GAP]
-        placed.copy_(values)
+        placed.copy_(values.to(self.device))  # narrowing it here would take the host a copy
         self._guards.watch(name, buffer)
         return placed.detach()
 

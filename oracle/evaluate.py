@@ -4,20 +4,23 @@ import functools
 
 import numpy as np
 
+from sparsecheck.oracle.blas import one_blas_thread
 from sparsecheck.oracle.pooling import evaluate_pooling
 from sparsecheck.oracle.selected import evaluate_attention
-from sparsecheck.oracle.threads import one_blas_thread
 from sparsecheck.oracle.truth import Truth
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.threads import spare_threads
 
 _NOT_ATTENTION = {"pooling": evaluate_pooling}
 
 
-def evaluate(case: Case, threads: int = 1) -> Truth:
+def evaluate(case: Case, threads: int | None = None) -> Truth:
     """The operator's results, with gradients only if the case has a grad_out.
 
-    They are the same, bit for bit, for any number of threads.
+    They are the same, bit for bit, for any number of threads. By default only a sampled case
+    takes several.
     """
+    threads = threads or (spare_threads() if case.sample else 1)
     _keep_freed_memory()
     with one_blas_thread(), np.errstate(under="ignore"):
         if case.op in _NOT_ATTENTION:

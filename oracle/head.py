@@ -8,12 +8,12 @@ import numpy as np
 from sparsecheck.oracle import attention
 from sparsecheck.oracle.coherence import multiplicity
 from sparsecheck.oracle.rounding import KeyShare, Sharing, accumulation_growth, tile_errors
-from sparsecheck.oracle.threads import in_order
 from sparsecheck.oracle.tiling import Tile, tiles_of
 from sparsecheck.oracle.visibility import sights
 from sparsecheck.spec.arrays import Flags, Floats, Integers, first_index
 from sparsecheck.spec.case import Case, Span
 from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.threads import in_order
 
 
 class Part(NamedTuple):
@@ -32,17 +32,23 @@ class _Leftover(NamedTuple):
 
 
 class Head:
+    """In a sampled case, its queries are the sampled ones alone."""
+
     def __init__(self, case: Case, span: Span, kv_head: int) -> None:
         self._case, self._precision = case, case.precision
-        self._sights = [(sight, sight.keys_seen()) for sight in sights(case, span, kv_head)]
-        self._readers = np.sum(
-            [sight.readers(seen > 0, span.k_len) for sight, seen in self._sights], axis=0
-        )
-        most_seen = np.max([seen for _, seen in self._sights], axis=0)
+        queries: Flags | slice = slice(None)
+        self._judged_keys: Flags | slice = slice(None)
+        if case.sample:
+            queries = case.sample.queries[span.queries, kv_head]
+            keys = case.sample.keys[span.keys, kv_head]
+            self._judged_keys = slice(None) if keys.all() else keys
+        self._sights = [sight.of(queries) for sight in sights(case, span, kv_head)]
+        self._readers = np.sum([sight.readers(span.k_len) for sight in self._sights], axis=0)
+        most_seen = np.max([sight.keys_seen() for sight in self._sights], axis=0)
         seeing, seen = most_seen > 0, self._readers > 0
 
         rows = span.queries, slice(kv_head * case.group, (kv_head + 1) * case.group)
-        self._q = _live("q", case.q[rows], seeing)
+        self._q = _live("q", case.q[rows], seeing, queries)
         self._k = _live("k", case.k[span.keys, kv_head], seen).astype(np.float64)
         self._v = _live("v", case.v[span.keys, kv_head], seen).astype(np.float64)
         self._key_multiplicity = np.ones(span.k_len)
@@ -50,7 +56,7 @@ class Head:
         self._grad_out = None
         self._row_multiplicity: Floats = np.ones(0)
         if case.grad_out is not None:
-            self._grad_out = _live("grad_out", case.grad_out[rows], seeing)
+            self._grad_out = _live("grad_out", case.grad_out[rows], seeing, queries)
             by_row = multiplicity(_flat(self._q), _flat(self._grad_out), centred=False)
             self._row_multiplicity = by_row.reshape(-1, case.group)
 
@@ -60,21 +66,21 @@ class Head:
 
     def fill(self, parts: dict[str, Part], slope: Floats, threads: int) -> None:
         """Write into arrays that start as those of empty rows and unseen keys."""
-        tiles = (tile for sight, seen in self._sights for tile in tiles_of(sight, seen > 0))
+        tiles = (tile for sight in self._sights for tile in tiles_of(sight))
+        operands = {"dk": self._k, "dv": self._v} if "dk" in parts else {}
         sums = {
-            name: KeyShare(*np.zeros((2, *parts[name].values.shape)))
-            for name in parts.keys() & {"dk", "dv"}
+            name: (*np.zeros((3, *operand.shape)), np.zeros((len(operand), 1)))
+            for name, operand in operands.items()
         }
         fill_rows = functools.partial(self._fill_rows, parts, slope)
         for tile, logit_range, shares in in_order(fill_rows, tiles, threads):
             self.logit_range = max(self.logit_range, logit_range)
             for here, there in tile.runs() if shares else ():
                 for name, (values, share) in shares.items():
-                    parts[name].values[here] += values[there]
-                    sums[name].variance[here] += share.variance[there]
-                    sums[name].drift[here] += share.drift[there]
-        for name, total in sums.items():
-            parts[name].sigmas[:] = self._key_sigmas(parts[name].values, total)
+                    for total, term in zip(sums[name], (values, *share), strict=True):
+                        total[here] += term[there]
+        for name, totals in sums.items():
+            self._fill_keys(parts[name], *(total[self._judged_keys] for total in totals))
 
     @np.errstate(under="ignore")
     def _fill_rows(self, parts: dict[str, Part], slope: Floats, tile: Tile) -> _Leftover:
@@ -108,32 +114,42 @@ class Head:
             shares = {"dk": (dk, dk_share), "dv": (dv, dv_share)}
         return _Leftover(tile, -float(y.gap.min()), shares)
 
-    def _key_sigmas(self, values: Floats, total: KeyShare) -> Floats:
-        variance = total.variance + total.drift**2 + (self._precision.roundoff * values) ** 2
-        growth = accumulation_growth(self._readers, self._precision) * (self._readers > 0)
+    def _fill_keys(
+        self, part: Part, values: Floats, variance: Floats, drift: Floats, underflows: Floats
+    ) -> None:
+        readers = self._readers[self._judged_keys, None]
+        variance += np.square(drift, out=drift)
+        variance += self._precision.underflow**2 * underflows
+        variance += np.square(np.multiply(values, self._precision.roundoff, out=drift), out=drift)
+        growth = accumulation_growth(readers, self._precision) * (readers > 0)
         # Each query head's share may underflow on its own.
-        return _sigmas(variance, self._case.group**0.5 * self._gradient_underflow, growth[:, None])
+        underflow = self._case.group**0.5 * self._gradient_underflow
+        part.values[:] = values
+        _sigmas(variance, underflow, growth, out=part.sigmas)
 
     @property
     def _gradient_underflow(self) -> float:
         return self._precision.underflow * max(1.0, abs(self._case.scale))
 
 
-def _sigmas(variance: Floats, underflow: float, growth: Floats) -> Floats:
+def _sigmas(
+    variance: Floats, underflow: float, growth: Floats, out: Floats | None = None
+) -> Floats:
     """In float64, which holds the square of any underflow."""
-    total: Floats = np.add(variance, underflow**2, dtype=np.float64)
+    total: Floats = np.add(variance, underflow**2, out=out, dtype=np.float64)
     total *= growth
     return np.sqrt(total, out=total)
 
 
-def _live(name: str, tokens: Floats, used: Flags) -> Floats:
-    """With unused tokens zeroed: dead memory may hold anything, NaN included."""
+def _live(name: str, every: Floats, used: Flags, wanted: Flags | slice = slice(None)) -> Floats:
+    """The wanted tokens, with unused ones zeroed: dead memory may hold anything, NaN included."""
+    tokens = every[wanted]
     if not used.all():
         tokens = tokens.copy()
         tokens[~used] = 0.0
     if not np.isfinite(tokens).all():
         where = first_index(~np.isfinite(tokens))
-        field = f"{name} at token {where[0]} of its sequence"
+        field = f"{name} at token {np.arange(len(every))[wanted][where[0]]} of its sequence"
         raise invalid(field, float(tokens[tuple(where)]), "finite values wherever attention reads")
     return np.ascontiguousarray(tokens)
 

@@ -36,10 +36,11 @@ class Sharing(NamedTuple):
 
 
 class KeyShare(NamedTuple):
-    """One tile's part in the error of dk or dv, each [m, channels]. Both add up over tiles."""
+    """One tile's part in the error of dk or dv. Each adds up over tiles."""
 
-    variance: Floats
-    drift: Floats
+    variance: Floats  # [m, channels]
+    drift: Floats  # [m, channels]
+    underflows: Floats  # [m, 1], more variance, in squares of the format's underflow
 
 
 class Errors(NamedTuple):
@@ -89,7 +90,7 @@ class _Model:
         self._p2, self._k2, self._v2 = y.p**2, x.k**2, x.v**2
         self._scaled_q2, self._rounded_out2 = (x.scale * x.q) ** 2, (self._u * y.out) ** 2
         self._mean_k2, self._mean_logit = (y.p @ x.k) ** 2, row_dots(y.p, y.logits)
-        self._logit_variance = _logit_variance(x, y, precision)
+        self._logit_variance = _logit_variance(x, y, self._k2, precision)
         if y.p.dtype == np.float32 and self._logit_variance.max() > (_CANCELS * self._u) ** 2:
             raise FloatingPointError
 
@@ -122,11 +123,11 @@ class _Model:
         return slope
 
     def _lse_variance(self) -> Floats:
-        x, y, u = self._x, self._y, self._u
+        y, u = self._y, self._u
         # All keys of a row meet the same rounded q, so its error passes through their mean.
         shared_q = u**2 * row_dots(self._scaled_q2, self._mean_k2)
         shared_q += self._tiny**2 * _row_sums(self._mean_k2)
-        mean_size = np.sqrt(_row_sums(self._scaled_q2)) * (y.p @ np.sqrt(row_dots(x.k, x.k)))
+        mean_size = np.sqrt(_row_sums(self._scaled_q2)) * (y.p @ np.sqrt(_row_sums(self._k2)))
         shared_factor = (u * self._mean_logit) ** 2 + (FLOAT32_ERROR * mean_size) ** 2
         # Weights just below 1 all round the same way.
         is_near = (y.gap < 0) & (y.gap > -4 * u)
@@ -164,17 +165,18 @@ class _Model:
 
         ds_variance += self._p2 * delta_variance
         ds_variance *= row_shared
-        dk = (ds_variance.T @ self._scaled_q2).astype(np.float64)
-        # q times the scale may be subnormal. Where q is 0 this term is alone, however small.
-        of_subnormal = _row_sums((row_shared * z.ds**2).T).astype(np.float64)
-        dk += self._precision.underflow**2 * of_subnormal[:, None]
-        dk_drift = ds_drift.T @ (DRIFT_WEIGHT * x.scale * x.q)
+        dk = KeyShare(
+            variance=ds_variance.T @ self._scaled_q2,
+            drift=ds_drift.T @ (DRIFT_WEIGHT * x.scale * x.q),
+            # q times the scale may be subnormal.
+            underflows=_row_sums((row_shared * z.ds**2).T)[:, None],
+        )
 
         dv_drift = np.sqrt(p_variance).T @ (DRIFT_WEIGHT * z.grad_out)
         # Each query head's share of dv may be rounded before the group is summed.
         p_variance += u**2 * self._p2
         p_variance *= row_shared
-        return dq, KeyShare(dk, dk_drift), KeyShare(p_variance.T @ grad_out2, dv_drift)
+        return dq, dk, KeyShare(p_variance.T @ grad_out2, dv_drift, np.zeros_like(dk.underflows))
 
     def _dp_variance(self, dp2: Floats, grad_out2: Floats) -> Floats:
         accumulation = FLOAT32_ERROR**2 * _row_sums(grad_out2)
@@ -187,7 +189,7 @@ class _Model:
 
 def weight_deviations(x: Operands, y: Forward, precision: Precision) -> Floats:
     """Of each normalised weight p [n, m], as a result of its own."""
-    variance = _logit_variance(x, y, precision)
+    variance = _logit_variance(x, y, x.k**2, precision)
     # At worst all logits of a row err the same way, and the LSE with them.
     of_lse = row_dots(y.p, np.sqrt(variance)) ** 2 + FLOAT32_ERROR**2 * (1 + y.lse**2)
     variance += of_lse[:, None]
@@ -210,9 +212,9 @@ def _underflow_in(dtype: Any, precision: Precision) -> float:
     return precision.underflow if precision.underflow**2 >= float(np.finfo(dtype).tiny) else 0.0
 
 
-def _logit_variance(x: Operands, y: Forward, precision: Precision) -> Floats:
+def _logit_variance(x: Operands, y: Forward, k2: Floats, precision: Precision) -> Floats:
     u, tiny = precision.roundoff, _underflow_in(x.q.dtype, precision)
-    q2, k2 = x.q**2, x.k**2
+    q2 = x.q**2
     q_norm2 = _row_sums(q2)
     # Accumulation errs by |q| |k|, and a subnormal operand by the norm of the other.
     per_k_norm2 = (FLOAT32_ERROR * x.scale) ** 2 * q_norm2 + tiny**2

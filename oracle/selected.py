@@ -5,33 +5,39 @@ import numpy as np
 from sparsecheck.oracle.head import Head, Part
 from sparsecheck.oracle.truth import Truth
 from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.case import Case
+from sparsecheck.spec.case import Case, Span
 from sparsecheck.spec.operators import TENSORS
 
 _UNRELATED = 4.0  # the multiplicity that chance can reach
+_BY_KEY = "dk", "dv"
 
 
 def evaluate_attention(case: Case, threads: int) -> Truth:
     """out and lse, and dq, dk and dv if the case has a grad_out."""
     names = TENSORS if case.grad_out is not None else TENSORS[:2]
-    values: dict[str, Floats] = {name: np.zeros(case.shape_of(name)) for name in names}
-    sigmas: dict[str, Floats] = {name: np.zeros(case.shape_of(name)) for name in names}
+    values: dict[str, Floats] = {name: np.zeros(case.judged_shape_of(name)) for name in names}
+    sigmas: dict[str, Floats] = {name: np.zeros(case.judged_shape_of(name)) for name in names}
     values["lse"][:] = -np.inf
-    slope = np.zeros(case.shape_of("out"))
+    slope = np.zeros(case.judged_shape_of("out"))
     multiplicity, most_keys, logit_range = 1.0, 0, 0.0
     for span in case.sequences():
         for kv_head in range(case.kv_heads):
-            rows = span.queries, slice(kv_head * case.group, (kv_head + 1) * case.group)
-            places = {n: (span.keys, kv_head) if n in ("dk", "dv") else rows for n in names}
+            places = {name: _place(case, name, span, kv_head) for name in names}
+            parts = {name: Part(values[name][at], sigmas[name][at]) for name, at in places.items()}
             head = Head(case, span, kv_head)
-            head.fill(
-                {n: Part(values[n][at], sigmas[n][at]) for n, at in places.items()},
-                slope[rows],
-                threads,
-            )
+            head.fill(parts, slope[places["out"]], threads)
             multiplicity = max(multiplicity, head.multiplicity)
-            most_keys, logit_range = (
-                max(most_keys, head.most_keys),
-                max(logit_range, head.logit_range),
-            )
+            most_keys = max(most_keys, head.most_keys)
+            logit_range = max(logit_range, head.logit_range)
     return Truth(values, sigmas, slope, multiplicity < _UNRELATED, most_keys, logit_range)
+
+
+def _place(case: Case, name: str, span: Span, kv_head: int) -> tuple[slice, slice | int]:
+    """Where one KV head of one sequence lies in a tensor of the truth."""
+    tokens = span.keys if name in _BY_KEY else span.queries
+    if case.sample:
+        flags = case.sample.flags(name)
+        start = np.count_nonzero(flags[:, :kv_head]) + flags[: tokens.start, kv_head].sum()
+        tokens, kv_head = slice(start, start + flags[tokens, kv_head].sum()), 0
+    group = slice(kv_head * case.group, (kv_head + 1) * case.group)
+    return tokens, kv_head if name in _BY_KEY else group

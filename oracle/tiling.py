@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsecheck.oracle.visibility import Sight, sights
-from sparsecheck.spec.arrays import Flags, Floats, Integers
+from sparsecheck.spec.arrays import Floats, Integers
 from sparsecheck.spec.case import Case, Span
 
 TILE_PAIRS = 2**16  # query-key pairs in a usual tile: its temporaries stay in cache
 TILE_ROWS = 128  # a tile may always have as many, to pay for gathering its keys
 # Costs, in query-key pairs.
 _KEY_COST = 40  # of gathering a key and adding up its gradients
-_TILE_COST = 20_000  # of the calls that a tile takes
+_TILE_COST = 10_000  # of the calls that a tile takes
 
 
 class Tile(NamedTuple):
@@ -39,12 +39,11 @@ class Tile(NamedTuple):
 
 def tiles(case: Case, span: Span, kv_head: int) -> Iterator[Tile]:
     for sight in sights(case, span, kv_head):
-        yield from tiles_of(sight, sight.keys_seen() > 0)
+        yield from tiles_of(sight)
 
 
-def tiles_of(sight: Sight, wanted: Flags) -> Iterator[Tile]:
-    """Over the wanted tokens [Tq], each of which sees a key."""
-    tokens = np.flatnonzero(wanted)
+def tiles_of(sight: Sight) -> Iterator[Tile]:
+    tokens = np.flatnonzero(sight.keys_seen())
     if not len(tokens):
         return
     # Tokens that select alike go together, so that little of a tile is hidden.

@@ -10,7 +10,7 @@ from sparsecheck.spec.arrays import Floats, row_dots
 
 @dataclass(frozen=True)
 class Truth:
-    """Exact values and each element's expected rounding error, shaped as `Case.shape_of` says.
+    """Exact values and each element's expected rounding error, as `Case.judged_shape_of` says.
 
     The error is 0 where the answer is exact: rows that see no key, and keys that no row sees.
     """

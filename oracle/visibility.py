@@ -30,10 +30,13 @@ class Sight(NamedTuple):
         counts: Integers = (self.stops - self.starts).sum(axis=1)
         return counts
 
-    def readers(self, tokens: Flags, k_len: int) -> Integers:
-        """How many rows of those tokens [Tq] see each key [Tk]."""
+    def of(self, tokens: Flags | slice) -> "Sight":
+        return self._replace(starts=self.starts[tokens], stops=self.stops[tokens])
+
+    def readers(self, k_len: int) -> Integers:
+        """How many rows see each key [Tk]."""
         opened, closed = (
-            np.bincount(edges[tokens].ravel() + 1, minlength=k_len + 2)
+            np.bincount(edges.ravel() + 1, minlength=k_len + 2)
             for edges in (self.starts, self.stops)
         )
         return self.members * np.cumsum(opened - closed)[1:-1]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sparsecheck.properties.facts import Facts, NoMaskError
-from sparsecheck.spec.build import JUNK
 from sparsecheck.spec.cache import Cache
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.drafting import JUNK
 
 GRID_LIMIT = 65_535  # of a CUDA grid's second and third axes
 OFFSET_LIMIT = 2**31

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sparsecheck.oracle.threads import one_blas_thread
+from sparsecheck.oracle.blas import one_blas_thread
 from sparsecheck.oracle.visibility import sights
 from sparsecheck.spec.arrays import Flags, Floats, Integers
 from sparsecheck.spec.case import Case

@@ -1,20 +1,32 @@
-"""The large tier: a small case, copied along the batch until a 16- or 32-bit limit is passed.
-
-The oracle judges one copy, and the others are compared with it on the device.
-"""
+"""The large tier: cases that pass a 16- or 32-bit limit, and one of a real context's length."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from sparsecheck.properties.coverage import GRID_LIMIT, OFFSET_LIMIT
-from sparsecheck.properties.signatures import plan_signatures
+from sparsecheck.properties.signatures import nearest, options_of, plan_signatures
 from sparsecheck.properties.sizes import EFFORT, allowed_lengths, at_most
 from sparsecheck.properties.strategies import draw_recipes
+from sparsecheck.spec.build import bytes_to_judge
+from sparsecheck.spec.dimensions import DIMENSIONS
+from sparsecheck.spec.domain import Domain
+from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.kernel import Claims
+from sparsecheck.spec.memory import memory_shortfall
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.recipe import Recipe
+
+_USUAL_LENGTH = DIMENSIONS["length"].default[-1]
+
+
+def is_of_large_tier(recipe: Recipe) -> bool:
+    """A case that shrinking has brought down to a usual length no longer is."""
+    is_long = recipe.grad_tokens is not None and max(recipe.k_lens) > _USUAL_LENGTH
+    return recipe.copies > 1 or is_long
 
 
 def large_recipes(claims: Claims) -> Iterator[Recipe]:
+    """A small case, copied along the batch. The oracle judges one copy, and the device the rest."""
     domain, effort = claims.forward, EFFORT["cuda"]
     signature = plan_signatures(domain, effort, seed=0)[0]
     plainest = draw_recipes(claims, signature, effort, count=1, random_seed=0)[0]
@@ -31,3 +43,62 @@ def large_recipes(claims: Claims) -> Iterator[Recipe]:
     long = of_length(1000)
     tokens = max(long.q_lens[0] * long.group, long.k_lens[0])
     yield replace(long, copies=OFFSET_LIMIT // (tokens * long.kv_heads * long.head_dim) + 2)
+
+
+def long_context_recipe() -> Recipe:
+    """NSA at the size it is trained at. About one token of each block has a dO."""
+    return Recipe(
+        dtype="bfloat16",
+        head_dim=128,
+        value_dim=128,
+        group=16,
+        kv_heads=4,
+        block_size=64,
+        q_lens=(65_536,),
+        k_lens=(65_536,),
+        pattern="nsa",
+        picks=16,
+        grad_values="normal",
+        grad_tokens=1024,
+        encoding=Encoding(width=16),
+    )
+
+
+def long_context_within(claims: Claims) -> Recipe | None:
+    """As near to that as the domain and the memory allow. None if it would not be long."""
+    if not OPERATORS[claims.forward.op].attends:
+        return None
+    wish, effort = long_context_recipe(), EFFORT["cuda"]
+    for domain in filter(None, (claims.backward, claims.forward)):
+        its_claims = Claims(
+            domain, domain if domain is claims.backward else None, claims.conventions
+        )
+        signature = plan_signatures(domain, effort, seed=0)[0]
+        plainest = draw_recipes(its_claims, signature, effort, count=1, random_seed=0)[0]
+        length = wish.k_lens[0]
+        while length > _USUAL_LENGTH:
+            recipe = _grown(plainest, wish, domain, length)
+            fits = not memory_shortfall("the case", bytes_to_judge(recipe))
+            if fits and recipe.k_lens[0] > _USUAL_LENGTH and not claims.violations(recipe):
+                return recipe
+            length //= 2
+    return None
+
+
+def _grown(plainest: Recipe, wish: Recipe, domain: Domain, length: int) -> Recipe:
+    keys = "dtype", "block_size", "head_dim", "group", "kv_heads", "pattern"
+    sizes = {key: nearest(options_of(domain, key), getattr(wish, key)) for key in keys}
+    value_dims = [sizes["head_dim"] if dim == "same" else dim for dim in domain["value_dim"]]
+    width, sequences = nearest(domain["width"], wish.picks), domain["sequences"][0]
+    k_len = at_most(allowed_lengths(domain, sizes["block_size"]), length)[-1]
+    q_lens = {"same": k_len, "fewer": k_len - 1, "one": 1, "more": k_len + 1}
+    return replace(
+        plainest,
+        **sizes,
+        value_dim=nearest(sorted(value_dims), wish.value_dim),
+        q_lens=(q_lens[domain["queries"][0]],) * sequences,
+        k_lens=(k_len,) * sequences,
+        picks=width,
+        encoding=replace(plainest.encoding, width=width),
+        grad_tokens=wish.grad_tokens,
+    )

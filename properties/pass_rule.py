@@ -1,12 +1,13 @@
 """The pass rule: every element within its own budget, and no share of them excused."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from sparsecheck.oracle import Truth, evaluate
-from sparsecheck.oracle.threads import one_blas_thread
+from sparsecheck.oracle.blas import one_blas_thread
 from sparsecheck.properties.aggregate import systematic_error
 from sparsecheck.properties.closeness import ClosenessTally
 from sparsecheck.properties.coverage import triggers_of
@@ -16,7 +17,8 @@ from sparsecheck.spec.case import Case
 from sparsecheck.spec.kernel import Launch
 from sparsecheck.spec.operators import GRADIENTS
 from sparsecheck.spec.precision import HALF_TYPES, PRECISIONS
-from sparsecheck.spec.verdict import Comparison, Result, Status, Verdict
+from sparsecheck.spec.sifting import read_result
+from sparsecheck.spec.verdict import Comparison, Result, SampleSize, Status, Verdict
 
 SIGMAS = 5.0  # an element's budget, in units of its expected rounding error
 
@@ -24,7 +26,7 @@ SIGMAS = 5.0  # an element's budget, in units of its expected rounding error
 def judge(case: Case, launch: Launch, truth: Truth | None = None, launches: int = 1) -> Verdict:
     if isinstance(launch.outcome, Status):
         return Verdict(launch.outcome, launch.backend, launch.detail)
-    truth = truth or truth_for(case, launch.outcome)
+    truth = truth or evaluate(needed_for(case, launch.outcome.tensors))
     comparisons = compare(case, launch.outcome, truth)
     detail, deviating = describe_failures(comparisons), launch.outcome.deviating
     status = Status.FLAKY if deviating else Status.WRONG if detail else Status.PASS
@@ -37,18 +39,29 @@ def judge(case: Case, launch: Launch, truth: Truth | None = None, launches: int 
         )
         detail = f"{rate}\n{detail or advice}"
     traits = truth.most_keys, truth.logit_range, triggers_of(case, launches)
-    return Verdict(status, launch.backend, detail, comparisons, launches, deviating, *traits)
+    verdict = Verdict(status, launch.backend, detail, comparisons, launches, deviating, *traits)
+    return replace(verdict, sampled=_sample_size(case, comparisons))
 
 
-def truth_for(case: Case, result: Result, threads: int = 1) -> Truth:
-    """Without gradients, if the result has none."""
-    has_gradients = any(name in result.tensors for name in GRADIENTS)
-    return evaluate(case if has_gradients else replace(case, grad_out=None), threads)
+def _sample_size(case: Case, judged: Collection[str]) -> SampleSize | None:
+    if case.sample is None:
+        return None
+    queries, keys = case.sample.queries, case.sample.keys
+    rows = case.group * int(queries.sum()), case.group * queries.size
+    has_keys = "dk" in judged or "dv" in judged
+    return SampleSize(*rows, int(keys.sum()), keys.size) if has_keys else SampleSize(*rows)
+
+
+def needed_for(case: Case, tensors: Collection[str]) -> Case:
+    """Without its grad_out, unless a gradient is among the tensors."""
+    return case if any(name in tensors for name in GRADIENTS) else replace(case, grad_out=None)
 
 
 def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str, Comparison]:
     """Each tensor of the result against the oracle. Several results can share one `truth`."""
-    truth = truth or truth_for(case, result)
+    truth = truth or evaluate(needed_for(case, result.tensors))
+    if case.sample and any(t.shape != truth.values[n].shape for n, t in result.tensors.items()):
+        result = replace(read_result(case, result.tensors), lse_dtype=result.lse_dtype)
     names = [name for name in case.operator.tensors if name in result.tensors]
     with one_blas_thread(), np.errstate(over="ignore", under="ignore"):
         comparisons = {name: _compare_tensor(case, name, truth, result) for name in names}
@@ -133,18 +146,35 @@ def _compare_tensor(case: Case, name: str, truth: Truth, result: Result) -> Comp
         if most > 1:
             failed += int(np.count_nonzero(errors.shares > 1))
     comparison = Comparison(share, failed, len(got), closeness=tally.closeness())
+    if not failed and (stray := result.strays.get(name)):
+        is_exact = stray.expected is not None
+        return replace(
+            _located(comparison, case, name, *stray.where),
+            share=math.inf,
+            failed=stray.elements,
+            got=stray.got,
+            expected=stray.expected or 0.0,
+            budget=0.0 if is_exact else math.inf,
+            outside_sample=True,
+        )
     if not len(got):
         return comparison
     row, head, *channel = map(int, np.unravel_index(worst, truth.values[name].shape))
-    starts = np.cumsum([0, *case.rows_of(name)])
-    sequence = int(np.searchsorted(starts, row, side="right")) - 1
+    if case.sample:
+        token, kv_head = (int(each[row]) for each in case.sample.units(name))
+        row, head = token, kv_head * truth.values[name].shape[1] + head
     return replace(
-        comparison,
-        sequence=sequence,
-        token=row - int(starts[sequence]),
-        head=head,
-        channel=channel[0] if channel else None,
+        _located(comparison, case, name, row, head, *channel),
         got=float(got[worst]),
         expected=float(expected[worst]),
         budget=SIGMAS * float(sigma[worst]),
     )
+
+
+def _located(
+    comparison: Comparison, case: Case, name: str, row: int, head: int, channel: int | None = None
+) -> Comparison:
+    starts = np.cumsum([0, *case.rows_of(name)])
+    sequence = int(np.searchsorted(starts, row, side="right")) - 1
+    token = row - int(starts[sequence])
+    return replace(comparison, sequence=sequence, token=token, head=head, channel=channel)

@@ -10,6 +10,7 @@ from typing import Any
 
 from sparsecheck.properties.sizes import allowed_lengths, at_most
 from sparsecheck.properties.trial import Trial, run_trial
+from sparsecheck.spec.build import bytes_to_judge
 from sparsecheck.spec.domain import KNOB, Domain, compile_key, knob_keys
 from sparsecheck.spec.kernel import Runner
 from sparsecheck.spec.operators import CACHE_KEYS
@@ -43,6 +44,8 @@ def shrink(
             for candidate in _simpler(failure.recipe, claims.forward)
             if candidate not in tried and not claims.violations(candidate)
         ]
+        if failure.verdict.sampled:  # one trial of its own size may use up all the time
+            candidates.sort(key=bytes_to_judge)
         candidates.sort(key=lambda recipe: compile_key(claims.forward, recipe) not in compiled)
         for candidate in candidates:
             key = compile_key(claims.forward, candidate)

@@ -39,14 +39,14 @@ def plan_signatures(domain: Domain, effort: Effort, seed: int) -> list[Signature
     """Each signature covers as many new pairs as any other would, so a short prefix goes far."""
     rng, effort = random.Random(seed), effort.within(domain)
     keys = _pinned_keys(domain)
-    classes = {key: by_class(key, _options(domain, key)) for key in keys}
+    classes = {key: by_class(key, options_of(domain, key)) for key in keys}
     candidates = [
         {key: _sample(rng.choice(classes[key]), rng) for key in keys} for _ in range(_CANDIDATES)
     ]
     enough = min(MIN_BLOCKS, max(_room(c, domain, effort) for c in candidates))
     candidates = [c for c in candidates if _room(c, domain, effort) >= enough]
     openers = [
-        {key: _nearest(_options(domain, key), wish.get(key)) for key in keys} for wish in _OPENERS
+        {key: nearest(options_of(domain, key), wish.get(key)) for key in keys} for wish in _OPENERS
     ]
 
     pool = [_complete(c, domain, effort, rng) for c in (*openers, *candidates)]
@@ -90,7 +90,7 @@ def _pinned_keys(domain: Domain) -> list[str]:
     return list(dict.fromkeys(keys))
 
 
-def _options(domain: Domain, key: str) -> Sequence[Any]:
+def options_of(domain: Domain, key: str) -> Sequence[Any]:
     if key == "scale":
         return [scale for word in domain["scale"] for scale in SCALES[word]]
     return allowed_block_sizes(domain) if key == "block_size" else domain[key]
@@ -125,7 +125,7 @@ def _sample(members: list[Any], rng: random.Random) -> Any:
     return members[-1] if rng.random() < 0.25 else rng.choice(members)
 
 
-def _nearest(options: Sequence[Any], wish: Any) -> Any:
+def nearest(options: Sequence[Any], wish: Any) -> Any:
     if isinstance(wish, int):
         return at_most(options, wish)[-1]
     return wish if wish in options else options[0]

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from sparsecheck.oracle import evaluate
+from sparsecheck.oracle.sampling import sampled_if_large
 from sparsecheck.properties.pass_rule import between_launches, disagreement, judge
 from sparsecheck.properties.relations import RELATIONS, Variation
 from sparsecheck.spec.build import build_case
@@ -20,7 +21,7 @@ class Trial:
     recipe: Recipe
     verdict: Verdict
     compile_seconds: float = 0.0
-    result: Result | None = field(default=None, repr=False)  # kept only for a failure
+    result: Result | None = field(default=None, repr=False)  # of a failure that was judged whole
     relation: str | None = None  # the property that was checked besides the oracle
 
     def is_finding(self, claims: Claims) -> bool:
@@ -46,10 +47,10 @@ class Trial:
 def run_trial(
     runner: Runner, recipe: Recipe, launches: int = 1, relation: str | None = None
 ) -> Trial:
-    """A `relation` is checked only if the case passes and its variants lie in the domain."""
-    if relation is None:
-        return cross_check([runner], recipe, launches)[0]
-    case = build_case(recipe)
+    """A `relation` is checked only if the whole case passes and its variants lie in the domain."""
+    case = sampled_if_large(build_case(recipe))
+    if relation is None or case.sample:
+        return _launched_on([runner], recipe, case, launches)[0]
     launch, truth = runner.launch(case, signature_of(runner, recipe)), evaluate(case)
     verdict = judge(case, launch, truth)
     variation = variation_in_domain(runner.claims, relation, recipe, case)
@@ -82,7 +83,12 @@ def variation_in_domain(
 
 def cross_check(runners: Sequence[Runner], recipe: Recipe, launches: int = 1) -> list[Trial]:
     """One case on several kernels, which share one evaluation of the oracle."""
-    case = build_case(recipe)
+    return _launched_on(runners, recipe, sampled_if_large(build_case(recipe)), launches)
+
+
+def _launched_on(
+    runners: Sequence[Runner], recipe: Recipe, case: Case, launches: int
+) -> list[Trial]:
     is_repeated = launches > 1 or case.copies > 1
     truth = evaluate(case) if len(runners) > 1 or is_repeated else None
     repeats = Repeats(launches, between_launches(case, truth)) if truth and is_repeated else ONCE
@@ -95,8 +101,8 @@ def cross_check(runners: Sequence[Runner], recipe: Recipe, launches: int = 1) ->
 
 
 def _trial(recipe: Recipe, verdict: Verdict, launch: Launch) -> Trial:
-    failed = verdict.status is not Status.PASS
-    result = launch.outcome if failed and isinstance(launch.outcome, Result) else None
+    is_kept = verdict.status is not Status.PASS and not verdict.sampled
+    result = launch.outcome if is_kept and isinstance(launch.outcome, Result) else None
     return Trial(recipe, verdict, launch.compile_seconds, result)
 
 

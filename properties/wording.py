@@ -28,11 +28,14 @@ def describe_recipe(recipe: Recipe) -> str:
     ]
     if recipe.tensors is not None:
         return ", ".join([*parts, "stored tensors"])
+    spares_tokens = recipe.grad_tokens is not None and recipe.grad_tokens < sum(recipe.q_lens)
+    has_sparse_gradient = spares_tokens and recipe.grad_values is not None
     notable = {
         "not causal": not recipe.causal,
         f"scale {recipe.scale}": recipe.scale is not None,
         f"{recipe.values} values": recipe.values != "normal",
         f"dO {recipe.grad_values}": recipe.grad_values is not None,
+        f"dO at {recipe.grad_tokens} tokens and the boundaries": has_sparse_gradient,
         f"counts as {encoding.counts}": encoding.counts != "none",
         f"pad {encoding.pad}": encoding.pad != "-1" and recipe.has_lists,
         f"{encoding.order} order": encoding.order != "ascending" and recipe.has_lists,

@@ -19,11 +19,16 @@ def dtype_name(field: str, tensor: Any) -> str:
     return str(tensor.dtype).rpartition(".")[2]
 
 
-def copy_floats(field: str, tensor: Any) -> Floats:
-    """An exact copy: float64 stays float64, and every narrower type becomes float32."""
+def float_dtype_name(field: str, tensor: Any) -> str:
     name = dtype_name(field, tensor)
     if "float" not in name:
         raise invalid(f"{field}.dtype", name, "a floating-point type")
+    return name
+
+
+def copy_floats(field: str, tensor: Any) -> Floats:
+    """An exact copy: float64 stays float64, and every narrower type becomes float32."""
+    name = float_dtype_name(field, tensor)
     if hasattr(tensor, "detach"):
         tensor = tensor.detach().cpu()
         if name not in ("float32", "float64"):  # widening is a copy already

@@ -14,6 +14,7 @@ from sparsecheck.spec.errors import invalid, require_choice, require_flag, requi
 from sparsecheck.spec.nsa_arguments import read_nsa_arguments
 from sparsecheck.spec.operators import OPERATORS, Operator
 from sparsecheck.spec.precision import PRECISIONS, TF32, Precision
+from sparsecheck.spec.sample import Sample
 from sparsecheck.spec.selection import Selection
 
 LAYOUTS = ("batched", "packed")
@@ -69,6 +70,7 @@ class Case:
     past_end: float = 0.0  # fills the memory around each tensor
     knobs: dict[str, Any] = field(default_factory=dict)
     copies: int = 1
+    sample: Sample | None = field(default=None, repr=False)  # None: all of it is judged
 
     @classmethod
     def from_nsa(
@@ -206,6 +208,10 @@ class Case:
         channels |= {"dq": self.head_dim, "dk": self.head_dim}
         shape = sum(self.rows_of(tensor)), heads, channels.get(tensor, self.most_blocks)
         return shape[:2] if tensor == "lse" else shape
+
+    def judged_shape_of(self, tensor: str) -> tuple[int, ...]:
+        whole = self.shape_of(tensor)
+        return self.sample.shape_of(tensor, whole) if self.sample else whole
 
     def digest(self) -> str:
         """A hash of the tensors, the same on every machine."""

@@ -2,13 +2,16 @@
 
 import numpy as np
 
-from sparsecheck.spec.arrays import Flags, Integers
+from sparsecheck.spec.arrays import Flags, Floats, Integers
 from sparsecheck.spec.case import Span, spans
+from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.noise import Noise
-from sparsecheck.spec.patterns import PATTERNS
+from sparsecheck.spec.patterns import FROM_FIRST_ROW, PATTERNS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.selection import Selection
 
+RANKED_AT_ONCE = 2**17  # blocks, over all rows: memory must not follow tokens × blocks
+_MOST_RANKS = 2**34  # in one sequence; they take a few minutes
 _HIDDEN = 1e9  # a rank behind every visible block's
 
 
@@ -50,24 +53,14 @@ def _choose_blocks(recipe: Recipe, span: Span, noise: Noise) -> tuple[Integers, 
     step = size if recipe.operator.per_query_block else 1
     firsts = np.arange(0, span.q_len, step)  # of the tokens that share a choice
     rows = len(firsts), recipe.list_heads
-    blocks = np.arange(len(span.blocks(size)))
     offset = span.k_len - span.q_len if recipe.conventions.alignment == "bottom-right" else 0
     first_own, own = (
         ((tokens + offset + span.origin % size) // size)[:, None, None]
         for tokens in (firsts, np.minimum(firsts + step, span.q_len) - 1)
     )
-    hides_future = recipe.causal or recipe.conventions.non_causal == "skips-future-blocks"
-    hidden = (blocks > own) & hides_future
-
-    drawn = PATTERNS[recipe.pattern](noise.uniform(*rows, len(blocks)), blocks, own)
-    ranks, available = drawn, np.full(rows, len(blocks))
-    if not recipe.future_blocks:
-        ranks, available = drawn + _HIDDEN * hidden, np.broadcast_to((~hidden).sum(axis=2), rows)
-    if len(blocks) and (recipe.future_blocks or step > 1):
-        # The best block that all those tokens see leads, so that no row is empty by accident.
-        seen_by_all = np.minimum(own, first_own.clip(0))
-        best = (drawn + _HIDDEN * ((blocks > seen_by_all) & hides_future)).argmin(axis=2)
-        ranks = ranks - _HIDDEN * (blocks == best[..., None])
+    reach = np.arange(recipe.picks + recipe.encoding.width)
+    ranked, available = _rank_blocks(recipe, len(span.blocks(size)), first_own, own, noise)
+    ranked = np.where(reach < available[..., None], span.origin // size + ranked, -1)
 
     most = np.minimum(available, recipe.picks)
     taken = np.minimum(most, 1 + noise.below(most, *rows)) if recipe.varied_picks else most
@@ -75,10 +68,6 @@ def _choose_blocks(recipe: Recipe, span: Span, noise: Noise) -> tuple[Integers, 
         taken = taken * (noise.uniform(*rows) >= 0.25)
     taken = taken[..., None]
 
-    reach = np.arange(recipe.picks + recipe.encoding.width)
-    order = span.origin // size + ranks.argsort(axis=2, kind="stable")
-    ranked = np.pad(order, [(0, 0), (0, 0), (0, len(reach))])
-    ranked = np.where(reach < available[..., None], ranked[..., : len(reach)], -1)
     slots = reach[: recipe.picks]
     chosen = np.where(slots < taken, ranked[..., : recipe.picks], -1)
     if recipe.duplicates:
@@ -86,3 +75,52 @@ def _choose_blocks(recipe: Recipe, span: Span, noise: Noise) -> tuple[Integers, 
     spare = np.take_along_axis(ranked, taken + reach[: recipe.encoding.width], axis=2)
     choice_of_token = np.arange(span.q_len) // step
     return chosen[choice_of_token], spare[choice_of_token]
+
+
+def _rank_blocks(
+    recipe: Recipe, count: int, first_own: Integers, own: Integers, noise: Noise
+) -> tuple[Integers, Integers]:
+    """The best of `count` blocks [choices, list heads, picks + width], and how many can be had.
+
+    first_own, own: [choices, 1, 1], the blocks of the first and last token that share a choice.
+    """
+    if (needed := len(own) * recipe.list_heads * count) > _MOST_RANKS:
+        raise InputError(
+            f"the case is too large: its lists rank {needed:,} blocks, and the limit is "
+            f"{_MOST_RANKS:,}"
+        )
+    blocks, reach = np.arange(count), recipe.picks + recipe.encoding.width
+    hides_future = recipe.causal or recipe.conventions.non_causal == "skips-future-blocks"
+    ranked = np.zeros((len(own), recipe.list_heads, reach), dtype=np.int64)
+    available = np.full(ranked.shape[:2], count)
+    step, first_draws = max(1, RANKED_AT_ONCE // max(1, recipe.list_heads * count)), None
+    for start in range(0, len(own) if count else 0, step):
+        rows = slice(start, start + step)
+        draws = noise.uniform(len(own[rows]), recipe.list_heads, count)
+        first_draws = draws[:1] if first_draws is None else first_draws
+        if recipe.pattern in FROM_FIRST_ROW:
+            draws = np.broadcast_to(first_draws, draws.shape)
+        ranks = drawn = PATTERNS[recipe.pattern](draws, blocks, own[rows])
+        if not recipe.future_blocks:
+            hidden = (blocks > own[rows]) & hides_future
+            ranks, available[rows] = drawn + _HIDDEN * hidden, (~hidden).sum(axis=2)
+        if recipe.future_blocks or (recipe.operator.per_query_block and recipe.block_size > 1):
+            # The best block that all those tokens see leads, so that no row is empty by accident.
+            seen_by_all = np.minimum(own[rows], first_own[rows].clip(0))
+            best = (drawn + _HIDDEN * ((blocks > seen_by_all) & hides_future)).argmin(axis=2)
+            ranks = ranks - _HIDDEN * (blocks == best[..., None])
+        ranked[rows, :, :count] = _lowest(ranks, reach)
+    return ranked, available
+
+
+def _lowest(ranks: Floats, count: int) -> Integers:
+    """The first `count` of a stable argsort along the last axis, without sorting the rest."""
+    if ranks.shape[-1] > 2 * count:
+        is_low = ranks <= np.partition(ranks, count - 1)[..., count - 1, None]
+        places = np.flatnonzero(is_low)
+        if len(places) == count * ranks[..., 0].size:  # no tie at the limit
+            places = places.reshape(*ranks.shape[:-1], count)
+            order = ranks.ravel()[places].argsort(kind="stable")
+            lowest: Integers = np.take_along_axis(places, order, axis=-1) % ranks.shape[-1]
+            return lowest
+    return ranks.argsort(kind="stable")[..., :count]

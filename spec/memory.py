@@ -1,8 +1,14 @@
-"""Refuse work that cannot fit in memory, before any of it is allocated."""
+"""Refuse work that cannot fit in memory before it is allocated, and spend none on zeros."""
 
 import contextlib
+import math
+import mmap
 import os
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 _ALWAYS_FITS = 2**29  # bytes; below it, nothing is looked up
 _CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
@@ -28,3 +34,10 @@ def memory_limit() -> int:
         with contextlib.suppress(OSError, ValueError):  # "max" is no limit
             limits.append(int(Path(file).read_text()))
     return min(limits)
+
+
+def mostly_zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """Only the small pages that are written take memory. `np.zeros` would ask for huge ones."""
+    size = math.prod(shape)
+    pages = mmap.mmap(-1, max(1, size * np.dtype(dtype).itemsize), flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(pages, dtype, size).reshape(shape)

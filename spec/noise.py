@@ -18,8 +18,10 @@ _LANE_STD = 65536 / 3**0.5
 class Noise:
     """One stream for each (seed, purpose), so that changing one tensor leaves the others alone."""
 
-    def __init__(self, seed: int, purpose: str) -> None:
+    def __init__(self, seed: int, purpose: str, skipping: int = 0) -> None:
+        """It starts where it would be after `skipping` values."""
         self._bits = np.random.PCG64([seed, zlib.crc32(purpose.encode())])
+        self._bits.advance(skipping)
 
     def _words(self, shape: tuple[int, ...]) -> "np.typing.NDArray[np.uint64]":
         return self._bits.random_raw(math.prod(shape)).reshape(shape)

@@ -45,3 +45,4 @@ PATTERNS: dict[str, Pattern] = {
     "earliest": _earliest,
     "shared": _shared,
 }
+FROM_FIRST_ROW = ("shared",)  # the others treat each query by itself

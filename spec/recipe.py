@@ -43,6 +43,7 @@ class Recipe:
     empty_rows: bool = False
     values: str = "normal"
     grad_values: str | None = None  # None is a forward-only case
+    grad_tokens: int | None = None  # dO is 0 but at the boundaries and this many other tokens
     seed: int = 0
     encoding: Encoding = field(default_factory=Encoding)
     conventions: Conventions = field(default_factory=Conventions)
@@ -73,6 +74,8 @@ class Recipe:
             hash(self.knobs)
         except (TypeError, ValueError):
             raise invalid("knobs", self.knobs, "a list of [name, value] pairs") from None
+        if self.grad_tokens is not None:
+            require_integer("grad_tokens", self.grad_tokens, 0)
         require_integer("seed", self.seed, 0)
         require_choice("pattern", self.pattern, PATTERNS)
         require_choice("values", self.values, VALUE_FAMILIES)

@@ -32,6 +32,7 @@ def _block_mask(case: Case) -> Flags:
     for own, span in zip(mask, case.sequences(), strict=True):
         lists = case.selection.indices[span.queries][::step]
         blocks = span.blocks(size)
-        named = (lists[..., None] == np.array(blocks)).any(axis=2)
-        own[:, : len(lists), blocks.start : blocks.stop] = named.swapaxes(0, 1)
+        own[:, : len(lists), blocks.start : blocks.stop] = False
+        rows, heads, slots = np.nonzero((lists >= blocks.start) & (lists < blocks.stop))
+        own[heads, rows, lists[rows, heads, slots]] = True
     return mask

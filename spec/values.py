@@ -72,8 +72,9 @@ def _three_tokens(jitter: float) -> Family:
         for tensors in ((draft.q, draft.grad_out), (draft.k, draft.v)):
             tokens = len(tensors[0])
             kinds = draft.noise.below(min(3, tokens), tokens)
-            for tensor in tensors:
-                tensor[:] = tensor[kinds] + jitter * tensor
+            for tensor in tensors:  # grad_out may hold only some of the tokens
+                its_kinds = np.minimum(kinds[: len(tensor)], len(tensor) - 1)
+                tensor[:] = tensor[its_kinds] + jitter * tensor
 
     return family
 

@@ -1,8 +1,10 @@
 """What a kernel returned for a case, and what was made of it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.operators import MAPS
@@ -23,13 +25,23 @@ def gravest(statuses: Iterable[Status]) -> Status:
     return min(statuses, key=list(Status).index)
 
 
+class Stray(NamedTuple):
+    """Elements outside a sample that are plainly wrong, and the first of them."""
+
+    elements: int
+    where: tuple[int, ...]
+    got: float
+    expected: float | None  # None is any finite value
+
+
 @dataclass(frozen=True)
 class Result:
-    """Some of out, lse, dq, dk and dv, shaped as `Case.shape_of` says."""
+    """Some of out, lse, dq, dk and dv, shaped as `Case.shape_of` or `judged_shape_of` says."""
 
     tensors: dict[str, Floats]
     lse_dtype: str = "float32"  # a narrower one adds its own rounding to the budget
     deviating: int = 0  # of repeated launches; the tensors are then those of one that deviated
+    strays: dict[str, Stray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,7 @@ class Comparison:
     budget: float = 0.0
     systematic: str = ""  # an error that no single element shows
     closeness: Closeness | None = None
+    outside_sample: bool = False  # the count and the element are then those of a `Stray`
 
     @property
     def is_wrong(self) -> bool:
@@ -84,11 +97,34 @@ class Comparison:
         row = "query block" if tensor == "pool2d" else "token"
         column = "key block" if tensor in MAPS else "channel"
         channel = "" if self.channel is None else f", {column} {self.channel}"
+        place = f"at sequence {self.sequence}, {row} {self.token}, head {self.head}{channel}"
+        if self.outside_sample:
+            expected = "a finite value" if math.isinf(self.budget) else f"{self.expected:.6g}"
+            return (
+                f"{self.failed:,} of the elements outside the sample are plainly wrong; the first, "
+                f"{place}, is {self.got:.6g}; expected {expected}"
+            )
         return (
-            f"{self.failed:,} of {self.size:,} elements are over budget; the worst, at sequence "
-            f"{self.sequence}, {row} {self.token}, head {self.head}{channel}, is {self.got:.6g}; "
-            f"expected {self.expected:.6g} ± {self.budget:.2g}"
+            f"{self.failed:,} of {self.size:,} elements are over budget; the worst, {place}, "
+            f"is {self.got:.6g}; expected {self.expected:.6g} ± {self.budget:.2g}"
         )
+
+
+@dataclass(frozen=True)
+class SampleSize:
+    """How much of a case was judged. A row or a key is one token in one head."""
+
+    rows: int
+    all_rows: int
+    keys: int | None = None  # None without dk and dv
+    all_keys: int | None = None
+
+    def __str__(self) -> str:
+        rows = f"{self.rows:,} of {self.all_rows:,} rows ({self.rows / self.all_rows:.1%})"
+        if self.keys is None:
+            return rows
+        some = "all" if self.keys == self.all_keys else f"{self.keys:,} of"
+        return f"{rows}, and dk and dv at {some} {self.all_keys:,} keys"
 
 
 @dataclass(frozen=True)
@@ -102,3 +138,4 @@ class Verdict:
     most_keys: int | None = None  # that one query sees
     logit_range: float | None = None  # the widest within one row
     triggers: tuple[str, ...] = ()
+    sampled: SampleSize | None = None  # None: all of it was judged

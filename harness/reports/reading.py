@@ -14,7 +14,7 @@ from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.kernel import kernel_label
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.toml_file import encoding_of
-from sparsecheck.spec.verdict import Backend, Status
+from sparsecheck.spec.verdict import Backend, SampleSize, Status
 
 Parsed = TypeVar("Parsed")
 FAILURES = Status.WRONG, Status.FLAKY, Status.CRASH, Status.HANG
@@ -52,6 +52,7 @@ class Row(NamedTuple):
     most_keys: float | None
     logit_range: float | None
     triggers: list[str] | None
+    sampled: str  # how much was judged, if not all
     relation: str
     started: str
     seed: str
@@ -72,6 +73,7 @@ class FindingRecord:
     case: str = ""
     ran_on: str = ""
     detail: str = ""
+    sampled: str = ""
     case_file: str = ""
     script: str = ""
     pattern: str = ""
@@ -111,7 +113,7 @@ def read_lines(
                 yield text, parse(_of_this_version(json.loads(text), path))
         except InputError:
             raise
-        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError):
             damaged.append(number)
     if damaged:
         others = f", like {len(damaged) - 1:,} more" if len(damaged) > 1 else ""
@@ -146,6 +148,7 @@ def parse_row(line: dict[str, Any]) -> Row:
         most_keys=_number(line.get("most_keys")),
         logit_range=_number(line.get("logit_range")),
         triggers=None if triggers is None else list(map(str, triggers)),
+        sampled=_sampled(line),
         relation=str(line.get("relation") or ""),
         started=str(run.get("started", "")),
         seed=str(run.get("seed", "")),
@@ -167,8 +170,13 @@ def parse_finding(line: dict[str, Any]) -> FindingRecord:
     record.causes, record.needs = (list(map(str, line[name])) for name in ("causes", "needs"))
     record.error_maps = list(map(picture, line["error_maps"]))
     record.mask = line["mask"] and picture(line["mask"])
+    record.sampled = _sampled(line)
     record.started = str(line["run"]["started"])
     return record
+
+
+def _sampled(line: dict[str, Any]) -> str:
+    return str(SampleSize(**line["sampled"])) if line.get("sampled") else ""
 
 
 def _backend(device: Any, emulator: Any, stand_in: Any) -> Backend:

@@ -80,7 +80,9 @@ class Report:
             return f"No new finding in {count(self.judged, 'case')}"
         unchecked = sum(not kernel.judged for kernel in self.tally.kernels.values())
         gap = f"; {count(unchecked, 'kernel')} not checked" if unchecked else ""
-        return f"{count(self.judged, 'case')} passed{gap}"
+        sampled = sum(kernel.samples.total() for kernel in self.tally.kernels.values())
+        in_part = f", {sampled:,} on a sample" if sampled else ""
+        return f"{count(self.judged, 'case')} passed{in_part}{gap}"
 
     @property
     def exit_status(self) -> int:
@@ -113,6 +115,7 @@ def diagnosis_lines(finding: FindingRecord) -> list[tuple[str, str]]:
     lines = [
         ("case", finding.case),
         ("ran on", finding.ran_on),
+        ("sampled", finding.sampled),
         ("detail", finding.detail),
         ("pattern", finding.pattern),
         ("probe", finding.probe),
@@ -152,4 +155,5 @@ def _undiagnosed(row: Row) -> FindingRecord:
         case = describe_recipe(Recipe(**fields))
     except (InputError, KeyError, TypeError):
         case = ""
-    return FindingRecord(row.kernel, row.symptom, row.op, case, str(row.backend or ""), row.detail)
+    ran_on = str(row.backend or "")
+    return FindingRecord(row.kernel, row.symptom, row.op, case, ran_on, row.detail, row.sampled)

@@ -51,6 +51,12 @@ def _parts(report: Report) -> Iterator[str]:
         for name, kernel in ((name, report.tally.kernels[name]) for name in report.verdicts)
     ]
     yield from _table(("kernel", "verdict", "cases", "not checked"), verdicts)
+    samples = [
+        (name, f"{cases:,}", sample)
+        for name, kernel in report.tally.kernels.items()
+        for sample, cases in kernel.samples.items()
+    ]
+    yield from _table(("kernel", "cases", "judged on a sample of"), samples)
     for finding in report.findings[:_MOST_FINDINGS]:
         title = f"{markdown.text(finding.kernel)}: {markdown.text(finding.symptom)}"
         yield f"### {title}{' (known)' * bool(finding.known)}"

@@ -91,6 +91,7 @@ class KernelTally:
     reasons: dict[Status, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     triggers: Counter[str] = field(default_factory=Counter)
     relations: Counter[str] = field(default_factory=Counter)
+    samples: Counter[str] = field(default_factory=Counter)  # cases, by how much was judged
     # For each case with tensors: its worst share, length, most keys and logit range.
     points: "array[float]" = field(default_factory=_floats)
 
@@ -153,6 +154,7 @@ class Tally:
         group.backends[backend] += 1
         kernel.triggers.update(row.triggers or ())
         kernel.relations.update([row.relation] if row.relation else ())
+        kernel.samples.update([row.sampled] if row.sampled else ())
         if row.tensors and row.recipe:
             self._add_figures(row, kernel, group)
             self._add_distances(row)

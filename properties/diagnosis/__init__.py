@@ -27,6 +27,7 @@ __all__ = ["Diagnosis", "diagnose", "find_causes", "investigate"]
 
 Causes = tuple[str, ...]
 _MOST_CAUSES = 3
+NOT_DIAGNOSED = "no pattern or cause is sought in a case too large to judge whole"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ def investigate(runner: Runner, found: Trial, seconds: float) -> tuple[Trial, Di
 def diagnose(runner: Runner, steps: Sequence[Trial]) -> Diagnosis:
     """`steps` lead from the case as found, which shows a pattern best, to the smallest."""
     smallest, recipe, status = steps[-1], steps[-1].recipe, steps[-1].verdict.status
+    if smallest.verdict.sampled:
+        return Diagnosis(pattern=NOT_DIAGNOSED)
     lab = Lab(runner, smallest)
     matches, fits_all = _narrowed(find_causes(smallest), map(evidence_of, steps[-2::-1]))
     keys, mask = probe_keys(lab, smallest)

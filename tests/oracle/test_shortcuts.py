@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from sparsecheck.oracle import evaluate, rounding
-from sparsecheck.oracle.threads import spare_threads
 from sparsecheck.oracle.tiling import tiles
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.threads import spare_threads
 from sparsecheck.spec.values import VALUE_FAMILIES
 from support.frozen import BASE
 

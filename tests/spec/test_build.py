@@ -9,6 +9,7 @@ import pytest
 from sparsecheck import InputError
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.pass_rule import judge
+from sparsecheck.spec import choosing, drafting
 from sparsecheck.spec.build import build_case, bytes_to_judge
 from sparsecheck.spec.encoding import COUNTS, DEAD_MEMORY, ORDERS, PADS, Encoding
 from sparsecheck.spec.kernel import Launch
@@ -44,7 +45,6 @@ def test_every_encoding_of_a_problem_has_one_answer():
     "sizes",
     [
         {"q_lens": (10**9,), "k_lens": (10**9,)},
-        {"q_lens": (10**6,), "k_lens": (10**6,), "block_size": 1},
         {"q_lens": (1,), "k_lens": (10**400,)},
         {"head_dim": 10**12},
         {"group": 10**11},
@@ -67,3 +67,18 @@ def test_the_memory_estimate_is_above_the_real_peak_but_not_far(sizes):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < bytes_to_judge(recipe) < 3 * peak
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_tensors_do_not_depend_on_the_pieces_that_they_are_built_in(name, monkeypatch):
+    whole = build_case(VARIANTS[name]).digest()
+    monkeypatch.setattr(drafting, "_PIECE", 500)
+    monkeypatch.setattr(drafting, "_PIECES_FOR_THREADS", 1)
+    monkeypatch.setattr(drafting, "spare_threads", lambda: 2)
+    monkeypatch.setattr(choosing, "RANKED_AT_ONCE", 50)
+    assert build_case(VARIANTS[name]).digest() == whole
+
+
+def test_lists_that_would_take_hours_to_choose_are_refused():
+    with pytest.raises(InputError, match="its lists rank 1,000,000,000,000 blocks, and the limit"):
+        build_case(Recipe(q_lens=(10**6,), k_lens=(10**6,), block_size=1))

@@ -31,6 +31,7 @@ _FIELDS = {
     "grad_values": GRADIENT_FAMILIES,
     "pattern": PATTERNS,
     "scale": [-1.0, 0.001],
+    "grad_tokens": [0, 8],
     "causal": [False],
     "varied_picks": [False],
     **{flag: [True] for flag in ("future_blocks", "duplicates", "empty_rows")},

@@ -1,29 +1,14 @@
-"""Spread tiles over the cores, unless other workers are using them."""
+"""Spread work over the cores, unless other workers are using them."""
 
-import functools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from typing import TypeVar
-
-from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 _MOST_THREADS = 4  # more would mostly wait for the interpreter's lock
-
-
-def one_blas_thread() -> AbstractContextManager[object]:
-    """Tiles are too small to gain from BLAS threads, which would only fight other workers."""
-    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
-    return limit
-
-
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 def spare_threads() -> int:
