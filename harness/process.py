@@ -11,7 +11,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-from sparsecheck import wire
+from sparsecheck.spec import wire
 from sparsecheck.spec.verdict import Status
 
 _LOG_TAIL = 1200  # characters

@@ -6,8 +6,8 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
-from sparsecheck import wire
 from sparsecheck.process import die_with_parent
+from sparsecheck.spec import wire
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, UnavailableError
 from sparsecheck.spec.kernel import KernelRef, Repeats, Runner

@@ -9,9 +9,9 @@ from multiprocessing import Pipe
 import numpy as np
 import pytest
 
-from sparsecheck import InputError, assert_correct, session, wire
+from sparsecheck import InputError, assert_correct, session
 from sparsecheck.properties.trial import run_trial
-from sparsecheck.spec import sample
+from sparsecheck.spec import sample, wire
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.kernel import KernelRef
