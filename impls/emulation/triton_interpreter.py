@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from dataclasses import replace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,7 +18,17 @@ def redirect(triton: Any) -> None:
     from triton.runtime import autotuner, driver, interpreter
 
     allow_run_time_ranges()
-    execute = interpreter.GridExecutor.__call__
+    execute, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    patched: set[frozenset[str]] = set()
+
+    def patch_once(function: Any) -> Any:
+        """Each call of a helper would patch the language again, for a quarter of all the time."""
+        modules = (value for value in function.__globals__.values() if type(value) is ModuleType)
+        names = frozenset(module.__name__ for module in modules)
+        if names not in patched:
+            patched.add(names)
+            return patch_language(function)
+        return None
 
     @functools.wraps(execute)
     def checked_execute(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -25,9 +36,14 @@ def redirect(triton: Any) -> None:
         # The interpreter multiplies bfloat16 bit patterns as integers, without an error.
         if any(getattr(a, "dtype", None) is torch.bfloat16 for a in (*args, *kwargs.values())):
             raise NoBfloat16Error(f"the {INTERPRETER} has no bfloat16")
+        patched.clear()  # the end of a launch undoes its patches
         return execute(self, *args, **kwargs)
 
     interpreter.GridExecutor.__call__ = checked_execute
+    interpreter._patch_lang = patch_once
+    # Another quarter would go on overflow checks, whose results only a debug build looks at.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
     # Kernels ask the driver for their target, and the autotuner asks it for a clock.
     autotuner.Autotuner._bench = lambda *args, **kwargs: [0.0, 0.0, 0.0]
     triton.autotune = _without_disk_cache(triton.autotune)
