@@ -258,6 +258,23 @@ def mutants(
         )
 
 
+@app.command()
+def bench(
+    parts: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[PART]...",
+            help="help, assertion, oracle, finding, throughput, long, kernels or ci. Default: all.",
+        ),
+    ] = None,
+) -> None:
+    """Time the harness and our kernels, beside their peers and goals."""
+    from sparsecheck.bench.command import run_bench
+
+    with _clear_errors():
+        raise typer.Exit(run_bench(parts or []))
+
+
 @app.command("list")
 def list_names() -> None:
     """Show the built-in kernels, the operators, the domain keys and the conventions."""

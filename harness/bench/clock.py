@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 Call = Callable[[], object]
-_BATCHES = 9
+_BATCHES = 5
 _BATCH_MILLISECONDS = 20.0
 
 

@@ -25,8 +25,7 @@ _SCALE = DIM**-0.5
 
 class Work(NamedTuple):
     call: Call
-    flops: float = 0.0  # of selected, visible blocks alone
-    bytes: float = 0.0  # likewise
+    amount: int  # operations, or bytes where memory is the bound, of selected blocks alone
 
 
 def nsa(kernel: str, tokens: int, group: int = GROUP, *, backward: bool = False) -> Work:
@@ -55,7 +54,7 @@ def nsa(kernel: str, tokens: int, group: int = GROUP, *, backward: bool = False)
     return Work(call, products * 2 * int((indices >= 0).sum()) * group * BLOCK * DIM)
 
 
-def mask2d(kernel: str, tokens: int, **flex_options: int) -> Work:
+def mask2d(kernel: str, tokens: int, flex_stages: int = 3) -> Work:
     """Each row of tiles selects its diagonal one, and others at random up to the density."""
     q, k, v = _normal(*[(tokens, KV_HEADS * g, DIM) for g in (GROUP, 1, 1)])
     rows = tokens // BLOCK
@@ -64,7 +63,7 @@ def mask2d(kernel: str, tokens: int, **flex_options: int) -> Work:
     below = (torch.rand(1, q.shape[1], rows, rows, device=q.device) < chance).tril(-1)
     mask = below | diagonal
     if kernel == "flex":
-        call = _flex(q, k, v, diagonal.expand_as(mask), below, flex_options)
+        call = _flex(q, k, v, diagonal.expand_as(mask), below, flex_stages)
     else:
         bounds = torch.tensor([0, tokens], dtype=torch.int32, device=q.device)
         arguments = q, k, v, bounds, bounds, tokens, _SCALE, mask, BLOCK
@@ -72,27 +71,24 @@ def mask2d(kernel: str, tokens: int, **flex_options: int) -> Work:
     return Work(call, 4 * int(mask.sum()) * BLOCK * BLOCK * DIM)
 
 
-def decode(kernel: str, splits: int = DECODE_SPLITS) -> Work:
+def decode(kernel: str) -> Work:
     cache = DECODE_BATCH, CACHE, KV_HEADS, DIM
     q, k, v = _normal((DECODE_BATCH, KV_HEADS * GROUP, DIM), cache, cache)
     ranks = torch.rand(DECODE_BATCH, KV_HEADS, CACHE // BLOCK, device=q.device)
     indices = ranks.topk(round(DENSITY * CACHE / BLOCK)).indices.sort().values.int()
     lengths = indices.new_full((DECODE_BATCH,), CACHE)
-    call = functools.partial(
-        _ours(kernel, "decode"), q, k, v, lengths, BLOCK, _SCALE, indices, num_splits=splits
-    )
-    return Work(call, bytes=2 * indices.numel() * BLOCK * DIM * k.element_size())
+    arguments = q, k, v, lengths, BLOCK, _SCALE, indices
+    call = functools.partial(_ours(kernel, "decode"), *arguments, num_splits=DECODE_SPLITS)
+    return Work(call, 2 * indices.numel() * BLOCK * DIM * k.element_size())
 
 
 def copy() -> Work:
     """Bytes read and bytes written both count."""
     source, target = _normal((2**29,), (2**29,))
-    return Work(lambda: target.copy_(source), bytes=2 * source.nbytes)
+    return Work(lambda: target.copy_(source), 2 * source.nbytes)
 
 
-def _flex(
-    q: Tensor, k: Tensor, v: Tensor, partial: Tensor, full: Tensor, options: dict[str, int]
-) -> Call:
+def _flex(q: Tensor, k: Tensor, v: Tensor, partial: Tensor, full: Tensor, stages: int) -> Call:
     """At its best: its own layout, lists made beforehand, and no masking below the diagonal."""
     from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
@@ -108,7 +104,7 @@ def _flex(
         *(tensor.transpose(0, 1)[None].contiguous() for tensor in (q, k, v)),
         block_mask=block_mask,
         enable_gqa=True,
-        kernel_options={"BLOCK_M": BLOCK, "BLOCK_N": BLOCK, **options},
+        kernel_options={"BLOCK_M": BLOCK, "BLOCK_N": BLOCK, "num_warps": 4, "num_stages": stages},
     )
 
 
