@@ -13,6 +13,7 @@ from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.sample import Sample
 from sparsecheck.spec.spreading import spread_tokens
 
+_FEWEST_ROWS = 16
 _FOR_ROWS = 0.25  # of the pairs; the rest go to the readers of sampled keys
 
 
@@ -20,19 +21,19 @@ def sampled_if_large(case: Case, max_pairs: float | None = None) -> Case:
     """With a sample of about `max_pairs`, if it has more. A decode's rows are all boundaries."""
     max_pairs = limits.MAX_PAIRS if max_pairs is None else max_pairs
     least = limits.PAIRS_PER_CHANNEL * (case.head_dim + case.value_dim)
-    most = max(least, min(max(case.k_lens, default=0), case.width * case.selection.block_size))
+    most = max(least, *case.k_lens, 0)
     if not case.operator.attends or len(case.q) * case.heads * most <= max_pairs:
         return case
-    keys_seen = np.zeros((len(case.q), case.heads), dtype=np.int64)
+    by_row = np.zeros((len(case.q), case.heads), dtype=np.int64)
     for span, kv_head, sight in _every_sight(case):
-        group = keys_seen[span.queries, kv_head * case.group : (kv_head + 1) * case.group]
-        group[:, sight.heads] = sight.keys_seen()[:, None]
+        group = by_row[span.queries, kv_head * case.group : (kv_head + 1) * case.group]
+        group[:, sight.heads] = _pairs_of_rows(sight, case.query_block)[:, None]
     by_unit = len(case.q), case.kv_heads, case.group
-    pairs = np.maximum(keys_seen, least).reshape(by_unit).sum(axis=2)
+    pairs = np.maximum(by_row, least).reshape(by_unit).sum(axis=2)
     if pairs.sum() <= max_pairs:
         return case
 
-    empty = keys_seen == 0
+    empty = by_row == 0
     idle = np.ones_like(empty) if case.grad_out is None else empty | ~case.grad_out.any(axis=2)
     active = ~idle.reshape(by_unit).all(axis=2)
     queries = _choose_queries(case, pairs, active, max_pairs)
@@ -40,6 +41,13 @@ def sampled_if_large(case: Case, max_pairs: float | None = None) -> Case:
         return case
     keys = ~_read_by(case, active & ~queries)
     return replace(case, sample=Sample(queries, keys, empty, idle))
+
+
+def _pairs_of_rows(sight: Sight, query_block: int) -> Integers:
+    """[Tq]. Few rows cost as much as `_FEWEST_ROWS` that share their list, or as dense ones."""
+    factor = max(1, _FEWEST_ROWS // (sight.members * query_block))
+    pairs: Integers = np.minimum(factor * sight.keys_seen(), sight.stops.max(axis=1, initial=0))
+    return pairs
 
 
 def _choose_queries(case: Case, pairs: Integers, active: Flags, max_pairs: float) -> Flags:

@@ -19,6 +19,7 @@ from sparsecheck.spec.verdict import Status
 
 SHRINK_SECONDS = 30.0
 COMPILE_LIMIT = 6  # launches that take long enough to count as a compile
+_LONG = 4096  # tokens, from which halving takes too long
 _SLOW_COMPILE = 1.0
 _RELIABLE_RATE = 0.25
 
@@ -129,7 +130,8 @@ def _shorter(recipe: Recipe, domain: Domain) -> Iterator[list[tuple[int, int]]]:
     allowed = allowed_lengths(domain, size) or (0,)
     for q_len, k_len in dict.fromkeys(pairs):
         wishes = 1, 2, size, size + 1, 2 * size, 2 * size + 1, k_len // 2, k_len - size
-        cuts = sorted({at_most(allowed, wish)[-1] for wish in wishes})
+        steps = [k_len // 4**n for n in range(1, 5) if k_len > _LONG]
+        cuts = sorted({at_most(allowed, wish)[-1] for wish in (*wishes, *steps)})
         smaller = [(max(min(1, q_len), q_len - k_len + k), k) for k in cuts if 0 < k < k_len]
         smaller += [(q, k_len) for q in (k_len, 1) if 0 < q < q_len and q_len != k_len]
         for pair in smaller:

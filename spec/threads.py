@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -24,12 +25,14 @@ def in_order(
     function: Callable[[Item], Answer], items: Iterable[Item], threads: int
 ) -> Iterator[Answer]:
     """Like `map`. Only a few answers wait at a time, so memory stays bounded."""
-    if threads == 1:
-        yield from map(function, items)
+    rest = iter(items)
+    first = list(islice(rest, 2))
+    if threads == 1 or len(first) < 2:
+        yield from map(function, chain(first, rest))
         return
     with ThreadPoolExecutor(threads) as pool:
         waiting: deque[Future[Answer]] = deque()
-        for item in items:
+        for item in chain(first, rest):
             waiting.append(pool.submit(function, item))
             if len(waiting) > 2 * threads:
                 yield waiting.popleft().result()

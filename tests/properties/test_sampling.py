@@ -25,7 +25,7 @@ from sparsecheck.spec.verdict import Result, Status
 from support import CLAIMS_BY_OP
 from support.models import STYLES, simulate
 
-PAIRS = 60_000
+PAIRS = 150_000
 OWN = Recipe(
     group=2,
     kv_heads=2,
@@ -57,9 +57,14 @@ def wrong(case, result):
 
 
 def test_a_case_at_the_limit_is_judged_whole():
-    case, pairs = build_case(OWN), 570 * 4 * 96
+    case, pairs = build_case(replace(OWN, group=16)), 570 * 32 * 96
     assert sampled_if_large(case, pairs).sample is None
     assert sampled_if_large(case, pairs - 1).sample is not None
+
+
+def test_lists_that_few_rows_share_count_for_the_keys_that_they_gather():
+    case = build_case(replace(OWN, group=1))
+    assert sampled_if_large(case, 2 * 570 * 2 * 96).sample is not None
 
 
 @BOTH
