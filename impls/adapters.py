@@ -10,7 +10,7 @@ import torch
 
 from sparsecheck.impls.emulation.provenance import NoBfloat16Error, note_stand_in
 from sparsecheck.impls.guards import BadKernelError, Guards
-from sparsecheck.impls.repeating import compare_copies, repeat, tolerances_for
+from sparsecheck.impls.repeating import compare_copies, for_each_copy, repeat, tolerances_for
 from sparsecheck.impls.returns import collect
 from sparsecheck.impls.view import CaseView
 from sparsecheck.spec.case import Case
@@ -78,11 +78,15 @@ class Adapter:
                 raise
             view = CaseView(case, device, dtype, guards, requires_grad=False)
             tensors, deviating = launch(), 0
-        if case.copies > 1:
-            tensors = compare_copies(tensors, case.copies, tolerances_for(tensors, case, repeats))
-        elif repeats.launches > 1:
-            tolerances = tolerances_for(tensors, case, repeats)
-            tensors, deviating = repeat(tensors, launch, repeats.launches, tolerances)
+        tolerances = tolerances_for(tensors, case, repeats)
+        if repeats.launches > 1:
+            is_bitwise = case.conventions.repeats == "bitwise"
+            of_all = {} if is_bitwise else for_each_copy(tolerances, case.copies)
+            tensors, deviating = repeat(tensors, launch, repeats.launches, of_all)
+        if case.copies > 1 and not deviating:
+            tensors = compare_copies(tensors, case.copies, tolerances)
+        elif case.copies > 1:
+            tensors = {name: t[: len(t) // case.copies] for name, t in tensors.items()}
         return read_result(case, tensors, deviating)
 
 

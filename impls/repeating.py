@@ -30,13 +30,17 @@ def tolerances_for(tensors: Tensors, case: Case, repeats: Repeats) -> Tensors:
     return tolerances
 
 
+def for_each_copy(tolerances: Tensors, copies: int) -> Tensors:
+    return {name: torch.cat([tolerance] * copies) for name, tolerance in tolerances.items()}
+
+
 def repeat(
     first: Tensors, launch: Callable[[], Tensors], launches: int, tolerances: Tensors
 ) -> tuple[Tensors, int]:
     """One launch's tensors, a deviating one's if there is any, and how many deviated."""
     jury = [_copy(first), *(_copy(launch()) for _ in range(_JURY - 1))]
     # A race strikes other elements each time, so the median is right even if no launch is.
-    usual = {name: torch.stack([j[name] for j in jury]).sort(dim=0).values[1] for name in first}
+    usual = {name: _median(*(each[name] for each in jury)) for name in first}
     shown, deviating = jury[0], 0
     for number in range(max(_JURY, launches)):
         tensors = jury[number] if number < _JURY else launch()
@@ -65,6 +69,11 @@ def compare_copies(tensors: Tensors, copies: int, tolerances: Tensors) -> Tensor
                     f"{copy * by_copy[0].numel():,} on, is not that of the first"
                 )
     return firsts
+
+
+def _median(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """With NaN as the largest value. Sorting would take several times the memory."""
+    return torch.maximum(torch.fmin(a, b), torch.fmin(torch.maximum(a, b), c))
 
 
 def _copy(tensors: Tensors) -> Tensors:

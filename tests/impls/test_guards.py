@@ -107,3 +107,17 @@ def test_copies_of_a_case_must_agree(layout):
     assert trial_of(lambda t, right: right, recipe, layout=layout).symptom == "pass"
     detail = trial_of(wraps, replace(recipe, grad_values=None), layout=layout).verdict.detail
     assert detail.startswith("copies differ: out of copy 12 of 20")
+
+
+@pytest.mark.parametrize("repeats", ["bitwise", "budget"])
+def test_a_race_in_a_later_copy_is_flaky(repeats):
+    launches = itertools.count()
+
+    def races(t, right):
+        right[-1, -1] += next(launches) == 5
+        return right
+
+    recipe = replace(RECIPE, copies=3, conventions=Conventions(repeats=repeats))
+    assert trial_of(lambda t, right: right, recipe, launches=8).symptom == "pass"
+    verdict = trial_of(races, recipe, launches=8).verdict
+    assert (verdict.status, verdict.deviating) == (Status.FLAKY, 1)
