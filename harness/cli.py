@@ -83,7 +83,7 @@ def check(
     out: Annotated[Path, OUT] = DEFAULT_OUT,
     known_failures: Annotated[Path | None, option("FILE", "Findings to expect, as TOML.")] = None,
     large: Annotated[
-        bool, flag("--large/--no-large", "Also pass 2^31 elements and 65,535 heads.")
+        bool, flag("--large/--no-large", "Add huge batches, and a long context.")
     ] = False,
     beyond_domain: Annotated[
         bool, flag("--beyond-domain", "Ask instead whether unsupported input is refused.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from multiprocessing.pool import ThreadPool
 
 from sparsecheck.oracle import evaluate
 from sparsecheck.oracle.sampling import sampled_if_large
@@ -90,6 +91,8 @@ def _launched_on(
     runners: Sequence[Runner], recipe: Recipe, case: Case, launches: int
 ) -> list[Trial]:
     is_repeated = launches > 1 or case.copies > 1
+    if case.sample and len(runners) == 1 and not is_repeated:
+        return [_overlapped(runners[0], recipe, case)]
     truth = evaluate(case) if len(runners) > 1 or is_repeated else None
     repeats = Repeats(launches, between_launches(case, truth)) if truth and is_repeated else ONCE
     trials = []
@@ -98,6 +101,14 @@ def _launched_on(
         verdict = judge(case, launch, truth, launches)
         trials.append(_trial(recipe, verdict, launch))
     return trials
+
+
+def _overlapped(runner: Runner, recipe: Recipe, case: Case) -> Trial:
+    """Sending a huge case takes long enough for much of its truth to be worked out meanwhile."""
+    with ThreadPool(1) as pool:  # its thread does not hold up Ctrl-C
+        pending = pool.apply_async(evaluate, (case,))
+        launch = runner.launch(case, signature_of(runner, recipe))
+        return _trial(recipe, judge(case, launch, pending.get()), launch)
 
 
 def _trial(recipe: Recipe, verdict: Verdict, launch: Launch) -> Trial:

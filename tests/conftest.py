@@ -6,6 +6,8 @@ from sparsecheck.plugin.run import RUN
 from support.tally import CrossCheck
 
 SLOW_FILES = (
+    "test_fla",
+    "test_float32",
     "test_at_scale",
     "test_real_releases",
     "test_remote_workers",
@@ -13,8 +15,6 @@ SLOW_FILES = (
     "test_examples",
     "test_implementations",
     "test_operators",
-    "test_fla",
-    "test_float32",
     "test_triggers",
     "test_mutants",
     "test_findings",

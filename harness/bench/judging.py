@@ -71,16 +71,15 @@ def _assertion(recipe: Recipe) -> list[Figure]:
 
 
 def oracle() -> list[Figure]:
-    """At ten times the length T² grows a hundredfold, and the visible pairs about tenfold."""
-    longer = replace(USUAL, q_lens=(5120,), k_lens=(5120,))
-    return [alone(_oracle, recipe) for recipe in (USUAL, longer)]
+    """A pair costs less in a short case, whose tokens share most of their keys."""
+    return [alone(_oracle, replace(USUAL, q_lens=(n,), k_lens=(n,))) for n in (512, 5120, 20480)]
 
 
 def _oracle(recipe: Recipe) -> Figure:
     case = build_case(recipe)
     (span,) = case.sequences()
     pairs = case.group * sum(int(sight.keys_seen().sum()) for sight in sights(case, span, 0))
-    taken = _milliseconds(lambda: evaluate(case), 3)
+    taken = _milliseconds(lambda: evaluate(case), 3 if recipe == USUAL else 1)
     tracemalloc.start()
     truth = evaluate(case)
     kept, peak = tracemalloc.get_traced_memory()

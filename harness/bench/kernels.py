@@ -39,7 +39,7 @@ def kernels() -> list[Figure]:
             raise UnavailableError(f"{package} is not installed")
     recipes = [recipe_of("decode", CACHE)] + [
         recipe_of(op, tokens, group)
-        for tokens in LENGTHS
+        for tokens in reversed(LENGTHS)  # the slowest first
         for op, group in (("nsa", GROUP), ("mask2d", GROUP), ("nsa", SMALL_GROUP))
     ]
     with ProcessPoolExecutor(_CHECKS_AT_ONCE, SPAWN) as pool:

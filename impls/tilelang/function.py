@@ -83,4 +83,6 @@ class _Attention(torch.autograd.Function):
             *(k, v, places_of_rows(rows, group, reach), readers.tokens, readers.pieces),
             *(part_k, part_v, packed.scale, max(rows // group, 1)),
         )
-        return grad_q, readers.summed(part_k, like=k), readers.summed(part_v, like=v), None
+        grad_k = readers.summed(part_k, like=k)
+        del part_k  # twice the size of k
+        return grad_q, grad_k, readers.summed(part_v, like=v), None

@@ -29,9 +29,10 @@ class Readers(NamedTuple):
 
     def summed(self, parts: Tensor, like: Tensor) -> Tensor:
         """[pieces, block size, channels] as [key tokens, Hkv, channels], in a fixed order."""
-        sums = torch.segment_reduce(parts, "sum", lengths=self.pieces_of_list, unsafe=True)
-        by_block: Tensor = sums.to(like.dtype).unflatten(0, (-1, like.shape[1]))
-        return by_block[self.block_of_key, :, self.place_of_key]
+        lengths = self.pieces_of_list
+        sums: Tensor = torch.segment_reduce(parts, "sum", lengths=lengths, unsafe=True)
+        sums = sums.to(like.dtype).unflatten(0, (-1, like.shape[1]))
+        return sums[self.block_of_key, :, self.place_of_key]
 
 
 def find_readers(packed: Packed, reach: Tensor, group: int) -> Readers:

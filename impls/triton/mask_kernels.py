@@ -73,6 +73,8 @@ def masked_forward_kernel(
     Q,
     K,
     V,
+    KTiles,  # K and V for the copy engine, or None
+    VTiles,
     Out,
     Lse,
     Visits,
@@ -110,22 +112,33 @@ def masked_forward_kernel(
     out = tl.full([ROWS, DV_TILE], 0.0, tl.float32)
     visits = Visits + tl.program_id(0).to(tl.int64) * (1 + blocks)
     PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
-    for step in range(tl.load(visits) * PARTS):
-        block = tl.load(visits + 1 + step // PARTS)
-        first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
-        held = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
-        key_index = (k_start + first_key) * kv_heads + head // group
-        k = load_keys(K, key_index, kv_heads, lane, held, D, D_TILE)
-        v = load_keys(V, key_index, kv_heads, lane, held, DV, DV_TILE)
+    count = tl.load(visits)
+    # The copy engine cannot stop at a sequence's end, so the last block may need plain loads.
+    is_cut = (count > 0) & ((tl.load(visits + count) + 1) * BLOCK > k_len)
+    copied = 0 if KTiles is None else (count - is_cut.to(tl.int32)) * PARTS
+    for PLAIN in tl.static_range(1 if KTiles is None else 0, 2):
+        start, end = (copied, count * PARTS) if PLAIN else (0, copied)
+        for step in tl.range(start, end, num_stages=1 if PLAIN and KTiles is not None else None):
+            block = tl.load(visits + 1 + step // PARTS)
+            first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
+            held = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
+            if PLAIN:
+                key_index = (k_start + first_key) * kv_heads + head // group
+                k = load_keys(K, key_index, kv_heads, lane, held, D, D_TILE)
+                v = load_keys(V, key_index, kv_heads, lane, held, DV, DV_TILE)
+            else:
+                k = KTiles.load([k_start.to(tl.int32) + first_key, head // group * D])
+                v = VTiles.load([k_start.to(tl.int32) + first_key, head // group * DV])
 
-        seen = tl.minimum(reach - first_key, held)
-        if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
-            on = selecting_rows(Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK)
-            seen = tl.where(on, seen, 0)
-        visible = lane[None, :] < seen[:, None]
-        logits = tl.where(visible, tl.dot(q, tl.trans(k)) * (scale * LOG2_E), float("-inf"))
-        weights, decay, largest, total = softmax_step(logits, largest, total, 1.0)
-        out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
+            seen = tl.minimum(reach - first_key, held)
+            if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
+                seen *= selecting_rows(
+                    Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK
+                )
+            logits = tl.dot(q, tl.trans(k)) * (scale * LOG2_E)
+            logits = tl.where(lane[None, :] < seen[:, None], logits, float("-inf"))
+            weights, decay, largest, total = softmax_step(logits, largest, total, 1.0)
+            out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
 
     total = tl.maximum(total, 1.0)  # only an empty row has less
     store_vectors(Out, row_index, present, out / total[:, None], DV, DV_TILE)

@@ -6,6 +6,7 @@ import torch
 import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sparsecheck.impls.calls import MaskedArguments, takes_a_mask
 from sparsecheck.impls.packed import dense
@@ -83,7 +84,15 @@ class _Launcher:
                 num_warps=1 if query_block % self._sizes["ROWS"] == 0 else 4,
             )
 
-    def over_rows(self, kernel: Any, tuning: dict[str, int], *tensors: Tensor) -> None:
+    def descriptors(self, k: Tensor, v: Tensor) -> list[Any]:
+        """For Hopper's copy engine, which is a tenth faster but takes only whole tiles."""
+        sizes, keys = self._sizes, self._sizes["KEYS"]
+        is_whole = (sizes["D"], sizes["DV"]) == (sizes["D_TILE"], sizes["DV_TILE"])
+        if not is_whole or sizes["BLOCK"] % keys or not len(k):
+            return [None, None]
+        return [TensorDescriptor.from_tensor(x.flatten(1), [keys, x.shape[2]]) for x in (k, v)]
+
+    def over_rows(self, kernel: Any, tuning: dict[str, int], *tensors: Any) -> None:
         if programs := len(self._visits):
             arguments = *tensors, self._visits, *self._arguments, self._tiles
             kernel[(programs,)](*arguments, **self._sizes, **tuning)
@@ -101,7 +110,8 @@ class _Attention(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         out = q.new_empty(*q.shape[:2], v.shape[2])
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-        launcher.over_rows(masked_forward_kernel, FORWARD, q, k, v, out, lse)
+        tensors = q, k, v, *launcher.descriptors(k, v), out, lse
+        launcher.over_rows(masked_forward_kernel, FORWARD, *tensors)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.launcher = launcher
         return out, lse

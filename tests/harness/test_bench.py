@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from sparsecheck.bench import command, judging, shapes
+from sparsecheck.bench import command, judging, shapes, waiting
 from sparsecheck.bench.figures import Figure, at_most, times_faster, wrong
 from sparsecheck.bench.kernels import Timing, compared, failed_checks
 from sparsecheck.bench.throughput import cases_a_minute
@@ -88,6 +88,22 @@ def test_a_finding_is_timed_as_found_and_as_shrunk():
 def test_a_check_that_finds_nothing_gives_no_time():
     with pytest.raises(UnavailableError, match="nothing was found"):
         seconds_to_finding("oracle", "--budget", "0")
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_the_ci_job_is_timed_cold_and_then_warm_if_it_passes(status, tmp_path, monkeypatch):
+    job = tmp_path / "ci" / "gpu-job"
+    job.parent.mkdir()
+    job.write_text(
+        '#!/bin/sh\nmkdir -p "$OUT" "$TRITON_CACHE_DIR"; echo >> "$TRITON_CACHE_DIR/runs"\n'
+        f'cp "$TRITON_CACHE_DIR/runs" "$OUT/results.jsonl"; exit {status}\n'
+    )
+    job.chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(waiting, "require_gpu", lambda: None)
+    figures = [(f.measure.partition(", ")[2], f.is_wrong) for f in waiting.ci_profile()]
+    passed = [("cold: 1 checks", False), ("warm: 2 checks", False)]
+    assert figures == ([("cold", True)] if status else passed)
 
 
 @pytest.mark.parametrize("op", ["nsa", "mask2d", "decode"])
