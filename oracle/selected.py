@@ -1,5 +1,7 @@
 """Attention over the selected keys of a whole case, one KV head of one sequence at a time."""
 
+import itertools
+
 import numpy as np
 
 from sparsecheck.oracle.head import Head, Part
@@ -7,6 +9,7 @@ from sparsecheck.oracle.truth import Truth
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case, Span
 from sparsecheck.spec.operators import TENSORS
+from sparsecheck.spec.threads import in_order
 
 _UNRELATED = 4.0  # the multiplicity that chance can reach
 _BY_KEY = "dk", "dv"
@@ -19,16 +22,20 @@ def evaluate_attention(case: Case, threads: int) -> Truth:
     sigmas: dict[str, Floats] = {name: np.zeros(case.judged_shape_of(name)) for name in names}
     values["lse"][:] = -np.inf
     slope = np.zeros(case.judged_shape_of("out"))
-    multiplicity, most_keys, logit_range = 1.0, 0, 0.0
-    for span in case.sequences():
-        for kv_head in range(case.kv_heads):
-            places = {name: _place(case, name, span, kv_head) for name in names}
-            parts = {name: Part(values[name][at], sigmas[name][at]) for name, at in places.items()}
-            head = Head(case, span, kv_head)
-            head.fill(parts, slope[places["out"]], threads)
-            multiplicity = max(multiplicity, head.multiplicity)
-            most_keys = max(most_keys, head.most_keys)
-            logit_range = max(logit_range, head.logit_range)
+    heads = list(itertools.product(case.sequences(), range(case.kv_heads)))
+    # Whole heads leave the threads less to wait for than one head's tiles do.
+    for_heads, for_tiles = (threads, 1) if case.kv_heads >= threads else (1, threads)
+
+    @np.errstate(under="ignore")
+    def fill(which: tuple[Span, int]) -> tuple[float, int, float]:
+        places = {name: _place(case, name, *which) for name in names}
+        parts = {name: Part(values[name][at], sigmas[name][at]) for name, at in places.items()}
+        head = Head(case, *which)
+        head.fill(parts, slope[places["out"]], for_tiles)
+        return head.multiplicity, head.most_keys, head.logit_range
+
+    extremes = zip((1.0, 0, 0.0), *in_order(fill, heads, for_heads), strict=True)
+    multiplicity, most_keys, logit_range = map(max, extremes)
     return Truth(values, sigmas, slope, multiplicity < _UNRELATED, most_keys, logit_range)
 
 

@@ -1,5 +1,7 @@
 """Choose the key blocks that a recipe's queries select."""
 
+import copy
+
 import numpy as np
 
 from sparsecheck.spec.arrays import Flags, Floats, Integers
@@ -9,8 +11,10 @@ from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.patterns import FROM_FIRST_ROW, PATTERNS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.selection import Selection
+from sparsecheck.spec.threads import in_order, spare_threads
 
 RANKED_AT_ONCE = 2**17  # blocks, over all rows: memory must not follow tokens × blocks
+_PIECES_FOR_THREADS = 64
 _MOST_RANKS = 2**34  # in one sequence; they take a few minutes
 _HIDDEN = 1e9  # a rank behind every visible block's
 
@@ -93,13 +97,17 @@ def _rank_blocks(
     hides_future = recipe.causal or recipe.conventions.non_causal == "skips-future-blocks"
     ranked = np.zeros((len(own), recipe.list_heads, reach), dtype=np.int64)
     available = np.full(ranked.shape[:2], count)
-    step, first_draws = max(1, RANKED_AT_ONCE // max(1, recipe.list_heads * count)), None
-    for start in range(0, len(own) if count else 0, step):
-        rows = slice(start, start + step)
-        draws = noise.uniform(len(own[rows]), recipe.list_heads, count)
-        first_draws = draws[:1] if first_draws is None else first_draws
+    each = recipe.list_heads * count
+    starts = range(0, len(own) if count else 0, step := max(1, RANKED_AT_ONCE // max(1, each)))
+    streams = [noise.reserve(each * len(own[start : start + step])) for start in starts]
+
+    def rank(piece: int) -> None:
+        rows = slice(starts[piece], starts[piece] + step)
+        shape = len(own[rows]), recipe.list_heads, count
         if recipe.pattern in FROM_FIRST_ROW:
-            draws = np.broadcast_to(first_draws, draws.shape)
+            draws = np.broadcast_to(copy.deepcopy(streams[0]).uniform(1, *shape[1:]), shape)
+        else:
+            draws = streams[piece].uniform(*shape)
         ranks = drawn = PATTERNS[recipe.pattern](draws, blocks, own[rows])
         if not recipe.future_blocks:
             hidden = (blocks > own[rows]) & hides_future
@@ -110,6 +118,9 @@ def _rank_blocks(
             best = (drawn + _HIDDEN * ((blocks > seen_by_all) & hides_future)).argmin(axis=2)
             ranks = ranks - _HIDDEN * (blocks == best[..., None])
         ranked[rows, :, :count] = _lowest(ranks, reach)
+
+    threads = spare_threads() if len(starts) >= _PIECES_FOR_THREADS else 1
+    list(in_order(rank, range(len(starts)), threads))
     return ranked, available
 
 

@@ -4,6 +4,7 @@ numpy promises stable bits but not stable distributions, and libm's last digit v
 everything here is exact arithmetic on raw PCG64 words.
 """
 
+import copy
 import math
 import zlib
 
@@ -22,6 +23,12 @@ class Noise:
         """It starts where it would be after `skipping` values."""
         self._bits = np.random.PCG64([seed, zlib.crc32(purpose.encode())])
         self._bits.advance(skipping)
+
+    def reserve(self, values: int) -> "Noise":
+        """A stream of the next `values`, for another thread. This one goes on after them."""
+        reserved = copy.deepcopy(self)
+        self._bits.advance(values)
+        return reserved
 
     def _words(self, shape: tuple[int, ...]) -> "np.typing.NDArray[np.uint64]":
         return self._bits.random_raw(math.prod(shape)).reshape(shape)

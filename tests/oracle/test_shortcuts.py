@@ -16,9 +16,10 @@ from sparsecheck.spec.values import VALUE_FAMILIES
 from support.frozen import BASE
 
 
-def of_length(length):
+def of_length(length, kv_heads=1):
     sizes = {"q_lens": (length,), "k_lens": (length,), "group": 16, "block_size": 64, "picks": 4}
-    return build_case(Recipe(**sizes, grad_values="normal", encoding=Encoding(width=4)))
+    recipe = Recipe(**sizes, kv_heads=kv_heads, grad_values="normal", encoding=Encoding(width=4))
+    return build_case(recipe)
 
 
 def assert_budgets_are_those_of_float64(case, monkeypatch):
@@ -43,8 +44,10 @@ def test_values_whose_squares_are_no_float32_keep_their_budgets(tensor, factor, 
     assert_budgets_are_those_of_float64(case, monkeypatch)
 
 
-def test_threads_change_no_bit():
-    case = of_length(300)
+@pytest.mark.parametrize("kv_heads", [1, 3])
+def test_threads_change_no_bit(kv_heads):
+    """Threads share out the tiles of one head, or whole heads."""
+    case = of_length(300, kv_heads=kv_heads)
     alone, shared = evaluate(case), evaluate(case, threads=3)
     for name in alone.values:
         np.testing.assert_array_equal(shared.values[name], alone.values[name])

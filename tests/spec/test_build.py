@@ -75,6 +75,8 @@ def test_the_tensors_do_not_depend_on_the_pieces_that_they_are_built_in(name, mo
     monkeypatch.setattr(drafting, "_PIECE", 500)
     monkeypatch.setattr(drafting, "_PIECES_FOR_THREADS", 1)
     monkeypatch.setattr(drafting, "spare_threads", lambda: 2)
+    monkeypatch.setattr(choosing, "spare_threads", lambda: 2)
+    monkeypatch.setattr(choosing, "_PIECES_FOR_THREADS", 2)
     monkeypatch.setattr(choosing, "RANKED_AT_ONCE", 50)
     assert build_case(VARIANTS[name]).digest() == whole
 
