@@ -12,9 +12,9 @@ class Figure(NamedTuple):
     is_wrong: bool = False  # what was to be timed failed its check
 
 
-def at_most(measure: str, value: float, goal: float, unit: str, peer: str = "") -> Figure:
+def at_most(measure: str, value: float, goal: float, unit: str) -> Figure:
     shown = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-    return Figure(measure, f"{shown} {unit}", peer, f"{goal:g} {unit}", value <= goal)
+    return Figure(measure, f"{shown} {unit}", goal=f"{goal:g} {unit}", reached=value <= goal)
 
 
 def times_faster(measure: str, ours: float, peer: str, theirs: float, goal: float | None) -> Figure:

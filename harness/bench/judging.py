@@ -1,13 +1,12 @@
 """How quickly one case is judged, and how that grows with its size."""
 
 import resource
-import statistics
 import time
 import tracemalloc
-from collections.abc import Callable
 from dataclasses import replace
 
 from sparsecheck.bench.figures import Figure, at_most, times_faster, wrong
+from sparsecheck.bench.stopwatch import median_milliseconds
 from sparsecheck.bench.surroundings import alone, in_upstream, require_gpu
 from sparsecheck.isolation import Sandbox
 from sparsecheck.oracle import evaluate
@@ -56,7 +55,7 @@ def _assertion(recipe: Recipe) -> list[Figure]:
         case = sparsecheck.Case.from_nsa(q, k, v, indices, block_size=size, grad_out=grad_out)
         sparsecheck.assert_correct(case, out=out, dq=dq, dk=dk, dv=dv)
 
-    measure, ours = "from_nsa and assert_correct", _milliseconds(check, 9)
+    measure, ours = "from_nsa and assert_correct", median_milliseconds(check, 9)
     try:
         naive_nsa = sparsecheck.import_file(in_upstream("deepseek_nsa/reference.py")).naive_nsa
     except (UnavailableError, ImportError) as error:
@@ -67,7 +66,7 @@ def _assertion(recipe: Recipe) -> list[Figure]:
         out = naive_nsa(q, k, v, gate, gate, indices, recipe.picks, size)
         torch.autograd.grad(out, leaves, grad_out)
 
-    return [times_faster(measure, ours, "naive_nsa", _milliseconds(reference, 3), 25)]
+    return [times_faster(measure, ours, "naive_nsa", median_milliseconds(reference, 3), 25)]
 
 
 def oracle() -> list[Figure]:
@@ -79,7 +78,7 @@ def _oracle(recipe: Recipe) -> Figure:
     case = build_case(recipe)
     (span,) = case.sequences()
     pairs = case.group * sum(int(sight.keys_seen().sum()) for sight in sights(case, span, 0))
-    taken = _milliseconds(lambda: evaluate(case), 3 if recipe == USUAL else 1)
+    taken = median_milliseconds(lambda: evaluate(case), 3 if recipe == USUAL else 1)
     tracemalloc.start()
     truth = evaluate(case)
     kept, peak = tracemalloc.get_traced_memory()
@@ -109,13 +108,3 @@ def _long_context(recipe: Recipe, kernel: str) -> list[Figure]:
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     gigabytes = sum(usage.ru_maxrss for usage in usages) * 1024 / 1e9
     return [at_most(measure, seconds, 60, "s"), at_most("  host memory", gigabytes, 16, "GB")]
-
-
-def _milliseconds(call: Callable[[], object], times: int) -> float:
-    """The median, which a slow first call does not move."""
-    taken = []
-    for _ in range(times):
-        started = time.perf_counter()
-        call()
-        taken.append(time.perf_counter() - started)
-    return 1000 * statistics.median(taken)

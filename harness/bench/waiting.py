@@ -1,13 +1,12 @@
 """How long a user waits for whole commands, by the wall clock."""
 
-import os
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 from sparsecheck.bench.figures import Figure, at_most, wrong
+from sparsecheck.bench.stopwatch import median_milliseconds
 from sparsecheck.bench.surroundings import empty_caches, in_checkout, in_upstream, require_gpu
 from sparsecheck.folders import FINDINGS, RESULTS
 from sparsecheck.spec.errors import UnavailableError
@@ -17,12 +16,9 @@ _POLL_SECONDS = 0.1
 
 
 def help_text() -> list[Figure]:
-    taken = []
-    for _ in range(7):
-        started = time.monotonic()
-        subprocess.run([*_SPARSECHECK, "--help"], capture_output=True, check=True)
-        taken.append(time.monotonic() - started)
-    return [at_most("sparsecheck --help", statistics.median(taken), 0.3, "s")]
+    command = [*_SPARSECHECK, "--help"]
+    taken = median_milliseconds(lambda: subprocess.run(command, capture_output=True, check=True), 7)
+    return [at_most("sparsecheck --help", taken / 1000, 0.3, "s")]
 
 
 def first_finding() -> list[Figure]:
@@ -67,7 +63,7 @@ def ci_profile() -> list[Figure]:
             if run.returncode:
                 return [*figures, wrong(measure, (run.stdout + run.stderr)[-2000:])]
             seconds = time.monotonic() - started
-            checks = (folder / name / RESULTS).read_bytes().count(os.linesep.encode())
+            checks = (folder / name / RESULTS).read_bytes().count(b"\n")
             figures.append(at_most(f"{measure}: {checks:,} checks", seconds, goal, "s"))
     return figures
 
