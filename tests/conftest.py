@@ -5,7 +5,10 @@ import pytest
 from sparsecheck.plugin.run import RUN
 from support.tally import CrossCheck
 
+# Our own kernels lead: their failures matter most, and their compiles take longest.
 SLOW_FILES = (
+    "test_implementations",
+    "test_operators",
     "test_fla",
     "test_float32",
     "test_at_scale",
@@ -13,8 +16,6 @@ SLOW_FILES = (
     "test_remote_workers",
     "test_hopper",
     "test_examples",
-    "test_implementations",
-    "test_operators",
     "test_triggers",
     "test_mutants",
     "test_findings",

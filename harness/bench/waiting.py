@@ -61,7 +61,8 @@ def ci_profile() -> list[Figure]:
                 [job, "ci"], env=environment | settings, capture_output=True, text=True, check=False
             )
             if run.returncode:
-                return [*figures, wrong(measure, (run.stdout + run.stderr)[-2000:])]
+                figures.append(wrong(measure, (run.stdout + run.stderr)[-2000:]))
+                continue
             seconds = time.monotonic() - started
             checks = (folder / name / RESULTS).read_bytes().count(b"\n")
             figures.append(at_most(f"{measure}: {checks:,} checks", seconds, goal, "s"))

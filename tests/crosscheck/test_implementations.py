@@ -16,11 +16,18 @@ PLAN = plan_signatures(OUR_DOMAIN, EFFORT["cuda"], seed=0)
 CPU_SIGNATURES = 4  # each costs three TileLang compiles
 
 
+def slowest_first(signature):
+    """Compiling follows the channels, and doubles where they are loaded one at a time."""
+    dims = signature["head_dim"], signature["value_dim"]
+    channels = [dims[0] if dim == "same" else dim for dim in dims]
+    return -sum(dim * (2 if dim % 8 else 1) for dim in channels)
+
+
 def pytest_generate_tests(metafunc):
     if "signature" in metafunc.fixturenames:
         profile = metafunc.config.stash[RUN].profile
         plan = PLAN if profile.all_signatures else PLAN[: profile.parts]
-        metafunc.parametrize("signature", sorted(plan, key=lambda s: -s["block_size"]), ids=name_of)
+        metafunc.parametrize("signature", sorted(plan, key=slowest_first), ids=name_of)
 
 
 @pytest.mark.parametrize("kernel", DEFAULT_KERNELS)

@@ -103,7 +103,7 @@ def test_the_ci_job_is_timed_cold_and_then_warm_if_it_passes(status, tmp_path, m
     monkeypatch.setattr(waiting, "require_gpu", lambda: None)
     figures = [(f.measure.partition(", ")[2], f.is_wrong) for f in waiting.ci_profile()]
     passed = [("cold: 1 checks", False), ("warm: 2 checks", False)]
-    assert figures == ([("cold", True)] if status else passed)
+    assert figures == ([("cold", True), ("warm", True)] if status else passed)
 
 
 @pytest.mark.parametrize("op", ["nsa", "mask2d", "decode"])
