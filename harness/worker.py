@@ -1,5 +1,6 @@
 """The process in which kernels run. `isolation` starts it and speaks to it."""
 
+import contextlib
 import faulthandler
 import os
 import signal
@@ -12,6 +13,8 @@ from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, UnavailableError
 from sparsecheck.spec.kernel import KernelRef, Repeats, Runner
 from sparsecheck.spec.verdict import Status
+
+_KEPT_BYTES = 2**29
 
 
 def serve(connection: Connection) -> None:
@@ -36,6 +39,7 @@ def _answer(
         if case is None:
             return runner.claims
         launch = runner.launch(case, repeats=repeats)
+        _release_spare_memory(device)
         return launch, not isinstance(launch.outcome, Status) or _device_works(device)
     except (InputError, UnavailableError) as error:
         return error
@@ -69,6 +73,15 @@ def _load(ref: KernelRef, device: str) -> Runner:
         if status is Status.NOT_RUN:
             raise UnavailableError(detail) from error
         raise InputError(f"importing {ref.name} failed: {detail}") from error
+
+
+def _release_spare_memory(device: str) -> None:
+    """torch would keep what its largest case took, and other workers' large cases need it."""
+    import torch
+
+    if device == "cuda" and torch.cuda.memory_reserved() > _KEPT_BYTES:
+        with contextlib.suppress(RuntimeError):  # a spoiled context, which the launch has reported
+            torch.cuda.empty_cache()
 
 
 def _device_works(device: str) -> bool:

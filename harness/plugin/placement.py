@@ -1,6 +1,7 @@
 """Spread xdist's workers over the visible GPUs, and start no more than their memory holds."""
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Generator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import pytest
 from sparsecheck.gpus import visible_gpus, worker_slots
 
 _ORDINAL = "SPARSECHECK_WORKER"  # its number among the workers on its machine
+_THREAD_COUNTS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 
 
 def has_opted_in(config: pytest.Config) -> bool:
@@ -23,9 +25,18 @@ def take_place() -> None:
     if _ORDINAL not in os.environ:
         return
     ordinal = int(os.environ.pop(_ORDINAL))
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    _keep_to_one_thread()
     if slots := worker_slots(visible_gpus(), ordinal + 1):
         os.environ["CUDA_VISIBLE_DEVICES"] = slots[ordinal % len(slots)]
+
+
+def _keep_to_one_thread() -> None:
+    """Containers set these to all their cores, which each worker would then take."""
+    os.environ.update(dict.fromkeys(_THREAD_COUNTS, "1"))
+    if "numpy" in sys.modules:  # another plugin has loaded it, and its pool has read them already
+        from threadpoolctl import threadpool_limits
+
+        threadpool_limits(1)
 
 
 @pytest.hookimpl(hookwrapper=True, optionalhook=True)

@@ -47,6 +47,7 @@ def large_verdicts(ref):
     return verdicts
 
 
+@pytest.mark.whole_gpu
 @pytest.mark.skipif(not is_installed("tilelang"), reason="tilelang is not installed")
 def test_the_large_tier_passes_our_kernels_and_fails_32_bit_offsets():
     """One test, because two at once would not fit on a GPU."""

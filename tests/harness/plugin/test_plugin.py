@@ -127,6 +127,18 @@ def test_the_gpu_job_fails_without_a_gpu(tmp_path):
     assert (job.returncode, "torch sees no GPU" in job.stdout) == (1, True)
 
 
+def test_a_worker_keeps_to_one_thread_whatever_the_machine_and_other_plugins_do():
+    Path("early.py").write_text("import numpy")
+    Path("test_mine.py").write_text(
+        "import threadpoolctl, torch\ndef test_threads():\n"
+        "    pools = {pool['num_threads'] for pool in threadpoolctl.threadpool_info()}\n"
+        "    assert pools | {torch.get_num_threads()} == {1}"
+    )
+    many = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "2")
+    suite = run_pytest("-n1", "-p", "early", SMOKE, **many)
+    assert "1 passed" in suite.stdout
+
+
 @pytest.mark.usefixtures("two_gpus")
 def test_workers_are_spread_over_gpus_and_bounded_by_their_memory():
     Path("conftest.py").write_text("def pytest_xdist_auto_num_workers(): return 5")
