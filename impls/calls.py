@@ -1,7 +1,7 @@
 """Each operator's usual signature: how a case becomes a call, and how our functions take it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsecheck.impls.view import CaseView, cu_seqlens_argument
 
 Function = Callable[..., Any]
+Arguments = TypeVar("Arguments")
 # pool2d [batch, Hq, blocks, blocks], and for each sequence pool1d [Hq, t, ceil(t / B)] and the
 # target [Hkv, t, ceil(t / B)]
 Maps = tuple[Tensor, list[Tensor], list[Tensor]]
@@ -59,6 +60,11 @@ class DecodeArguments(NamedTuple):
         if self.block_table is not None:
             return self.block_table
         return torch.arange(len(self.q), dtype=torch.int32, device=self.q.device)[:, None]
+
+
+def takes(kind: Callable[..., Arguments]) -> Callable[[Callable[[Arguments], Any]], Function]:
+    """Gives a function of one tuple the signature of that tuple's fields."""
+    return lambda body: lambda *args, **kwargs: body(kind(*args, **kwargs))
 
 
 def takes_a_mask(body: Callable[[MaskedArguments], tuple[Tensor, Tensor]]) -> Function:

@@ -1,9 +1,10 @@
 """Faults inside our real Triton and TileLang kernels. Each is applied to a copy of the source."""
 
+import itertools
 import tomllib
 from collections.abc import Iterator
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sparsecheck.spec.operators import OPERATORS
 
@@ -24,19 +25,13 @@ class Patch(NamedTuple):
     simulates: bool = False  # it is in mask1d's other kernel
 
 
-def _read(name: str) -> dict[str, Any]:
-    return tomllib.loads(resources.files(__package__).joinpath(f"{name}.toml").read_text("utf-8"))
-
-
 def _patches() -> Iterator[Patch]:
-    """NSA's are in a file for each language, and the others in one for each operator."""
-    for language in LANGUAGES:
-        for name, fields in _read(language).items():
-            yield Patch(f"{language}-{name}", language, **fields)
-    for op in list(OPERATORS)[1:]:
-        for language, tables in _read(op).items():
-            for name, fields in tables.items():
-                yield Patch(f"{language}-{op}-{name}", language, op=op, **fields)
+    """Each language has a folder, with a file for each operator."""
+    for op, language in itertools.product(OPERATORS, LANGUAGES):
+        file = resources.files(__package__).joinpath(language, f"{op}.toml")
+        prefix = language if op == "nsa" else f"{language}-{op}"
+        for name, fields in tomllib.loads(file.read_text("utf-8")).items():
+            yield Patch(f"{prefix}-{name}", language, op=op, **fields)
 
 
 PATCHES = tuple(_patches())
