@@ -14,7 +14,7 @@ from sparsecheck.folders import MERGED_OUT
 from sparsecheck.properties.beyond import excursions
 from sparsecheck.properties.diagnosis import Diagnosis, diagnose
 from sparsecheck.properties.findings import Finding
-from sparsecheck.properties.relations import RELATIONS
+from sparsecheck.properties.operators import RELATIONS
 from sparsecheck.properties.trial import run_trial
 from sparsecheck.results import OutputFolder
 from sparsecheck.sanitizer import sanitize
@@ -23,7 +23,8 @@ from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case_file import SavedCase, read_case
 from sparsecheck.spec.catalogue import BUILT_IN
 from sparsecheck.spec.conventions import CONVENTION_CHOICES
-from sparsecheck.spec.dimensions import DIMENSIONS, format_options
+from sparsecheck.spec.dimension import format_options
+from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.domain import Domain
 from sparsecheck.spec.errors import InputError, UnavailableError, require_choice
 from sparsecheck.spec.kernel import KernelRef

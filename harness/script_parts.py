@@ -9,6 +9,8 @@ SCRIPT = Template('''\
 DATA holds the inputs, the float64 truth, and each element's allowance for rounding.
 """
 
+from __future__ import annotations
+
 import base64, importlib, inspect, io, pathlib, runpy, sys, types
 
 import numpy as np
@@ -18,6 +20,7 @@ FINDING = $finding
 SOURCE, NAME = $source, $name
 DTYPE, LAUNCHES = torch.$dtype, $launches
 SIZES = $sizes
+INPUTS, GRADIENTS, AS_THEY_ARE = $inputs, $gradients, $as_they_are
 DATA = """
 $data
 """
@@ -35,7 +38,7 @@ def load(name, layout):
     tensor = torch.from_numpy(data[name]).to(device)
     if tensor.ndim < 2:
         return tensor if tensor.ndim else int(tensor)
-    if name in ("block_mask", "block_table"):
+    if name in AS_THEY_ARE:
         return tensor
     if SIZES["cache"] and name in ("k", "v") and layout == "thd":
         return tensor
@@ -44,17 +47,19 @@ def load(name, layout):
     return (tensor.flatten(0, 1) if layout == "thd" else tensor).contiguous()
 
 
+$definitions
 def launch():
     t = types.SimpleNamespace()
 
     def tensors(layout="bthd"):
         t.layout = layout
-        for name in ("q", "k", "v", "grad_out"):
-            setattr(t, name, load(name, layout).to(DTYPE) if name in data else None)
-        for leaf in (t.q, t.k, t.v):
-            leaf.requires_grad_(t.grad_out is not None)
-        for name in ("block_indices", "block_counts", "block_mask", "block_table", "cache_seqlens"):
-            setattr(t, name, load(name, layout))
+        for name, has_dtype in INPUTS.items():
+            tensor = load(name, layout)
+            setattr(t, name, tensor.to(DTYPE) if has_dtype and name in data else tensor)
+        for name in GRADIENTS.values():
+            getattr(t, name).requires_grad_()
+        if SIZES["latent"]:
+            t.v = t.k[..., : SIZES["value_dim"]]
         is_packed = SIZES["packed"] or layout == "thd"
         t.cu_seqlens = load("cu_q", layout) if is_packed else None
         t.cu_seqlens_k = load("cu_k", layout) if is_packed else None
@@ -126,16 +131,26 @@ CALL_PRESET = {
     "decode": _CALL_DECODE,
     "pooling": _CALL_POOLING,
 }
-CALL_ADAPTER = """\
+_CASE = """\
     case = types.SimpleNamespace(**SIZES, tensors=tensors, dtype=DTYPE, device=torch.device(device))
-    got = kernel.function(case)  # the adapter's own file imports sparsecheck"""
+"""
+CALL_ADAPTER = (
+    _CASE + "    got = kernel.function(case)  # the adapter's own file imports sparsecheck"
+)
+CALL_COPIED = Template(_CASE + "    got = $function(kernel, case)")
 
-READ_ATTENTION = """\
+READ_NAMED = Template("""\
     if not isinstance(got, dict):
-        got = dict(zip(("out", "lse"), got if isinstance(got, (tuple, list)) else [got]))
-    if "dq" not in got and t.grad_out is not None and got["out"].requires_grad:
-        gradients = torch.autograd.grad(got["out"], (t.q, t.k, t.v), t.grad_out)
-        got.update(zip(("dq", "dk", "dv"), gradients))"""
+        got = dict(zip($names, got if isinstance(got, (tuple, list)) else [got]))
+    if GRADIENTS and "dq" not in got and "out" in got and got["out"].requires_grad:
+        leaves = [getattr(t, name) for name in GRADIENTS.values()]
+        gradients = torch.autograd.grad(got["out"], leaves, t.grad_out, materialize_grads=True)
+        got.update(zip(GRADIENTS, gradients))""")
+READ_CHOICE = """\
+    got = got["indices"] if isinstance(got, dict) else got[1] if isinstance(got, tuple) else got
+    columns = got.long().where((got >= 0) & (got < t.scores.shape[1]), t.scores.shape[1])
+    chosen = torch.nn.functional.pad(t.scores.float(), (0, 1), value=-torch.inf).gather(1, columns)
+    got = {"top_scores": chosen.sort(descending=True).values}"""
 READ_MAPS = """\
     maps = got if isinstance(got, dict) else dict(zip(("pool2d", "pool1d", "target"), got))
     got, t.layout = {}, "bthd"

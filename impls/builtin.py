@@ -5,10 +5,12 @@ import importlib
 from dataclasses import dataclass
 
 from sparsecheck.impls.adapters import Adapter
-from sparsecheck.impls.calls import CALLS, Function, call_masked
+from sparsecheck.impls.calls import Function
+from sparsecheck.impls.operators import table
+from sparsecheck.impls.operators.masks import call_masked
 from sparsecheck.oracle import evaluate
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.catalogue import BUILT_IN, OUR_CONVENTIONS, OUR_DOMAINS
+from sparsecheck.spec.catalogue import BUILT_IN, OUR_DOMAINS, our_conventions
 from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.kernel import ONCE, Claims, Kernel, Repeats
 from sparsecheck.spec.verdict import Result
@@ -37,16 +39,16 @@ def load_builtin(name: str, op: str | None) -> Kernel:
     found = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
     if isinstance(found, Adapter):
         return found
-    claims = Claims(OUR_DOMAINS[op], OUR_DOMAINS[op], OUR_CONVENTIONS)
+    claims = Claims(OUR_DOMAINS[op], OUR_DOMAINS[op], our_conventions(op))
     if found is Oracle:
         return Oracle(claims)
     return adapt_ours(found, claims, simulates=name.endswith("-simulate"))
 
 
 def adapt_ours(function: Function, claims: Claims, *, simulates: bool = False) -> Adapter:
-    """A function with the signature that `calls` gives the claims' operator."""
+    """A function with the signature that `operators` gives the claims' operator."""
     if not simulates:
-        return Adapter(functools.partial(CALLS[claims.forward.op], function), claims)
+        return Adapter(functools.partial(table("CALLS")[claims.forward.op], function), claims)
     # Dense tiles give an unselected block a weight of 0, which does not stop its NaN.
     finite = claims.override({"dead_memory": "plain,junk"}, {})
     return Adapter(functools.partial(call_masked, function, repeats_kv=True), finite)

@@ -1,12 +1,10 @@
-"""Each operator's usual signature: how a case becomes a call, and how our functions take it."""
+"""How our functions take their arguments."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-
-from sparsecheck.impls.view import CaseView, cu_seqlens_argument
 
 Function = Callable[..., Any]
 Arguments = TypeVar("Arguments")
@@ -75,63 +73,3 @@ def takes_a_mask(body: Callable[[MaskedArguments], tuple[Tensor, Tensor]]) -> Fu
 def takes_a_cache(body: Callable[[DecodeArguments], tuple[Tensor, Tensor]]) -> Function:
     """The function returns out [batch, Hq, Dv] and LSE [batch, Hq]."""
     return lambda *args, **kwargs: body(DecodeArguments(*args, **kwargs))
-
-
-def call_nsa(function: Function, case: CaseView) -> Any:
-    t = case.tensors("bthd")
-    return function(
-        *(t.q, t.k, t.v, t.block_indices),
-        block_size=case.block_size,
-        scale=case.scale,
-        block_counts=t.block_counts,
-        cu_seqlens=cu_seqlens_argument(t),
-        causal=case.causal,
-    )
-
-
-def call_masked(function: Function, case: CaseView, *, repeats_kv: bool = False) -> Any:
-    """`repeats_kv` gives each query head its own K, V and mask."""
-    t = case.tensors("thd")
-    assert t.block_mask is not None
-    k, v, mask = t.k, t.v, t.block_mask
-    if repeats_kv:
-        k, v, mask = (x.repeat_interleave(case.heads // x.shape[1], dim=1) for x in (k, v, mask))
-    return function(
-        *(t.q, k, v, t.cu_seqlens_k, t.cu_seqlens, max(case.q_len, case.k_len)),
-        *(case.scale, mask, case.block_size),
-        **case.knobs | ({} if case.causal else {"causal": False}),
-    )
-
-
-def decode_keywords(case: CaseView) -> dict[str, Any]:
-    """The fields of `DecodeArguments` that follow q, k_cache and v_cache."""
-    t = case.tensors("thd")
-    return {
-        "cache_seqlens": t.cache_seqlens,
-        "block_size": case.block_size,
-        "scale": case.scale,
-        "block_indices": t.block_indices if t.block_mask is None else None,
-        "block_mask": t.block_mask,
-        "block_table": t.block_table,
-        "left_padded": case.cache == "left",
-        "num_splits": case.splits,
-    }
-
-
-def call_decode(function: Function, case: CaseView) -> Any:
-    t = case.tensors("thd")
-    return function(t.q, t.k, t.v, **decode_keywords(case))
-
-
-def call_pooling(function: Function, case: CaseView) -> Any:
-    t = case.tensors("thd")
-    return function(t.q, t.k, t.cu_seqlens, case.k_len, case.scale, case.block_size, **case.knobs)
-
-
-CALLS: dict[str, Callable[[Function, CaseView], Any]] = {
-    "nsa": call_nsa,
-    "mask1d": call_masked,
-    "mask2d": call_masked,
-    "decode": call_decode,
-    "pooling": call_pooling,
-}

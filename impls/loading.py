@@ -10,7 +10,7 @@ from types import ModuleType
 
 from sparsecheck.impls.adapters import Adapter
 from sparsecheck.impls.builtin import load_builtin
-from sparsecheck.impls.presets import PRESETS
+from sparsecheck.impls.operators import table
 from sparsecheck.spec.catalogue import BUILT_IN
 from sparsecheck.spec.domain import KNOB
 from sparsecheck.spec.errors import InputError, UnavailableError, invalid, one_of, require_choice
@@ -20,7 +20,7 @@ from sparsecheck.spec.kernel import Claims, Kernel, KernelRef
 def load_kernel(ref: KernelRef) -> tuple[Kernel, Claims]:
     """The kernel, and its claims after the reference's overrides."""
     if ref.like is not None:
-        require_choice("--like", ref.like, PRESETS)
+        require_choice("--like", ref.like, table("PRESETS"))
     kernel = load_builtin(ref.name, ref.op) if ref.name in BUILT_IN else _load_named(ref)
     if ref.op not in (None, own := kernel.claims.forward.op):
         raise UnavailableError(f"{ref.name} has no {ref.op}, only {own}")
@@ -72,7 +72,8 @@ def _load_named(ref: KernelRef) -> Kernel:
             f"or a preset such as --like nsa"
         )
     knobs = [key.removeprefix(KNOB) for key in ref.domain if key.startswith(KNOB)]
-    return PRESETS[ref.like](found, knobs)
+    adapted: Adapter = table("PRESETS")[ref.like](found, knobs)
+    return adapted
 
 
 def _import_module(name: str) -> ModuleType:

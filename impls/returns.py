@@ -7,68 +7,90 @@ import torch
 from torch import Tensor
 
 from sparsecheck.impls.guards import BadKernelError
-from sparsecheck.impls.maps import collect_maps
-from sparsecheck.impls.view import CaseView, Tensors, arrange, repack, request_of
+from sparsecheck.impls.operators import table
+from sparsecheck.impls.view import CaseView, arrange, repack
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, invalid, require_choice
-from sparsecheck.spec.operators import GRADIENTS, TENSORS
+from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
 
-_RETURNS = "out, (out, lse), or a dict of some of out, lse, dq, dk and dv"
+Pair = tuple[str | None, str]  # the names of two returned values; None is not read
 
 
 def collect(returned: Any, view: CaseView, case: Case) -> dict[str, Tensor]:
     """The kernel's tensors, still on its device, shaped as `Case.shape_of` says."""
-    request = request_of(view)
-    if request is None:
+    if not view.layout:
         raise InputError("the adapter returned without calling case.tensors(); expected one call")
-    if not case.operator.attends:
-        return collect_maps(returned, case)
-    layout, inputs = request
-    tensors = _by_name(returned)
-    if case.grad_out is None:
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in GRADIENTS}
+    tensors: dict[str, Tensor] = table("READERS").get(case.op, read_named)(returned, view, case)
+    return tensors
+
+
+def read_named(
+    returned: Any, view: CaseView, case: Case, pair: Pair = ("out", "lse")
+) -> dict[str, Tensor]:
+    tensors = _by_name(returned, case, pair)
     for name, tensor in tensors.items():
-        _check(name, tensor, case, layout)
-    if not any(name in tensors for name in GRADIENTS):
-        tensors |= _gradients(tensors["out"], inputs)
-    return {name: repack(tensor.detach(), layout) for name, tensor in tensors.items()}
+        _check(name, tensor, case, view.layout)
+    if "out" in tensors and not any(name in tensors for name in GRADIENTS):
+        tensors |= _gradients(tensors["out"], view, case)
+    return {name: _packed(name, t.detach(), case, view.layout) for name, t in tensors.items()}
 
 
-def _by_name(returned: Any) -> dict[str, Any]:
+def _by_name(returned: Any, case: Case, pair: Pair) -> dict[str, Any]:
+    names = case.operator.tensors
+    main = "out" if "out" in names else names[0]
+    forms = main
+    if len(names) > 1:
+        forms += f", ({pair[0] or 'values'}, {pair[1]}), or a dict of some of "
+        forms += f"{', '.join(names[:-1])} and {names[-1]}"
     if isinstance(returned, Tensor):
-        returned = {"out": returned}
-    elif isinstance(returned, tuple | list) and len(returned) == 2:
-        returned = dict(zip(("out", "lse"), returned, strict=True))
+        returned = {main: returned}
+    elif isinstance(returned, tuple | list) and len(returned) == 2 and len(names) > 1:
+        returned = {name: value for name, value in zip(pair, returned, strict=True) if name}
     elif isinstance(returned, tuple | list):
-        raise InputError(f"the kernel returned {len(returned)} values; expected {_RETURNS}")
+        raise InputError(f"the kernel returned {len(returned)} values; expected {forms}")
     elif not isinstance(returned, Mapping):
-        raise invalid("the kernel's return value", returned, _RETURNS)
+        raise invalid("the kernel's return value", returned, forms)
     for name in returned:
-        require_choice("a key of the returned dict", name, TENSORS)
-    if returned.get("out") is None:
-        raise invalid("the returned out", None, "a tensor")
-    return {name: tensor for name, tensor in returned.items() if tensor is not None}
+        require_choice("a key of the returned dict", name, names)
+    tensors = {name: returned[name] for name in case.results if returned.get(name) is not None}
+    is_a_stage = names[0] != main and tensors.keys() - set(GRADIENTS)
+    if main not in tensors and not is_a_stage:
+        raise invalid(f"the returned {main}", None, "a tensor")
+    return tensors
 
 
 def _check(name: str, tensor: Any, case: Case, layout: str) -> None:
     if not isinstance(tensor, Tensor):
         raise invalid(f"the returned {name}", tensor, "a torch tensor")
-    if not tensor.is_floating_point():
-        raise invalid(f"the returned {name}.dtype", tensor.dtype, "a floating-point type")
-    tokens, *rest = case.shape_of(name)
-    shape = tuple(
-        arrange(torch.empty(tokens * case.copies, *rest, device="meta"), case, layout).shape
-    )
+    if tensor.is_floating_point() == (name == "indices"):
+        kind = "an integer" if name == "indices" else "a floating-point"
+        raise invalid(f"the returned {name}.dtype", tensor.dtype, f"{kind} type")
+    rows, *rest = case.shape_of(name)
+    if OUTPUTS[name].rows == "one":
+        shape = tuple(rest)
+    elif case.operator.is_square:
+        shape = rows, rest[-1]
+    else:
+        whole = torch.empty(rows * case.copies, *rest, device="meta")
+        shape = tuple(arrange(whole, case, layout).shape)
     if tensor.shape != shape:
         error = invalid(f"the returned {name}.shape", tuple(tensor.shape), f"{shape} in {layout}")
         is_misread = tensor.ndim != len(shape) or sorted(tensor.shape) == sorted(shape)
         raise error if is_misread else BadKernelError(f"wrong shape: {error}")
 
 
-def _gradients(out: Tensor, inputs: Tensors) -> dict[str, Tensor]:
+def _packed(name: str, tensor: Tensor, case: Case, layout: str) -> Tensor:
+    tensor = tensor if tensor.is_floating_point() else tensor.double()
+    if OUTPUTS[name].rows == "one" or case.operator.is_square:
+        return tensor.reshape(case.shape_of(name))
+    return repack(tensor, layout)
+
+
+def _gradients(out: Tensor, view: CaseView, case: Case) -> dict[str, Tensor]:
+    inputs = view.tensors(view.layout)
     if inputs.grad_out is None or not (out.requires_grad and inputs.q.requires_grad):
         return {}
-    leaves = inputs.q, inputs.k, inputs.v
+    leaves = {n: getattr(inputs, of) for n in case.results if (of := OUTPUTS[n].gradient_of)}
     grad_out = inputs.grad_out.to(out.device, out.dtype)
-    gradients = torch.autograd.grad(out, leaves, grad_out, materialize_grads=True)
-    return dict(zip(GRADIENTS, gradients, strict=True))
+    gradients = torch.autograd.grad(out, list(leaves.values()), grad_out, materialize_grads=True)
+    return dict(zip(leaves, gradients, strict=True))

@@ -1,4 +1,4 @@
-"""PyTorch's flash and cuDNN attention, on selections that hold every visible block.
+"""PyTorch's attention back ends. For `nsa` they get selections that hold every visible block.
 
 They are right kernels that we did not write, and calibrate the pass rule.
 """
@@ -9,37 +9,48 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparsecheck.impls.adapters import Adapter, adapter
+from sparsecheck.impls.operators.dense import call_like_sdpa
 from sparsecheck.impls.view import CaseView
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.domain import Domain, override
 from sparsecheck.spec.errors import UnavailableError
 
-_DOMAIN = Domain(
-    selection="full",
-    value_dim="same",
-    causal=(True, False),
-    dead_memory="plain",
-    static="dtype,head_dim",
-)
+_SHAPES: dict[str, Any] = {
+    "causal": (True, False),
+    "dead_memory": "plain",
+    "static": "dtype,head_dim",
+}
+_FULL = Domain(selection="full", value_dim="same", **_SHAPES)
+_DENSE = Domain(op="dense", value_dim="same", queries="same,fewer,one,more", **_SHAPES)
+_CUDNN = {"head_dim": "16..128:8", "length": "2..2048"}
+_ON_GPU = torch.cuda.is_available()
 
 
 def _through(backend: SDPBackend, domain: Domain) -> Adapter:
-    # On a GPU, dq is summed with atomics. On the CPU, "flash" is another kernel, whose backward
-    # keeps its running sums of dk and dv in half precision.
-    @adapter(domain, backward=torch.cuda.is_available(), conventions=Conventions(repeats="budget"))
+    # On the CPU, "flash" is another kernel, whose backward keeps its running sums of dk and dv in
+    # half precision. On a GPU, dq is summed with atomics.
+    has_backward = _ON_GPU or backend == SDPBackend.MATH
+    alignment = "top-left" if domain.op == "dense" else "bottom-right"
+    conventions = Conventions(repeats="budget", alignment=alignment)
+
+    @adapter(domain, backward=has_backward, conventions=conventions)
     def attend(case: CaseView) -> Any:
-        if backend == SDPBackend.CUDNN_ATTENTION and case.device.type != "cuda":
-            raise UnavailableError("cuDNN needs a GPU")
-        t = case.tensors("bhtd")
+        needs_gpu = backend not in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH)
+        if needs_gpu and case.device.type != "cuda":
+            raise UnavailableError(f"{backend.name.partition('_')[0].lower()} needs a GPU")
         with sdpa_kernel(backend):
-            return torch.nn.functional.scaled_dot_product_attention(
-                t.q, t.k, t.v, is_causal=case.causal, scale=case.scale, enable_gqa=True
-            )
+            return call_like_sdpa(torch.nn.functional.scaled_dot_product_attention, case)
 
     return attend
 
 
-flash = _through(SDPBackend.FLASH_ATTENTION, _DOMAIN)
-cudnn = _through(
-    SDPBackend.CUDNN_ATTENTION, override(_DOMAIN, {"head_dim": "16..128:8", "length": "2..2048"})
+flash_nsa = _through(SDPBackend.FLASH_ATTENTION, _FULL)
+cudnn_nsa = _through(SDPBackend.CUDNN_ATTENTION, override(_FULL, _CUDNN))
+# On a GPU, flash refuses a causal mask with Tq unlike Tk, and the efficient kernel refuses groups.
+flash_dense = _through(SDPBackend.FLASH_ATTENTION, override(_DENSE, {"queries": "same"}))
+cudnn_dense = _through(SDPBackend.CUDNN_ATTENTION, override(_DENSE, _CUDNN))
+_ANY_VALUES = {"value_dim": "same,16..256:8"}
+efficient_dense = _through(
+    SDPBackend.EFFICIENT_ATTENTION, override(_DENSE, _ANY_VALUES | {"group": "1"})
 )
+math_dense = _through(SDPBackend.MATH, override(_DENSE, _ANY_VALUES))

@@ -1,7 +1,8 @@
 """A case as an adapter sees it: sizes as plain numbers, and torch tensors on request."""
 
 import itertools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from sparsecheck.impls.guards import Guards
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, require_choice
+from sparsecheck.spec.operators import GRADIENTS, INPUTS, OUTPUTS
 from sparsecheck.spec.tables import tables_of
 
 Array = NDArray[Any]
@@ -33,7 +35,9 @@ class Tensors:
     cache_seqlens: [sequences]; block_table: [sequences, pages for each].
 
     In decode, B counts sequences, and k and v are [B, capacity, ...] or [pages, page size, ...],
-    also in "thd".
+    also in "thd". In MLA, k is the latent tensor and v a view of it.
+
+    An operator's other inputs are attributes too, and None where the case lacks them.
     """
 
     q: Tensor
@@ -47,10 +51,19 @@ class Tensors:
     block_mask: Tensor | None = None
     cache_seqlens: Tensor | None = None
     block_table: Tensor | None = None
+    _extras: dict[str, Tensor] = field(default_factory=dict)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in INPUTS:
+            raise AttributeError(f"a case has no tensor {name!r}")
+        return self._extras.get(name)
 
 
 class CaseView:
-    """What an adapter receives. `q_len` and `k_len` are those of the longest sequence."""
+    """What an adapter receives. `q_len` and `k_len` are those of the longest sequence.
+
+    The operator's own domain keys, such as `window`, are attributes too, with None for "none".
+    """
 
     def __init__(
         self, case: Case, device: str, dtype: str, guards: Guards, requires_grad: bool
@@ -66,17 +79,23 @@ class CaseView:
         if cache := case.cache:
             self.cache, self.capacity, self.splits = cache.kind, cache.capacity, cache.splits
         self._case, self._guards, self._requires_grad = case, guards, requires_grad
-        self._request: tuple[str, Tensors] | None = None
+        self.packed, self.layout = case.layout == "packed", ""  # the latter once it is asked for
+        self._tensors: Tensors | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._case.options:
+            raise AttributeError(f"a case has no size {name!r}")
+        return self._case.options[name]
 
     def tensors(self, layout: str = "bthd") -> Tensors:
         """The inputs in one layout, which is also the layout of what the adapter returns."""
         layout = str(layout).lower()
         require_choice("layout", layout, TENSOR_LAYOUTS)
-        if self._request is None:
-            self._request = layout, self._make_tensors(layout)
-        if self._request[0] != layout:
-            raise InputError(f"layout is {layout!r}; expected {self._request[0]!r}, as before")
-        return self._request[1]
+        if self._tensors is None:
+            self._tensors, self.layout = self._make_tensors(layout), layout
+        if self.layout != layout:
+            raise InputError(f"layout is {layout!r}; expected {self.layout!r}, as before")
+        return self._tensors
 
     def _make_tensors(self, layout: str) -> Tensors:
         case = self._case
@@ -100,17 +119,31 @@ class CaseView:
             return torch.tensor(bounds, dtype=torch.int32, device=self.device)
 
         counts = case.selection.counts
+        k = keys("k", case.k).requires_grad_(self._requires_grad)
+        v = k[..., : case.value_dim] if case.operator.is_latent else keys("v", case.v)
         return Tensors(
             q=values("q", case.q).requires_grad_(self._requires_grad),
-            k=keys("k", case.k).requires_grad_(self._requires_grad),
-            v=keys("v", case.v).requires_grad_(self._requires_grad),
+            k=k,
+            v=v if case.operator.is_latent else v.requires_grad_(self._requires_grad),
             grad_out=None if case.grad_out is None else values("grad_out", case.grad_out),
             block_indices=ids("block_indices", case.selection.indices),
             block_counts=ids("block_counts", counts) if isinstance(counts, np.ndarray) else counts,
             cu_seqlens=offsets(case.q_lens),
             cu_seqlens_k=offsets(case.k_lens),
             **{name: self._table(name, array) for name, array in tables_of(case).items()},
+            _extras={name: self._extra(name, array, layout) for name, array in case.extras.items()},
         )
+
+    def _extra(self, name: str, array: Array, layout: str) -> Tensor:
+        rows, is_float32 = INPUTS[name]
+        tensor = self._copied(array) if rows else torch.from_numpy(array.copy())
+        tensor = arrange(tensor, self._case, layout) if rows == "queries" else tensor
+        if not tensor.is_floating_point():
+            return self._integers(name, tensor)
+        by_row = tensor.reshape(math.prod(tensor.shape[:-1]), 1, tensor.shape[-1])
+        placed = self._place(name, by_row, "thd", torch.float32 if is_float32 else None)
+        is_leaf = any(OUTPUTS[gradient].gradient_of == name for gradient in GRADIENTS)
+        return placed.view(tensor.shape).detach().requires_grad_(self._requires_grad and is_leaf)
 
     def _copied(self, array: Array) -> Tensor:
         """As many times along the first axis as the case has copies."""
@@ -135,10 +168,13 @@ class CaseView:
         self._guards.watch(name, tensor)
         return tensor
 
-    def _place(self, name: str, values: Tensor, layout: str) -> Tensor:
+    def _place(
+        self, name: str, values: Tensor, layout: str, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """Copy into the middle of a buffer, so that a read past either end meets known values."""
+        dtype = dtype or self.dtype
         if not self._guards.enabled and not self._case.strided:
-            return values.to(self.device, self.dtype, copy=values.is_cpu).contiguous()
+            return values.to(self.device, dtype, copy=values.is_cpu).contiguous()
         shape = list(values.shape)
         if self._case.strided:
             shape = [*shape[:-3], shape[-2], shape[-3], shape[-1] + _CHANNEL_GAP]
@@ -146,7 +182,7 @@ class CaseView:
         margin = 128 * heads * shape[-1]
         size = int(np.prod(shape))
         buffer = torch.full(
-            (size + 2 * margin,), self._case.past_end, dtype=self.dtype, device=self.device
+            (size + 2 * margin,), self._case.past_end, dtype=dtype, device=self.device
         )
         placed = buffer[margin : margin + size].view(shape)
         if self._case.strided:
@@ -154,11 +190,6 @@ class CaseView:
         placed.copy_(values.to(self.device))  # narrowing it here would take the host a copy
         self._guards.watch(name, buffer)
         return placed.detach()
-
-
-def request_of(view: CaseView) -> tuple[str, Tensors] | None:
-    """The layout and tensors that the adapter asked for."""
-    return view._request
 
 
 def cu_seqlens_argument(t: Tensors) -> Tensor | tuple[Tensor, Tensor] | None:

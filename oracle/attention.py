@@ -16,6 +16,7 @@ class Operands(NamedTuple):
     v: Floats  # [m, Dv]
     copies: Floats  # [tokens, m], for all of a token's rows; 0 where the key is not visible
     scale: float
+    sinks: Floats | None = None  # [n], logits that have no value
 
 
 class Forward(NamedTuple):
@@ -24,6 +25,7 @@ class Forward(NamedTuple):
     p: Floats  # [n, m]
     lse: Floats  # [n]
     out: Floats  # [n, Dv]
+    sink_p: Floats | None = None  # [n]
 
 
 class Backward(NamedTuple):
@@ -49,7 +51,12 @@ def forward(x: Operands) -> Forward:
     total = p.sum(axis=2, keepdims=True)
     p /= total
     gap, p = gap.reshape(logits.shape), p.reshape(logits.shape)
-    return Forward(logits, gap, p, lse=(largest + np.log(total)).ravel(), out=p @ x.v)
+    lse, sink_p = (largest + np.log(total)).ravel(), None
+    if x.sinks is not None:
+        of_keys, lse = lse, np.logaddexp(lse, x.sinks)
+        p *= np.exp(of_keys - lse)[:, None]
+        sink_p = np.exp(x.sinks - lse)
+    return Forward(logits, gap, p, lse, p @ x.v, sink_p)
 
 
 def backward(x: Operands, y: Forward, grad_out: Floats) -> Backward:

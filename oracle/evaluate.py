@@ -1,17 +1,18 @@
 """The truth of any case."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from sparsecheck.oracle.blas import one_blas_thread
-from sparsecheck.oracle.pooling import evaluate_pooling
 from sparsecheck.oracle.selected import evaluate_attention
 from sparsecheck.oracle.truth import Truth
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.registry import gathered
 from sparsecheck.spec.threads import spare_threads
 
-_NOT_ATTENTION = {"pooling": evaluate_pooling}
+_TRUTHS: dict[str, Callable[[Case, int], Truth]] = gathered(f"{__package__}.operators", "TRUTHS")
 
 
 def evaluate(case: Case, threads: int | None = None) -> Truth:
@@ -23,9 +24,7 @@ def evaluate(case: Case, threads: int | None = None) -> Truth:
     threads = threads or (spare_threads() if case.sample else 1)
     _keep_freed_memory()
     with one_blas_thread(), np.errstate(under="ignore"):
-        if case.op in _NOT_ATTENTION:
-            return _NOT_ATTENTION[case.op](case)
-        return evaluate_attention(case, threads)
+        return _TRUTHS.get(case.op, evaluate_attention)(case, threads)
 
 
 @functools.cache

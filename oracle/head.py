@@ -13,6 +13,7 @@ from sparsecheck.oracle.visibility import sights
 from sparsecheck.spec.arrays import Flags, Floats, Integers, first_index
 from sparsecheck.spec.case import Case, Span
 from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.precision import Precision
 from sparsecheck.spec.threads import in_order
 
 
@@ -34,8 +35,8 @@ class _Leftover(NamedTuple):
 class Head:
     """In a sampled case, its queries are the sampled ones alone."""
 
-    def __init__(self, case: Case, span: Span, kv_head: int) -> None:
-        self._case, self._precision = case, case.precision
+    def __init__(self, case: Case, span: Span, kv_head: int, precision: Precision) -> None:
+        self._case, self._precision = case, precision
         queries: Flags | slice = slice(None)
         self._judged_keys: Flags | slice = slice(None)
         if case.sample:
@@ -48,6 +49,7 @@ class Head:
         seeing, seen = most_seen > 0, self._readers > 0
 
         rows = span.queries, slice(kv_head * case.group, (kv_head + 1) * case.group)
+        self._sinks = case.extras["sinks"][rows[1]] if "sinks" in case.extras else None
         self._q = _live("q", case.q[rows], seeing, queries)
         self._k = _live("k", case.k[span.keys, kv_head], seen).astype(np.float64)
         self._v = _live("v", case.v[span.keys, kv_head], seen).astype(np.float64)
@@ -86,8 +88,9 @@ class Head:
     def _fill_rows(self, parts: dict[str, Part], slope: Floats, tile: Tile) -> _Leftover:
         rows, keys, precision = (tile.tokens, tile.heads), _as_slice(tile), self._precision
         q = _flat(self._q[rows]).astype(np.float64)
+        sinks = None if self._sinks is None else np.tile(self._sinks[tile.heads], len(tile.tokens))
         x = attention.Operands(
-            q, self._k[keys], self._v[keys], tile.copies, float(self._case.scale)
+            q, self._k[keys], self._v[keys], tile.copies, float(self._case.scale), sinks
         )
         y, backward = attention.forward(x), None
         keys_seen = np.count_nonzero(tile.copies, axis=1).repeat(tile.members)[:, None]
@@ -107,11 +110,13 @@ class Head:
         store("lse", y.lse, errors.lse[:, None], 0.0)
         slope[rows] = errors.scale_slope.reshape(len(tile.tokens), tile.members, -1)
         shares = {}
-        if errors.backward:
-            dq_variance, dk_share, dv_share = errors.backward
-            store("dq", z.dq, dq_variance, self._gradient_underflow)
+        if gradients := errors.backward:
+            store("dq", z.dq, gradients.dq, self._gradient_underflow)
+            if y.sink_p is not None and gradients.dsinks is not None:
+                terms = -y.sink_p * z.delta
+                store("dsinks", terms, gradients.dsinks[:, None], precision.underflow)
             dk, dv = attention.key_gradients(x, y, z)
-            shares = {"dk": (dk, dk_share), "dv": (dv, dv_share)}
+            shares = {"dk": (dk, gradients.dk), "dv": (dv, gradients.dv)}
         return _Leftover(tile, -float(y.gap.min()), shares)
 
     def _fill_keys(

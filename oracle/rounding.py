@@ -12,7 +12,7 @@ import numpy as np
 
 from sparsecheck.oracle.attention import Backward, Forward, Operands
 from sparsecheck.spec.arrays import Floats, Integers, row_dots
-from sparsecheck.spec.precision import TF32, Precision
+from sparsecheck.spec.precision import Precision
 
 FLOAT32_ERROR = 4 * 2.0**-23  # of a float32 dot product, exp or log, relative to its terms
 DRIFT_WEIGHT = 0.5  # of the error that results if every term of a sum errs the same way
@@ -43,13 +43,20 @@ class KeyShare(NamedTuple):
     underflows: Floats  # [m, 1], more variance, in squares of the format's underflow
 
 
+class GradientErrors(NamedTuple):
+    dq: Floats  # [n, D], a variance
+    dk: KeyShare
+    dv: KeyShare
+    dsinks: Floats | None  # [n], the variance of each row's term
+
+
 class Errors(NamedTuple):
     """Variances, without the underflow of a stored result."""
 
     out: Floats  # [n, Dv]
     lse: Floats  # [n]
     scale_slope: Floats  # [n, Dv], the derivative of out by the logarithm of the scale
-    backward: tuple[Floats, KeyShare, KeyShare] | None = None  # dq [n, D], dk and dv
+    backward: GradientErrors | None = None
 
 
 def tile_errors(
@@ -77,7 +84,9 @@ def tile_errors(
 
 
 def _cast(arrays: _Arrays, dtype: Any) -> _Arrays:
-    fields: list[Any] = [a if isinstance(a, float) else a.astype(dtype, copy=False) for a in arrays]
+    fields: list[Any] = [
+        a.astype(dtype, copy=False) if isinstance(a, np.ndarray) else a for a in arrays
+    ]
     return type(arrays)(*fields)
 
 
@@ -114,6 +123,10 @@ class _Model:
         variance.clip(0.0, np.inf, out=variance)
         variance += (DRIFT_WEIGHT * (self._p_rounding @ v)) ** 2
         variance += self._rounded_out2
+        if self._y.sink_p is not None:  # it has the float32 error of any exponent
+            variance += (FLOAT32_ERROR * (1 + abs(self._y.lse)) * self._y.sink_p)[
+                :, None
+            ] ** 2 * out**2
         return variance
 
     def scale_slope(self) -> Floats:
@@ -136,8 +149,7 @@ class _Model:
         variance: Floats = _row_sums(self._both) + shared_q + shared_factor + near_ties + float32
         return variance
 
-    def backward(self, z: Backward, row_shared: Floats) -> tuple[Floats, KeyShare, KeyShare]:
-        """The variance of dq [n, D], and the shares of dk and dv."""
+    def backward(self, z: Backward, row_shared: Floats) -> GradientErrors:
         x, u = self._x, self._u
         dp2, excess2, grad_out2 = z.dp**2, z.excess**2, z.grad_out**2
         # The backward recomputes p from logits and a stored LSE, and need not normalise it.
@@ -176,14 +188,27 @@ class _Model:
         # Each query head's share of dv may be rounded before the group is summed.
         p_variance += u**2 * self._p2
         p_variance *= row_shared
-        return dq, dk, KeyShare(p_variance.T @ grad_out2, dv_drift, np.zeros_like(dk.underflows))
+        underflows = np.zeros_like(dk.underflows)
+        if self._precision.rounds_operands:
+            underflows += _row_sums((row_shared * self._p2).T)[:, None]
+        dv = KeyShare(p_variance.T @ grad_out2, dv_drift, underflows)
+        return GradientErrors(dq, dk, dv, self._sink_variance(z, delta_variance, row_shared))
+
+    def _sink_variance(self, z: Backward, of_delta: Floats, row_shared: Floats) -> Floats | None:
+        """A row's term is its sink's weight, made from the stored LSE, times delta."""
+        if (p := self._y.sink_p) is None:
+            return None
+        of_p = _inherited_variance(p, self.lse + FLOAT32_ERROR**2 * self._y.lse**2)
+        of_p += _rounding(p, self._u, self._tiny) ** 2
+        variance: Floats = of_p * z.delta**2 + p**2 * of_delta[:, 0]
+        return variance * row_shared.max(axis=1)
 
     def _dp_variance(self, dp2: Floats, grad_out2: Floats) -> Floats:
         accumulation = FLOAT32_ERROR**2 * _row_sums(grad_out2)
         variance = _outer_plus(accumulation, _row_sums(self._v2), self._tiny**2)
         variance += self._u**2 * dp2
-        if self._precision is TF32:  # the other formats hold dO and v exactly
-            variance += (self._u**2 * grad_out2) @ self._v2.T
+        if self._precision.rounds_operands:  # otherwise dO and v are held exactly
+            variance += (self._u**2 * grad_out2 + self._tiny**2) @ self._v2.T
         return variance
 
 

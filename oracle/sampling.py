@@ -22,7 +22,8 @@ def sampled_if_large(case: Case, max_pairs: float | None = None) -> Case:
     max_pairs = limits.MAX_PAIRS if max_pairs is None else max_pairs
     least = limits.PAIRS_PER_CHANNEL * (case.head_dim + case.value_dim)
     most = max(least, *case.k_lens, 0)
-    if not case.operator.attends or len(case.q) * case.heads * most <= max_pairs:
+    can_be_sampled = case.operator.attends and "sinks" not in case.extras  # all rows feed a sink
+    if not can_be_sampled or len(case.q) * case.heads * most <= max_pairs:
         return case
     by_row = np.zeros((len(case.q), case.heads), dtype=np.int64)
     for span, kv_head, sight in _every_sight(case):

@@ -5,22 +5,28 @@ import itertools
 import numpy as np
 
 from sparsecheck.oracle.head import Head, Part
+from sparsecheck.oracle.rounding import FLOAT32_ERROR
 from sparsecheck.oracle.truth import Truth
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case, Span
 from sparsecheck.spec.operators import TENSORS
+from sparsecheck.spec.precision import Precision
 from sparsecheck.spec.threads import in_order
 
 _UNRELATED = 4.0  # the multiplicity that chance can reach
 _BY_KEY = "dk", "dv"
 
 
-def evaluate_attention(case: Case, threads: int) -> Truth:
-    """out and lse, and dq, dk and dv if the case has a grad_out."""
+def evaluate_attention(case: Case, threads: int, precision: Precision | None = None) -> Truth:
+    """out and lse. With a grad_out, also dq, dk and dv, and each row's term of dsinks."""
     names = TENSORS if case.grad_out is not None else TENSORS[:2]
-    values: dict[str, Floats] = {name: np.zeros(case.judged_shape_of(name)) for name in names}
-    sigmas: dict[str, Floats] = {name: np.zeros(case.judged_shape_of(name)) for name in names}
-    values["lse"][:] = -np.inf
+    shapes = {name: case.judged_shape_of(name) for name in names}
+    shapes |= {"dsinks": shapes["lse"]} if "dsinks" in case.results else {}
+    values: dict[str, Floats] = {name: np.zeros(shape) for name, shape in shapes.items()}
+    sigmas: dict[str, Floats] = {name: np.zeros(shape) for name, shape in shapes.items()}
+    values["lse"][:] = case.extras.get("sinks", -np.inf)  # that of a row without keys
+    if "sinks" in case.extras:
+        sigmas["lse"][:] = FLOAT32_ERROR * (1 + abs(values["lse"]))
     slope = np.zeros(case.judged_shape_of("out"))
     heads = list(itertools.product(case.sequences(), range(case.kv_heads)))
     # Whole heads leave the threads less to wait for than one head's tiles do.
@@ -28,9 +34,9 @@ def evaluate_attention(case: Case, threads: int) -> Truth:
 
     @np.errstate(under="ignore")
     def fill(which: tuple[Span, int]) -> tuple[float, int, float]:
-        places = {name: _place(case, name, *which) for name in names}
+        places = {name: _place(case, name, *which) for name in shapes}
         parts = {name: Part(values[name][at], sigmas[name][at]) for name, at in places.items()}
-        head = Head(case, *which)
+        head = Head(case, *which, precision or case.precision)
         head.fill(parts, slope[places["out"]], for_tiles)
         return head.multiplicity, head.most_keys, head.logit_range
 

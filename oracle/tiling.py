@@ -46,6 +46,10 @@ def tiles_of(sight: Sight) -> Iterator[Tile]:
     tokens = np.flatnonzero(sight.keys_seen())
     if not len(tokens):
         return
+    if not sight.is_aligned:
+        step = max(TILE_ROWS, TILE_PAIRS // int(sight.stops.max())) // sight.members or 1
+        yield from (_loose_tile(sight, tokens[n : n + step]) for n in range(0, len(tokens), step))
+        return
     # Tokens that select alike go together, so that little of a tile is hidden.
     tokens = tokens[np.lexsort(sight.starts[tokens].T[::-1])]
     step = _cheapest_step(sight, tokens)
@@ -89,3 +93,16 @@ def _tile(sight: Sight, tokens: Integers) -> Tile:
     copies = np.repeat(named, lengths, axis=1)
     copies *= keys < stops[:, :1]
     return Tile(tokens, keys, copies, sight.heads)
+
+
+def _loose_tile(sight: Sight, tokens: Integers) -> Tile:
+    starts, stops = sight.starts[tokens], sight.stops[tokens]
+    rows, slots = np.nonzero(stops > starts)
+    starts, stops = starts[rows, slots], stops[rows, slots]
+    first = starts.min()
+    edges = np.zeros((len(tokens), stops.max() + 1 - first))
+    edges[rows, starts - first] += 1
+    edges[rows, stops - first] -= 1
+    copies = edges.cumsum(axis=1)
+    seen = np.flatnonzero(copies.any(axis=0))
+    return Tile(tokens, first + seen, copies[:, seen], sight.heads)

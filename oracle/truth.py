@@ -1,11 +1,16 @@
 """What the oracle knows of a case."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from sparsecheck.spec.arrays import Floats, row_dots
+from sparsecheck.oracle.blas import one_blas_thread
+from sparsecheck.oracle.ranking import Ranking
+from sparsecheck.spec.arrays import Floats, Integers, row_dots
+
+SIGMAS = 5.0  # an element's budget, in units of its expected rounding error
 
 
 @dataclass(frozen=True)
@@ -13,14 +18,24 @@ class Truth:
     """Exact values and each element's expected rounding error, as `Case.judged_shape_of` says.
 
     The error is 0 where the answer is exact: rows that see no key, and keys that no row sees.
+    It is infinite where any finite value may be right.
     """
 
     values: dict[str, Floats]
     sigmas: dict[str, Floats]
-    scale_slope: Floats  # of out, by the logarithm of the scale
-    independent: bool  # no tokens are so alike that their rounding errors agree
-    most_keys: int  # that one query sees
-    logit_range: float  # the widest within one row
+    scale_slope: Floats = field(default_factory=lambda: np.zeros(0))  # of out, by log(scale)
+    independent: bool = False  # no tokens are so alike that their rounding errors agree
+    most_keys: int = 0  # that one query sees
+    logit_range: float = 0.0  # the widest within one row
+    ranking: Ranking | None = None  # by which `indices` are judged
+    on_indices: Callable[[Integers], "Truth"] | None = None  # where later stages depend on them
+
+    def given(self, tensors: Mapping[str, Floats]) -> "Truth":
+        """The truth that follows from a kernel's own choice, if it has returned that."""
+        if self.on_indices is None or "indices" not in tensors:
+            return self
+        with one_blas_thread(), np.errstate(under="ignore"):
+            return self.on_indices(tensors["indices"].astype(np.int64))
 
     @cached_property
     def response_to_scale(self) -> float:

@@ -1,6 +1,7 @@
 """Which keys each query sees."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from sparsecheck.spec.arrays import Flags, Integers, first_index
 from sparsecheck.spec.case import Case, Span
 from sparsecheck.spec.errors import InputError
+from sparsecheck.spec.registry import gathered
 
 
 class Sight(NamedTuple):
@@ -16,10 +18,11 @@ class Sight(NamedTuple):
     Each slot shows the keys from its start to its stop, counted from the sequence's first.
     """
 
-    starts: Integers  # [Tq, width], descending; -1 where a slot shows no key
+    starts: Integers  # [Tq, width]; -1 where a slot shows no key
     stops: Integers  # [Tq, width]; the start itself where a slot shows no new key
     counts_repeats: bool  # a block that two slots name is attended twice
     heads: slice  # within the GQA group
+    is_aligned: bool = True  # slots start at blocks, in descending order. Else none overlap
 
     @property
     def members(self) -> int:
@@ -44,8 +47,25 @@ class Sight(NamedTuple):
 
 def sights(case: Case, span: Span, kv_head: int) -> Iterator[Sight]:
     """One for the whole group, or one for each query head."""
+    return _special_sights().get(case.op, _block_sights)(case, span, kv_head)
+
+
+def in_range(case: Case) -> Flags:
+    """[query tokens, key tokens], for an operator that is given each row's range."""
+    keys = np.arange(case.keys)
+    flags: Flags = (case.extras["starts"][:, None] <= keys) & (keys < case.extras["ends"][:, None])
+    return flags
+
+
+@functools.cache
+def _special_sights() -> dict[str, Callable[[Case, Span, int], Iterator[Sight]]]:
+    return gathered(f"{__package__}.operators", "SIGHTS")
+
+
+def _block_sights(case: Case, span: Span, kv_head: int) -> Iterator[Sight]:
+    window = case.options.get("window")
     lists, size = case.list_heads // case.kv_heads, case.selection.block_size
-    members, last_key = case.group // lists, _last_keys(case, span)[:, None]
+    members, last_key = case.group // lists, last_keys(case, span)[:, None]
     for number in range(lists):
         list_head = kv_head * lists + number
         blocks = np.sort(_visible_blocks(case, span, list_head, last_key))[:, ::-1]
@@ -61,18 +81,26 @@ def sights(case: Case, span: Span, kv_head: int) -> Iterator[Sight]:
         starts = np.where(blocks < 0, -1, np.maximum(first_key, 0))
         stops = np.minimum(first_key + size, last_key + 1)
         stops = np.where((blocks < 0) | is_repeat, starts, stops)
+        if window:
+            starts = np.maximum(starts, _positions(case, span)[:, None] + 1 - window)
+            starts, stops = (np.where(starts < stops, edges, -1) for edges in (starts, stops))
         heads = slice(number * members, (number + 1) * members)
-        yield Sight(starts, stops, case.conventions.duplicates == "twice", heads)
+        yield Sight(starts, stops, case.conventions.duplicates == "twice", heads, not window)
 
 
-def _last_keys(case: Case, span: Span) -> Integers:
+def _positions(case: Case, span: Span) -> Integers:
+    shift = span.k_len - span.q_len if case.conventions.alignment == "bottom-right" else 0
+    return np.arange(span.q_len) + shift
+
+
+def last_keys(case: Case, span: Span) -> Integers:
     """The last that each query [Tq] may see."""
     size, conventions = case.selection.block_size, case.conventions
-    position = np.arange(span.q_len)
-    if conventions.alignment == "bottom-right":
-        position += span.k_len - span.q_len
+    position = _positions(case, span)
     if case.causal:
         last_key = position
+    elif lookahead := case.options.get("lookahead"):
+        last_key = position + lookahead
     elif conventions.non_causal == "skips-future-blocks":
         last_key = (position // size + 1) * size - 1
     else:

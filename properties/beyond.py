@@ -12,7 +12,7 @@ from sparsecheck.spec.catalogue import OUR_DOMAINS
 from sparsecheck.spec.domain import override
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.kernel import Runner
-from sparsecheck.spec.operators import OPERATORS
+from sparsecheck.spec.operators import varies
 from sparsecheck.spec.verdict import Status
 
 # Only keys that reach the kernel through its tensors. An adapter need not pass the others on.
@@ -32,7 +32,7 @@ class Excursion(NamedTuple):
 def excursions(runner: Runner, seed: int) -> Iterator[Excursion]:
     """One value from each class that the domain leaves out."""
     domain, effort = runner.claims.forward, EFFORT[runner.device]
-    for key in filter(OPERATORS[domain.op].varies, KEYS):
+    for key in (key for key in KEYS if varies(domain.op, key)):
         widest = OUR_DOMAINS[domain.op][key]
         for members in by_class(key, [value for value in widest if value != "same"]):
             if set(members) & set(domain[key]):

@@ -35,7 +35,7 @@ def errors_of(got: Floats, expected: Floats, budget: Floats, largest: float) -> 
         a, b, allowed = got[undecided], expected[undecided], budget[undecided]
         agree = (a == b) | (np.isnan(a) & np.isnan(b))
         # A right kernel overflows where the budget reaches past the dtype's range.
-        beyond_range = np.abs(b) + allowed > largest
+        beyond_range = (np.abs(b) + allowed > largest) & np.isfinite(allowed)
         agree |= beyond_range & ((np.sign(a) == np.sign(b)) | (allowed > np.abs(b)))
         errors.shares[undecided] = np.where(agree, 0.0, np.inf)
         not_finite = ~np.isfinite(errors.distance)

@@ -28,9 +28,13 @@ def is_of_large_tier(recipe: Recipe) -> bool:
 def large_recipes(claims: Claims) -> Iterator[Recipe]:
     """A small case, copied along the batch. The oracle judges one copy, and the device the rest."""
     domain, effort = claims.forward, EFFORT["cuda"]
+    if OPERATORS[domain.op].is_square:  # copies would lie along both of its axes
+        return
     signature = plan_signatures(domain, effort, seed=0)[0]
     plainest = draw_recipes(claims, signature, effort, count=1, random_seed=0)[0]
     plainest = replace(plainest, picks=min(2, plainest.encoding.width), group=domain["group"][0])
+    if plainest.option("sinks"):  # their gradient is a sum over the copies
+        plainest = replace(plainest, grad_values=None)
     lengths = allowed_lengths(domain, plainest.block_size)
 
     def of_length(wish: int) -> Recipe:
@@ -66,7 +70,7 @@ def long_context_recipe() -> Recipe:
 
 def long_context_within(claims: Claims) -> Recipe | None:
     """As near to that as the domain and the memory allow. None if it would not be long."""
-    if not OPERATORS[claims.forward.op].attends:
+    if not OPERATORS[claims.forward.op].attends or "none" not in claims.forward["sinks"]:
         return None
     wish, effort = long_context_recipe(), EFFORT["cuda"]
     for domain in filter(None, (claims.backward, claims.forward)):

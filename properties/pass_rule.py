@@ -8,19 +8,21 @@ import numpy as np
 
 from sparsecheck.oracle import Truth, evaluate
 from sparsecheck.oracle.blas import one_blas_thread
+from sparsecheck.oracle.ranking import Ranking
+from sparsecheck.oracle.truth import SIGMAS
 from sparsecheck.properties.aggregate import systematic_error
 from sparsecheck.properties.closeness import ClosenessTally
 from sparsecheck.properties.coverage import triggers_of
 from sparsecheck.properties.errors import PIECE, errors_of
-from sparsecheck.spec.arrays import Floats, first_index
+from sparsecheck.spec.arrays import Floats, Integers, first_index
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.kernel import Launch
-from sparsecheck.spec.operators import GRADIENTS
+from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
 from sparsecheck.spec.precision import HALF_TYPES, PRECISIONS
 from sparsecheck.spec.sifting import read_result
 from sparsecheck.spec.verdict import Comparison, Result, SampleSize, Status, Verdict
 
-SIGMAS = 5.0  # an element's budget, in units of its expected rounding error
+_BY_CONVENTION = "out", "lse", "logits"  # where these are exact, a kernel may declare any value
 
 
 def judge(case: Case, launch: Launch, truth: Truth | None = None, launches: int = 1) -> Verdict:
@@ -48,7 +50,7 @@ def _sample_size(case: Case, judged: Collection[str]) -> SampleSize | None:
         return None
     queries, keys = case.sample.queries, case.sample.keys
     rows = case.group * int(queries.sum()), case.group * queries.size
-    has_keys = "dk" in judged or "dv" in judged
+    has_keys = any(OUTPUTS[name].rows == "keys" for name in judged)
     return SampleSize(*rows, int(keys.sum()), keys.size) if has_keys else SampleSize(*rows)
 
 
@@ -60,13 +62,14 @@ def needed_for(case: Case, tensors: Collection[str]) -> Case:
 def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str, Comparison]:
     """Each tensor of the result against the oracle. Several results can share one `truth`."""
     truth = truth or evaluate(needed_for(case, result.tensors))
+    truth = truth.given(result.tensors)
     if case.sample and any(t.shape != truth.values[n].shape for n, t in result.tensors.items()):
         result = replace(read_result(case, result.tensors), lse_dtype=result.lse_dtype)
     names = [name for name in case.operator.tensors if name in result.tensors]
     with one_blas_thread(), np.errstate(over="ignore", under="ignore"):
         comparisons = {name: _compare_tensor(case, name, truth, result) for name in names}
         if not any(comparison.failed for comparison in comparisons.values()):
-            for name in comparisons.keys() - {"lse"}:
+            for name in (name for name in names if OUTPUTS[name].columns):
                 found = systematic_error(name, result.tensors[name], truth, case.precision)
                 comparisons[name] = replace(comparisons[name], systematic=found)
     return comparisons
@@ -79,10 +82,12 @@ def describe_failures(comparisons: dict[str, Comparison]) -> str:
 def disagreement(case: Case, truth: Truth, result: Result, others: dict[str, Floats]) -> str:
     """Where `others` lie further from the result than two right answers can."""
     for name, other in others.items():
-        got, budget = result.tensors[name], expectation(case, name, truth, result)[1]
+        # Where a near-tie allows it, the two may have chosen differently.
+        got, budget = result.tensors[name], SIGMAS * _as_declared(case, name, truth, result)[1]
         with np.errstate(invalid="ignore"):
             apart = ~((np.abs(got - other) <= 2 * budget) | (got == other))
-        apart &= (budget > 0) & (np.abs(truth.values[name]) + budget < case.precision.largest)
+        apart &= (budget > 0) | (name not in _BY_CONVENTION)
+        apart &= np.abs(truth.values[name]) + budget < _largest(case, name)
         if apart.any():
             where = tuple(first_index(apart))
             return (
@@ -100,19 +105,26 @@ def between_launches(case: Case, truth: Truth) -> dict[str, Floats]:
 
 def expectation(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats]:
     """Expected values and budgets, in the kernel's declared conventions."""
-    expected, sigma = _as_declared(case, name, truth, result)
+    expected, sigma = _as_declared(case, name, truth.given(result.tensors), result)
     return expected, SIGMAS * sigma
 
 
 def measure(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats, Floats]:
     """Each element's error as a share of its budget, its expected value, and that budget."""
     expected, budget = expectation(case, name, truth, result)
+    if name == "indices" and truth.ranking:
+        return truth.ranking.shares(result.tensors[name].astype(np.int64)), expected, budget
     errors = errors_of(result.tensors[name], expected, budget, _largest(case, name))
     return errors.shares, expected, budget
 
 
 def _as_declared(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats]:
     expected, sigma = truth.values[name], truth.sigmas[name]
+    if name == "logits" and case.conventions.out_of_range == "any":
+        return np.where(expected == -np.inf, result.tensors[name], expected), sigma
+    if truth.ranking:  # an unbounded element has no error to report
+        is_free = np.isinf(sigma) & np.isfinite(result.tensors[name])
+        return np.where(is_free, result.tensors[name], expected), sigma
     if name not in ("out", "lse"):
         return expected, sigma
     empty = truth.values["lse"] == -np.inf
@@ -129,10 +141,25 @@ def _as_declared(case: Case, name: str, truth: Truth, result: Result) -> tuple[F
 
 
 def _largest(case: Case, name: str) -> float:
-    return math.inf if name == "lse" else case.precision.largest
+    return math.inf if OUTPUTS[name].is_float32 else case.precision.largest
+
+
+def _compare_choice(case: Case, ranking: Ranking, indices: Integers) -> Comparison:
+    shares = ranking.shares(indices)
+    comparison = Comparison(float(shares.max(initial=0.0)), int((shares > 1).sum()), shares.size)
+    if not comparison.failed:
+        return comparison
+    row, head, slot = first_index(shares == comparison.share)
+    return replace(
+        _located(comparison, case, "indices", row, head, slot),
+        got=float(indices[row, head, slot]),
+        invalid=ranking.why_invalid(indices, row, head, slot),
+    )
 
 
 def _compare_tensor(case: Case, name: str, truth: Truth, result: Result) -> Comparison:
+    if name == "indices" and truth.ranking:
+        return _compare_choice(case, truth.ranking, result.tensors[name].astype(np.int64))
     got = result.tensors[name].ravel()
     expected, sigma = (array.ravel() for array in _as_declared(case, name, truth, result))
     tally, share, worst, failed = ClosenessTally(case.dtype), 0.0, 0, 0

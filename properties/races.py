@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from sparsecheck.properties.operators import PLANS
 from sparsecheck.properties.signatures import Signature
 from sparsecheck.properties.sizes import allowed_lengths, at_most
 from sparsecheck.spec.kernel import Claims
@@ -20,10 +21,14 @@ def stress_recipe(claims: Claims, signature: Signature, plainest: Recipe) -> Rec
     def size(key: str, wish: int) -> int:
         return int(signature.get(key) or at_most(domain[key], wish)[-1])
 
-    group, kv_heads, width = size("group", 16), size("kv_heads", 2), size("width", 4)
+    picks = 4 * plainest.block_size // plainest.grain
+    group, kv_heads, width = size("group", 16), size("kv_heads", 2), size("width", picks)
     is_decode = plainest.q_lens[0] == 1
     sequences = size("sequences", _LISTS if is_decode else 2)
     tokens = min(_LISTS, _ROWS // group) // (kv_heads * sequences)
+    tokens = (
+        0 if plainest.operator.is_square else int(tokens * min(1, PLANS[plainest.op].keys_each))
+    )
     k_len = at_most(allowed_lengths(domain, plainest.block_size), max(512, tokens))[-1]
     q_len = 1 if is_decode else max(1, k_len + plainest.q_lens[0] - plainest.k_lens[0])
     grown = replace(
@@ -32,7 +37,7 @@ def stress_recipe(claims: Claims, signature: Signature, plainest: Recipe) -> Rec
         kv_heads=kv_heads,
         q_lens=(q_len,) * sequences,
         k_lens=(k_len,) * sequences,
-        picks=min(width, 4),
+        picks=min(width, picks),
         encoding=replace(plainest.encoding, width=width),
     )
     if grown.operator.is_cached:  # one token has too few programs without its splits

@@ -5,18 +5,18 @@ Each returns the other way to pose it, or None where it has none.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparsecheck.spec.arrays import Flags, Floats
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.operators import INPUTS, OUTPUTS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.selection import Selection
 
 Tensors = dict[str, Floats]
-_LONGEST_PREFILL = 300
 
 
 class Variation(NamedTuple):
@@ -26,7 +26,7 @@ class Variation(NamedTuple):
     combine: Callable[[Tensors, list[Tensors]], Tensors] = lambda original, results: results[0]
 
 
-def _stored_otherwise(recipe: Recipe, **changes: object) -> Variation:
+def stored_otherwise(recipe: Recipe, **changes: object) -> Variation:
     other = recipe.stored(**changes)
     return Variation([(other, build_case(other))])
 
@@ -35,20 +35,20 @@ def slot_order(recipe: Recipe, case: Case) -> Variation | None:
     if not recipe.has_lists:
         return None
     is_ascending = recipe.encoding.order == "ascending"
-    return _stored_otherwise(recipe, order="descending" if is_ascending else "ascending")
+    return stored_otherwise(recipe, order="descending" if is_ascending else "ascending")
 
 
 def padding(recipe: Recipe, case: Case) -> Variation | None:
-    return _stored_otherwise(recipe, holes=not recipe.encoding.holes) if recipe.has_lists else None
+    return stored_otherwise(recipe, holes=not recipe.encoding.holes) if recipe.has_lists else None
 
 
 def strides(recipe: Recipe, case: Case) -> Variation | None:
-    return _stored_otherwise(recipe, strided=not recipe.encoding.strided)
+    return stored_otherwise(recipe, strided=not recipe.encoding.strided)
 
 
 def unselected_keys(recipe: Recipe, case: Case) -> Variation | None:
     is_plain = recipe.encoding.dead_memory == "plain"
-    return _stored_otherwise(recipe, dead_memory="junk" if is_plain else "plain")
+    return stored_otherwise(recipe, dead_memory="junk" if is_plain else "plain")
 
 
 def future_keys(recipe: Recipe, case: Case) -> Variation | None:
@@ -70,28 +70,20 @@ def separate_sequences(recipe: Recipe, case: Case) -> Variation | None:
         return None
     numbers = [n for n, span in enumerate(case.sequences()) if span.q_len]
     variants = []
-    for span in spans:
-        q_lens, k_lens, counts = (span.q_len,), (span.k_len,), case.selection.counts
-        counts = counts[span.queries] if isinstance(counts, np.ndarray) else counts
-        alone = replace(
-            case,
-            q=case.q[span.queries],
-            k=case.k[span.keys],
-            v=case.v[span.keys],
-            grad_out=None if case.grad_out is None else case.grad_out[span.queries],
-            selection=Selection(case.selection.indices[span.queries], recipe.block_size, counts),
-            q_lens=q_lens,
-            k_lens=k_lens,
-        )
-        variants.append((replace(recipe, q_lens=q_lens, k_lens=k_lens), alone))
+    for number, span in zip(numbers, spans, strict=True):
+        lengths: dict[str, Any] = {"q_lens": (span.q_len,), "k_lens": (span.k_len,)}
+        its_queries = _of_queries(case, span.queries, slice(number, number + 1))
+        alone = replace(case, k=case.k[span.keys], v=case.v[span.keys], **its_queries, **lengths)
+        variants.append((replace(recipe, **lengths), alone))
 
     def joined(original: Tensors, parts: list[Tensors]) -> Tensors:
         whole = {name: np.zeros_like(tensor) for name, tensor in original.items()}
         for name, tensor in whole.items():
             starts = np.cumsum([0, *case.rows_of(name)])
             for number, part in zip(numbers, parts, strict=True):
+                own = tensor if OUTPUTS[name].rows == "one" else tensor[starts[number] :]
                 # Alone, a sequence's maps have only its own blocks.
-                tensor[starts[number] :][tuple(map(slice, part[name].shape))] = part[name]
+                own[tuple(map(slice, part[name].shape))] += part[name]
         return whole
 
     return Variation(variants, joined)
@@ -103,13 +95,15 @@ def repeated_kv(recipe: Recipe, case: Case) -> Variation | None:
     counts = case.selection.counts
     sharing = case.heads // case.list_heads
     counts = counts.repeat(sharing, axis=1) if isinstance(counts, np.ndarray) else counts
-    selection = Selection(case.selection.indices.repeat(sharing, 1), recipe.block_size, counts)
+    selection = Selection(case.selection.indices.repeat(sharing, 1), recipe.grain, counts)
     k, v = case.k.repeat(case.group, axis=1), case.v.repeat(case.group, axis=1)
 
     def sum_groups(original: Tensors, results: list[Tensors]) -> Tensors:
         starts = np.arange(0, case.heads, case.group)
         return {
-            name: np.add.reduceat(tensor, starts, axis=1) if name in ("dk", "dv") else tensor
+            name: np.add.reduceat(tensor, starts, axis=1)
+            if OUTPUTS[name].rows == "keys"
+            else tensor
             for name, tensor in results[0].items()
             if name != "target"
         }
@@ -120,9 +114,9 @@ def repeated_kv(recipe: Recipe, case: Case) -> Variation | None:
 
 def merged_halves(recipe: Recipe, case: Case) -> Variation | None:
     """Even and odd blocks apart, then merged by their LSEs."""
-    conventions, ids = case.conventions, case.selection.indices
-    if (conventions.empty_out, conventions.empty_lse, conventions.lse_base) != ("0", "-inf", "e"):
+    if not case.conventions.has_plain_lse:
         return None
+    ids = case.selection.indices
     encoding = replace(recipe.encoding, holes=recipe.has_lists, pad="-1")
     sizes = replace(recipe, empty_rows=True, grad_values=None, encoding=encoding)
     halves = [replace(case.selection, indices=np.where(ids % 2 == i, ids, -1)) for i in (0, 1)]
@@ -150,53 +144,61 @@ def dense_attention(recipe: Recipe, case: Case) -> Variation | None:
         for head in range(case.heads if span.q_len else 0):
             k, v = (x[span.keys, head // case.group] for x in (case.k, case.v))
             visible = np.tri(span.q_len, dtype=bool) | (not case.causal)
-            out[span.queries, head] = _attention(
+            out[span.queries, head] = plain_attention(
                 case.q[span.queries, head], k, v, visible, case.scale
             )
     return Variation([], lambda original, results: {"out": out})
 
 
 def split_count(recipe: Recipe, case: Case) -> Variation | None:
-    return _stored_otherwise(recipe, splits=1 if recipe.encoding.splits > 1 else 3)
+    return stored_otherwise(recipe, splits=1 if recipe.encoding.splits > 1 else 3)
 
 
 def page_order(recipe: Recipe, case: Case) -> Variation | None:
     if recipe.encoding.cache != "paged":
         return None
     is_shuffled = recipe.encoding.page_order == "shuffled"
-    return _stored_otherwise(recipe, page_order="ascending" if is_shuffled else "shuffled")
+    return stored_otherwise(recipe, page_order="ascending" if is_shuffled else "shuffled")
 
 
 def paging(recipe: Recipe, case: Case) -> Variation | None:
     """Left padding moves the blocks, and so poses another problem."""
     other = {"paged": "right", "right": "paged"}.get(recipe.encoding.cache)
-    return _stored_otherwise(recipe, cache=other) if other else None
+    return stored_otherwise(recipe, cache=other) if other else None
 
 
-def mask_or_indices(recipe: Recipe, case: Case) -> Variation | None:
-    return _stored_otherwise(recipe, blocks_as="mask" if recipe.has_lists else "indices")
-
-
-def prefill_row(recipe: Recipe, case: Case) -> Variation | None:
-    """A decoded token is the last row of a causal prefill in which all rows select its blocks."""
-    if not 0 < min(case.k_lens) <= max(case.k_lens) <= _LONGEST_PREFILL:
+def last_queries(recipe: Recipe, case: Case) -> Variation | None:
+    """The later half of the queries alone, as when the earlier ones have been prefilled."""
+    if case.conventions.alignment != "bottom-right" or max(case.q_lens) < 2:
         return None
-    out = np.zeros(case.shape_of("out"))
-    for span in case.sequences():
-        block = (span.origin + np.arange(span.k_len)) // recipe.block_size
-        for head in range(case.kv_heads):
-            is_selected = np.isin(block, case.selection.indices[span.queries, head])
-            if not is_selected.any():
-                return None
-            k, v = (np.where(is_selected[:, None], x[span.keys, head], 0) for x in (case.k, case.v))
-            visible = np.tril(np.broadcast_to(is_selected, (span.k_len, span.k_len)))
-            for member in range(head * case.group, (head + 1) * case.group):
-                q = np.vstack([k[:-1], case.q[span.queries, member]])  # any earlier queries will do
-                out[span.queries, member] = _attention(q, k, v, visible, case.scale)[-1]
-    return Variation([], lambda original, results: {"out": out})
+    is_late = np.concatenate([np.arange(length) >= length // 2 for length in case.q_lens])
+    q_lens = tuple(length - length // 2 for length in case.q_lens)
+    late = replace(case, **_of_queries(case, is_late) | {"grad_out": None}, q_lens=q_lens)
+
+    def late_rows(original: Tensors, results: list[Tensors]) -> Tensors:
+        rows = {name: original[name].copy() for name in original.keys() & {"out", "lse"}}
+        for name, tensor in rows.items():
+            tensor[is_late] = results[0][name]
+        return rows
+
+    return Variation([(replace(recipe, q_lens=q_lens, grad_values=None), late)], late_rows)
 
 
-def _attention(q: Floats, k: Floats, v: Floats, visible: Flags, scale: float) -> Floats:
+def _of_queries(
+    case: Case, tokens: Flags | slice, sequences: slice = slice(None)
+) -> dict[str, Any]:
+    """The fields of a case that has only those."""
+    counts, rows = case.selection.counts, {"queries": tokens, "sequences": sequences, None: ...}
+    counts = counts[tokens] if isinstance(counts, np.ndarray) else counts
+    return {
+        "q": case.q[tokens],
+        "grad_out": None if case.grad_out is None else case.grad_out[tokens],
+        "selection": replace(case.selection, indices=case.selection.indices[tokens], counts=counts),
+        "extras": {name: extra[rows[INPUTS[name].rows]] for name, extra in case.extras.items()},
+    }
+
+
+def plain_attention(q: Floats, k: Floats, v: Floats, visible: Flags, scale: float) -> Floats:
     """q: [Tq, D]; k: [Tk, D]; v: [Tk, Dv]; visible: [Tq, Tk]. Empty rows hold no meaning."""
     logits = np.where(visible, scale * (q.astype(np.float64) @ k.T), -1e300)
     weights = np.exp(logits - logits.max(axis=1, keepdims=True))
@@ -205,22 +207,6 @@ def _attention(q: Floats, k: Floats, v: Floats, visible: Flags, scale: float) ->
 
 
 Relation = Callable[[Recipe, Case], Variation | None]
-_MASKED: tuple[Relation, ...] = (
-    *(separate_sequences, future_keys, repeated_kv),
-    *(unselected_keys, merged_halves, strides, dense_attention),
+OF_SELECTIONS: tuple[Relation, ...] = (
+    *(future_keys, repeated_kv, unselected_keys, merged_halves, strides, dense_attention),
 )
-_BY_OPERATOR: dict[str, tuple[Relation, ...]] = {
-    "nsa": (slot_order, _MASKED[0], padding, *_MASKED[1:]),
-    "mask1d": _MASKED,
-    "mask2d": _MASKED,
-    "decode": (
-        *(split_count, page_order, prefill_row, unselected_keys, mask_or_indices, paging),
-        *(slot_order, padding, separate_sequences, repeated_kv, merged_halves, strides),
-    ),
-    "pooling": (separate_sequences, future_keys, repeated_kv, strides),
-}
-RELATIONS_OF = {
-    op: {relation.__name__.replace("_", "-"): relation for relation in relations}
-    for op, relations in _BY_OPERATOR.items()
-}
-RELATIONS = {name: relation for named in RELATIONS_OF.values() for name, relation in named.items()}

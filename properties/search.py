@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from sparsecheck.impls.emulation.provenance import INTERPRETER
+from sparsecheck.properties.operators import RELATIONS_OF
 from sparsecheck.properties.races import CONFIRMING_LAUNCHES, STRESS_LAUNCHES, stress_recipe
-from sparsecheck.properties.relations import RELATIONS_OF
 from sparsecheck.properties.signatures import Signature, plan_signatures
 from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
 from sparsecheck.properties.strategies import draw_recipes

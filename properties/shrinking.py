@@ -94,6 +94,10 @@ def _simpler(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:
     if len(set(zip(recipe.q_lens, recipe.k_lens, strict=True))) == 1:
         yield recipe.stored(layout="batched")
 
+    for key, value in recipe.options:
+        yield recipe.opting(**{key: domain[key][0]})
+        for size in _smaller(domain, key, value, 4, 16) if isinstance(value, int) else ():
+            yield recipe.opting(**{key: size})
     for key in knob_keys(domain):
         plainest = {**dict(recipe.knobs), key.removeprefix(KNOB): domain[key][0]}
         yield replace(recipe, knobs=tuple(plainest.items()))

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from sparsecheck.properties.operators import PLANS
 from sparsecheck.properties.sizes import (
     MIN_BLOCKS,
     Effort,
@@ -18,7 +19,7 @@ from sparsecheck.properties.sizes import (
     at_most,
 )
 from sparsecheck.spec.domain import KNOB, Domain, knob_keys
-from sparsecheck.spec.operators import OPERATORS
+from sparsecheck.spec.operators import OPERATORS, varies
 
 Signature = dict[str, Any]
 SCALES = {
@@ -45,8 +46,11 @@ def plan_signatures(domain: Domain, effort: Effort, seed: int) -> list[Signature
     ]
     enough = min(MIN_BLOCKS, max(_room(c, domain, effort) for c in candidates))
     candidates = [c for c in candidates if _room(c, domain, effort) >= enough]
+    wishes = [
+        {**usual, **own} for usual, own in zip(_OPENERS, PLANS[domain.op].openers, strict=True)
+    ]
     openers = [
-        {key: nearest(options_of(domain, key), wish.get(key)) for key in keys} for wish in _OPENERS
+        {key: nearest(options_of(domain, key), wish.get(key)) for key in keys} for wish in wishes
     ]
 
     pool = [_complete(c, domain, effort, rng) for c in (*openers, *candidates)]
@@ -80,13 +84,13 @@ def pairs_of(signature: Signature) -> set[Hashable]:
 
 def _pinned_keys(domain: Domain) -> list[str]:
     operator = OPERATORS[domain.op]
-    keys = [key for key in domain["static"] if key != "length" and operator.varies(key)]
+    keys = [key for key in domain["static"] if key != "length" and varies(domain.op, key)]
     keys += knob_keys(domain)
     if "length" in domain["static"]:
         keys += ["block_size", "sequences", "queries"]  # these decide the token counts too
         keys += ["slack", "cache", "page_size"] * operator.is_cached
     if "scale" in keys or ("value_dim" in keys and "same" in domain["value_dim"]):
-        keys.append("head_dim")  # their defaults follow it
+        keys += ["value_dim", "rope_dim"] if operator.is_latent else ["head_dim"]  # they follow it
     return list(dict.fromkeys(keys))
 
 
@@ -102,13 +106,13 @@ def _class_of(key: str, value: Any) -> Hashable:
     if type(value) is not int or key.startswith(KNOB):
         return str(value)
     is_power = value & (value - 1) == 0
-    if key in ("head_dim", "value_dim"):
+    if key in ("head_dim", "value_dim", "rope_dim"):
         if value % 8:
             return "unaligned"
         return "over 128" if value > 128 else "power of two" if is_power else "padded"
     if key == "block_size":
         return value if is_power else "padded"
-    if key in ("group", "width"):
+    if key in ("group", "width", "top_k"):
         return value > 1, is_power, value > (16 if key == "group" else 8), value == 16
     return None if key == "length" else min(value, 3)
 
@@ -126,8 +130,8 @@ def _sample(members: list[Any], rng: random.Random) -> Any:
 
 
 def nearest(options: Sequence[Any], wish: Any) -> Any:
-    if isinstance(wish, int):
-        return at_most(options, wish)[-1]
+    if isinstance(wish, int) and (sizes := [size for size in options if isinstance(size, int)]):
+        return at_most(sizes, wish)[-1]
     return wish if wish in options else options[0]
 
 

@@ -5,11 +5,10 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sparsecheck.properties.operators import PLANS
 from sparsecheck.spec.domain import Domain
 from sparsecheck.spec.errors import invalid
-from sparsecheck.spec.operators import OPERATORS
 
-_DECODE_KEYS = 12
 MIN_BLOCKS = 3  # most faults need a running softmax over several blocks
 
 
@@ -18,14 +17,14 @@ class Effort(NamedTuple):
 
     rows: int  # query tokens × query heads, which the oracle's time follows
     lists: int  # query tokens × KV heads, which an interpreter's time follows
-    keys_each: int = 1  # keys that cost as much as one token with its query
+    keys_each: float = 1  # keys that cost as much as one token with its query
 
     def room(self, block_size: int, kv_heads: int, group: int) -> int:
         """How many blocks of tokens fit."""
-        return self.keys_each * min(self.rows // group, self.lists) // (block_size * kv_heads)
+        return int(self.keys_each * min(self.rows // group, self.lists)) // (block_size * kv_heads)
 
     def within(self, domain: Domain) -> "Effort":
-        return self._replace(keys_each=_DECODE_KEYS if OPERATORS[domain.op].is_cached else 1)
+        return self._replace(keys_each=PLANS[domain.op].keys_each)
 
 
 EFFORT = {"cpu": Effort(rows=6144, lists=600), "cuda": Effort(rows=16384, lists=4096)}

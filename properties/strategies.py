@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from sparsecheck.properties.drawing import draw_examples
 from sparsecheck.properties.lengths import lengths
+from sparsecheck.properties.operators import PLANS
 from sparsecheck.properties.signatures import SCALES, Signature, least
 from sparsecheck.properties.sizes import MIN_BLOCKS, Effort, allowed_block_sizes, at_most
 from sparsecheck.spec.dimensions import DIMENSIONS
@@ -30,12 +31,14 @@ def recipes(
     """Recipes with the signature's values. `gradients` draws from the backward's domain."""
     domain = claims.backward if gradients and claims.backward else claims.forward
     effort, operator = effort.within(domain), OPERATORS[domain.op]
+    plan = PLANS[domain.op]
 
     def pick(key: str, options: Any = None) -> Any:
         if key in signature:
             return signature[key]
         options = tuple(domain[key] if options is None else options)
-        return draw(st.sampled_from(options[:1] * _PLAIN_WEIGHT.get(key, 0) + options))
+        again = tuple(value for value in plan.favourites.get(key, ()) if value in options)
+        return draw(st.sampled_from(options[:1] * _PLAIN_WEIGHT.get(key, 0) + options + again))
 
     block_size = pick("block_size", allowed_block_sizes(domain))
     # Most faults show at any size, so most cases use only part of the effort.
@@ -47,7 +50,8 @@ def recipes(
     kv_heads = pick("kv_heads", at_most(domain["kv_heads"], max(2, most_heads)))
     rows = ample.rows if splurge == "group" else part.rows
     groups = at_most(
-        domain["group"], max(3, rows * effort.keys_each // (block_size * kv_heads * MIN_BLOCKS))
+        domain["group"],
+        max(3, int(rows * effort.keys_each) // (block_size * kv_heads * MIN_BLOCKS)),
     )
     group = pick("group", groups[len(groups) // 2 :] if splurge == "group" else groups)
     head_dim = pick("head_dim")
@@ -55,16 +59,20 @@ def recipes(
 
     keys = (*ENCODING_KEYS, *CACHE_KEYS) if operator.is_cached else ENCODING_KEYS
     encoding = Encoding(**{key: pick(key) for key in keys})
-    fills_lists = splurge == "lists" and encoding.width * block_size <= _LONGEST_LIST
-    wish = encoding.width + 1 if fills_lists else draw(st.sampled_from((3, 4, 1, 2, 3, 5, 4, 7)))
-    room = (ample if fills_lists else part).room(block_size, kv_heads, group)
+    grain = 1 if operator.by_token else block_size
+    fills_lists = splurge == "lists" and encoding.width * grain <= _LONGEST_LIST
+    filling = -(-encoding.width * grain // block_size) + 1
+    wish = filling if fills_lists else draw(st.sampled_from((3, 4, 1, 2, 3, 5, 4, 7)))
+    stretch = draw(st.sampled_from(plan.stretches)) if plan.stretches else 1
+    wish *= stretch
+    room = (ample if fills_lists or stretch > 1 else part).room(block_size, kv_heads, group)
     is_full = pick("selection") == "full" if "full" in domain["selection"] else False
     if is_full:
         widest = int(signature.get("width") or domain["width"][-1])
         encoding, wish = replace(encoding, width=widest), min(wish, widest)
     pairs = draw(lengths(domain, signature, encoding.layout, block_size, wish, room))
     # Fewer picks than blocks make the selection matter; as many as slots fill the lists.
-    blocks = -(-max(k_len for _, k_len in pairs) // block_size)
+    blocks = -(-max(k_len for _, k_len in pairs) // grain)
     picks = draw(st.sampled_from((encoding.width, blocks - 1, encoding.width, 2, 1, 3, 0)))
     picks = (
         encoding.width if fills_lists or is_full else picks or draw(st.integers(1, encoding.width))
@@ -94,6 +102,7 @@ def recipes(
         encoding=encoding,
         conventions=claims.conventions,
         knobs=tuple((key.removeprefix(KNOB), pick(key)) for key in knob_keys(domain)),
+        options=tuple((key, pick(key)) for key in operator.options),
     )
 
 

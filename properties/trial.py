@@ -7,8 +7,9 @@ from multiprocessing.pool import ThreadPool
 
 from sparsecheck.oracle import evaluate
 from sparsecheck.oracle.sampling import sampled_if_large
+from sparsecheck.properties.operators import RELATIONS
 from sparsecheck.properties.pass_rule import between_launches, disagreement, judge
-from sparsecheck.properties.relations import RELATIONS, Variation
+from sparsecheck.properties.relations import Variation
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.domain import compile_key

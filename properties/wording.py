@@ -10,22 +10,8 @@ def describe_recipe(recipe: Recipe) -> str:
     lengths = f"T={_lengths(recipe.k_lens)}"
     if recipe.q_lens != recipe.k_lens:
         lengths = f"Tq={_lengths(recipe.q_lens)} Tk={_lengths(recipe.k_lens)}"
-    dims = f"D={recipe.head_dim}"
-    if recipe.value_dim != recipe.head_dim:
-        dims += f" Dv={recipe.value_dim}"
-    picks = f"1 to {recipe.picks}" if recipe.varied_picks and recipe.picks > 1 else recipe.picks
-    blocks, slots = "block" + "s" * (recipe.picks > 1), "slot" + "s" * (encoding.width > 1)
-    selection = f"{picks} {recipe.pattern} {blocks} of {recipe.block_size}"
-    selection += f" in {encoding.width} {slots}" if recipe.has_lists else " in a mask"
-    if recipe.tensors is not None or recipe.operator.selects == "all":
-        selection = f"blocks of {recipe.block_size}"
-    parts = [
-        recipe.dtype,
-        _cache(recipe) or f"{encoding.layout} {lengths}",
-        f"{recipe.group * recipe.kv_heads}/{recipe.kv_heads} heads",
-        dims,
-        selection,
-    ]
+    parts = [recipe.dtype, _cache(recipe) or f"{encoding.layout} {lengths}", *_sizes(recipe)]
+    parts += [f"{name}={value}" for name, value in recipe.options if value != "none"]
     if recipe.tensors is not None:
         return ", ".join([*parts, "stored tensors"])
     spares_tokens = recipe.grad_tokens is not None and recipe.grad_tokens < sum(recipe.q_lens)
@@ -38,7 +24,8 @@ def describe_recipe(recipe: Recipe) -> str:
         f"dO at {recipe.grad_tokens} tokens and the boundaries": has_sparse_gradient,
         f"counts as {encoding.counts}": encoding.counts != "none",
         f"pad {encoding.pad}": encoding.pad != "-1" and recipe.has_lists,
-        f"{encoding.order} order": encoding.order != "ascending" and recipe.has_lists,
+        f"{encoding.order} order": encoding.order != "ascending"
+        and (recipe.has_lists or recipe.operator.selects == "all"),
         "holes": encoding.holes and recipe.has_lists,
         f"{encoding.splits} splits": encoding.splits > 1,
         "future blocks": recipe.future_blocks,
@@ -50,6 +37,23 @@ def describe_recipe(recipe: Recipe) -> str:
         **{f"{name}={value}": True for name, value in recipe.knobs},
     }
     return ", ".join(parts + [text for text, applies in notable.items() if applies])
+
+
+def _sizes(recipe: Recipe) -> list[str]:
+    operator, encoding = recipe.operator, recipe.encoding
+    dims = f"D={recipe.head_dim}"
+    if operator.is_square:
+        return [] if "head_dim" in operator.fixed else [f"{recipe.group} heads", dims]
+    if recipe.value_dim != recipe.head_dim:
+        dims += f" Dv={recipe.value_dim}"
+    picks = f"1 to {recipe.picks}" if recipe.varied_picks and recipe.picks > 1 else recipe.picks
+    many, slots = "s" * (recipe.picks > 1), "slot" + "s" * (encoding.width > 1)
+    chosen = f"key{many}" if operator.by_token else f"block{many} of {recipe.block_size}"
+    selection = f"{picks} {recipe.pattern} {chosen}"
+    selection += f" in {encoding.width} {slots}" if recipe.has_lists else " in a mask"
+    if recipe.tensors is not None or operator.selects == "all":
+        selection = f"blocks of {recipe.block_size}"
+    return [f"{recipe.group * recipe.kv_heads}/{recipe.kv_heads} heads", dims, selection]
 
 
 def _cache(recipe: Recipe) -> str:

@@ -1,7 +1,8 @@
 """Turn a recipe into a case. One recipe gives the same tensors everywhere."""
 
-from sparsecheck.spec.case import Case
+from sparsecheck.spec.case import Case, spans
 from sparsecheck.spec.choosing import RANKED_AT_ONCE, build_selection
+from sparsecheck.spec.domain import require_possible
 from sparsecheck.spec.drafting import DEAD_FILL, build_values
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.memory import memory_shortfall
@@ -12,12 +13,14 @@ from sparsecheck.spec.values import MIXING_FAMILIES
 
 
 def build_case(recipe: Recipe) -> Case:
+    require_possible(recipe)
     if shortfall := memory_shortfall("the case", bytes_to_judge(recipe)):
         raise InputError(shortfall)
     if recipe.tensors is not None:
         return case_held_by(recipe)
     selection, dead = build_selection(recipe)
     values = build_values(recipe, dead)
+    extras, sequences = recipe.operator.extras, spans(recipe.q_lens, recipe.k_lens, recipe.cache)
     return Case(
         q=values["q"],
         k=values["k"],
@@ -31,6 +34,8 @@ def build_case(recipe: Recipe) -> Case:
         causal=recipe.causal,
         conventions=recipe.conventions,
         op=recipe.op,
+        extras=extras(recipe, list(sequences)) if extras else {},
+        options={name: recipe.option(name) for name in recipe.operator.options},
         cache=recipe.cache,
         layout=recipe.encoding.layout,
         strided=recipe.encoding.strided,
@@ -52,9 +57,10 @@ def bytes_to_judge(recipe: Recipe) -> int:
     # The rows outside a sample are only held, here and in the worker.
     values = 48 * (judged + keys * channels) + 8 * (row_values - judged)
     lists, picks = queries * recipe.encoding.width, recipe.picks
-    ranks = 0 if recipe.tensors else recipe.list_heads * recipe.blocks_spanned + RANKED_AT_ONCE
+    ranks = 0 if recipe.tensors else recipe.list_heads * recipe.choices + RANKED_AT_ONCE
     if recipe.operator.selects == "all":
-        lists, picks = queries * recipe.group * recipe.blocks_spanned, recipe.blocks_spanned
-    seen = min(max(recipe.k_lens), picks * recipe.block_size) + recipe.block_size
+        picks, pooled = recipe.blocks_spanned, 1 if recipe.operator.attends else recipe.group
+        lists = queries * pooled * picks + queries * keys * recipe.operator.is_square
+    seen = min(max(recipe.k_lens), picks * recipe.grain) + recipe.block_size
     tile = max(2**17, max(128, recipe.group) * seen)
     return values + 100 * recipe.list_heads * lists + 48 * ranks + 200 * tile

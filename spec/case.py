@@ -12,7 +12,8 @@ from sparsecheck.spec.cache import Cache
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.errors import invalid, require_choice, require_flag, require_scale
 from sparsecheck.spec.nsa_arguments import read_nsa_arguments
-from sparsecheck.spec.operators import OPERATORS, Operator
+from sparsecheck.spec.operators import GRADIENTS, OPERATORS, OUTPUTS, Operator
+from sparsecheck.spec.operators.base import Extras
 from sparsecheck.spec.precision import PRECISIONS, TF32, Precision
 from sparsecheck.spec.sample import Sample
 from sparsecheck.spec.selection import Selection
@@ -64,6 +65,8 @@ class Case:
     causal: bool = True
     conventions: Conventions = field(default_factory=Conventions)
     op: str = "nsa"
+    extras: Extras = field(default_factory=dict, repr=False)  # the operator's other inputs
+    options: dict[str, Any] = field(default_factory=dict)  # as `Recipe.option` gives them
     cache: Cache | None = None
     layout: str = "packed"
     strided: bool = False
@@ -115,7 +118,7 @@ class Case:
             raise invalid("lengths", (self.q_lens, self.k_lens), "equal lengths in a batched case")
         if self.cache and set(self.q_lens) != {1}:
             raise invalid("q_lens", self.q_lens, f"one query for each sequence in {self.op}")
-        if not self.operator.attends and self.q_lens != self.k_lens:
+        if self.operator.fixed.get("queries") == "same" and self.q_lens != self.k_lens:
             raise invalid("q_lens", self.q_lens, f"the lengths of the keys in {self.op}")
         self._check_shapes()
 
@@ -188,6 +191,24 @@ class Case:
         return self.selection.width
 
     @property
+    def keys(self) -> int:
+        return len(self.k)
+
+    @property
+    def top_k(self) -> int:
+        return int(self.options["top_k"])
+
+    @property
+    def results(self) -> list[str]:
+        """Those of the operator that this case has."""
+        return [
+            name
+            for name in self.operator.tensors
+            if (self.grad_out is not None or name not in GRADIENTS)
+            and OUTPUTS[name].needs in (None, *self.extras)
+        ]
+
+    @property
     def precision(self) -> Precision:
         is_tf32 = self.dtype == "float32" and self.conventions.float32_matmul == "tf32"
         return TF32 if is_tf32 else PRECISIONS[self.dtype]
@@ -197,17 +218,19 @@ class Case:
 
     def rows_of(self, tensor: str) -> tuple[int, ...]:
         """How many rows of a result each sequence has."""
-        if tensor == "pool2d":
-            return (self.most_blocks,) * len(self.q_lens)
-        return self.k_lens if tensor in ("dk", "dv") else self.q_lens
+        size = self.selection.block_size
+        return {
+            "queries": self.q_lens,
+            "keys": self.k_lens,
+            "blocks": tuple(-(-length // size) for length in self.k_lens),
+            "tiles": (self.most_blocks,) * len(self.q_lens),
+            "one": (1,),
+        }[OUTPUTS[tensor].rows]
 
     def shape_of(self, tensor: str) -> tuple[int, ...]:
-        """[rows, heads, channels or key blocks] of a result, with the sequences end to end."""
-        heads = self.kv_heads if tensor in ("dk", "dv", "target") else self.heads
-        channels = {"out": self.value_dim, "dv": self.value_dim}
-        channels |= {"dq": self.head_dim, "dk": self.head_dim}
-        shape = sum(self.rows_of(tensor)), heads, channels.get(tensor, self.most_blocks)
-        return shape[:2] if tensor == "lse" else shape
+        """[rows, heads] or [rows, heads, columns] of a result, with the sequences end to end."""
+        sizes = filter(None, (OUTPUTS[tensor].heads, OUTPUTS[tensor].columns))
+        return sum(self.rows_of(tensor)), *(getattr(self, size) for size in sizes)
 
     def judged_shape_of(self, tensor: str) -> tuple[int, ...]:
         whole = self.shape_of(tensor)
@@ -219,6 +242,8 @@ class Case:
         for values in (self.q, self.k, self.v, self.grad_out):
             if values is not None:
                 digest.update(np.ascontiguousarray(values, dtype="<f4").data)
+        for _, extra in sorted(self.extras.items()):
+            digest.update(np.ascontiguousarray(extra, dtype="<f8").data)
         for ids in (self.selection.indices, self.selection.counts):
             if ids is not None:
                 digest.update(np.asarray(ids, dtype="<i8").tobytes())

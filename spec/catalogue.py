@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.domain import Domain
-from sparsecheck.spec.operators import OPERATORS
+from sparsecheck.spec.operators import OPERATORS, varies
 
 
 class BuiltIn(NamedTuple):
@@ -16,12 +16,12 @@ class BuiltIn(NamedTuple):
 
 
 def _each_operator(module: str, prefix: str, ops: Iterable[str] = OPERATORS) -> dict[str, str]:
-    return {op: f"{module}:{prefix}_{op}" for op in ops}
+    return {op: f"{module}:{prefix}_{op.replace('-', '_')}" for op in ops}
 
 
-_ATTENDING = [op for op, operator in OPERATORS.items() if operator.attends]
+_BY_BLOCKS = "nsa", "mask1d", "mask2d", "decode"
 _SIMULATE = "a mask for each query head, inside dense tiles"
-_SDPA = "PyTorch's, on full selections"
+_SDPA = "that back end of PyTorch's scaled_dot_product_attention"
 BUILT_IN = {
     "torch": BuiltIn(_each_operator("dense", "torch"), "torch", "dense masked attention"),
     "triton": BuiltIn(_each_operator("triton", "triton"), "triton", "sparse Triton kernels"),
@@ -31,11 +31,15 @@ BUILT_IN = {
     "triton-simulate": BuiltIn({"mask1d": "triton:triton_simulate"}, "triton", _SIMULATE),
     "tilelang-simulate": BuiltIn({"mask1d": "tilelang:tilelang_simulate"}, "tilelang", _SIMULATE),
     "flex": BuiltIn(
-        _each_operator("flex", "flex", _ATTENDING), "torch", "PyTorch's flex_attention"
+        _each_operator("flex", "flex", _BY_BLOCKS), "torch", "PyTorch's flex_attention"
     ),
-    "fla": BuiltIn({"nsa": "fla:fla_nsa"}, "fla", "parallel_nsa from fla-core"),
-    "flash": BuiltIn({"nsa": "sdpa:flash"}, "torch", _SDPA),
-    "cudnn": BuiltIn({"nsa": "sdpa:cudnn"}, "torch", _SDPA),
+    "fla": BuiltIn(
+        _each_operator("fla", "fla", ("nsa", "nsa-full")), "fla", "parallel_nsa from fla-core"
+    ),
+    "flash": BuiltIn(_each_operator("sdpa", "flash", ("nsa", "dense")), "torch", _SDPA),
+    "cudnn": BuiltIn(_each_operator("sdpa", "cudnn", ("nsa", "dense")), "torch", _SDPA),
+    "efficient": BuiltIn({"dense": "sdpa:efficient_dense"}, "torch", _SDPA),
+    "math": BuiltIn({"dense": "sdpa:math_dense"}, "torch", _SDPA),
     "oracle": BuiltIn(
         dict.fromkeys(OPERATORS, "builtin:Oracle"), "numpy", "the float64 truth itself"
     ),
@@ -51,12 +55,22 @@ _OUR_CHOICES: dict[str, Any] = {key: d.words for key, d in DIMENSIONS.items() if
     "page_size": "1,16,48,64,256",
     "static": "dtype,block_size,head_dim,value_dim",
 }
-OUR_DOMAINS = {
-    op: Domain(op=op, **{key: given for key, given in _OUR_CHOICES.items() if operator.varies(key)})
-    for op, operator in OPERATORS.items()
-}
+
+
+def _our_domain(op: str) -> Domain:
+    operator = OPERATORS[op]
+    limits = {key: given for key, given in operator.limits.items() if key != "dtype"}
+    choices = {**_OUR_CHOICES, **limits, **operator.ours}
+    return Domain(op=op, **{key: given for key, given in choices.items() if varies(op, key)})
+
+
+OUR_DOMAINS = {op: _our_domain(op) for op in OPERATORS}
 OUR_DOMAIN = OUR_DOMAINS["nsa"]
 OUR_CONVENTIONS = Conventions(duplicates="once")
+
+
+def our_conventions(op: str) -> Conventions:
+    return OUR_CONVENTIONS.override(OPERATORS[op].our_conventions)
 
 
 def canonical_kernel(name: str) -> str:

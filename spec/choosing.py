@@ -1,6 +1,7 @@
 """Choose the key blocks that a recipe's queries select."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,10 +23,9 @@ _HIDDEN = 1e9  # a rank behind every visible block's
 def build_selection(recipe: Recipe) -> tuple[Selection, Flags]:
     """The index lists, and which keys [key tokens, Hkv] lie in blocks that no query selects."""
     if recipe.operator.selects == "all":
-        shape = sum(recipe.q_lens), recipe.kv_heads, max(1, recipe.blocks_spanned)
-        every = Selection(np.broadcast_to(np.arange(shape[2]), shape), recipe.block_size)
-        return every, np.zeros((sum(recipe.k_lens), recipe.kv_heads), dtype=bool)
+        return _every_block(recipe)
 
+    recipe = replace(recipe, block_size=recipe.grain)
     encoding, cache, noise = recipe.encoding, recipe.cache, Noise(recipe.seed, "selection")
     chosen, spare, dead = [], [], []
     for span in spans(recipe.q_lens, recipe.k_lens, cache):
@@ -49,6 +49,16 @@ def build_selection(recipe: Recipe) -> tuple[Selection, Flags]:
     indices = indices.reshape(-1, recipe.list_heads, encoding.width)
     selection = Selection(indices, recipe.block_size, stored_counts[encoding.counts])
     return selection, np.concatenate(dead)
+
+
+def _every_block(recipe: Recipe) -> tuple[Selection, Flags]:
+    sequences = list(spans(recipe.q_lens, recipe.k_lens, recipe.cache))
+    blocks = max(1, *(span.blocks(recipe.block_size).stop for span in sequences))
+    ids = np.broadcast_to(np.arange(blocks), (sum(recipe.q_lens), recipe.list_heads, blocks))
+    dead = np.zeros((sum(recipe.k_lens), recipe.kv_heads), dtype=bool)
+    if unread := recipe.operator.unread:
+        dead[:] = np.concatenate([unread(recipe, span) for span in sequences])[:, None]
+    return Selection(ids, recipe.block_size), dead
 
 
 def _choose_blocks(recipe: Recipe, span: Span, noise: Noise) -> tuple[Integers, Integers]:

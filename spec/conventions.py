@@ -15,6 +15,8 @@ CONVENTION_CHOICES = {
     "empty_lse": ("-inf", "inf", "0", "nan", "any"),
     "repeats": ("bitwise", "budget"),
     "float32_matmul": ("ieee", "tf32"),
+    "slashes": ("tiled", "literal"),
+    "out_of_range": ("-inf", "any"),
 }
 
 
@@ -28,6 +30,8 @@ class Conventions:
     empty_lse: str = "-inf"  # its LSE
     repeats: str = "bitwise"  # or, for a kernel with atomics, equal within the budget
     float32_matmul: str = "ieee"
+    slashes: str = "tiled"  # a diagonal shows whole tiles, as in MInference, or only its own keys
+    out_of_range: str = "-inf"  # an indexer's logits outside their row's range
 
     def __post_init__(self) -> None:
         for name, options in CONVENTION_CHOICES.items():
@@ -35,6 +39,11 @@ class Conventions:
             word = f"{value:g}" if type(value) in (int, float) else str(value).strip().lower()
             require_choice(name, word, options)
             object.__setattr__(self, name, word)
+
+    @property
+    def has_plain_lse(self) -> bool:
+        """Whether results can be merged by their LSEs as they are."""
+        return (self.empty_out, self.empty_lse, self.lse_base) == ("0", "-inf", "e")
 
     def override(self, changes: Mapping[str, Any]) -> "Conventions":
         for name in changes:

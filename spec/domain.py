@@ -4,13 +4,15 @@ import functools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-from sparsecheck.spec.dimensions import DIMENSIONS, Options, format_options, read_knob
+from sparsecheck.spec.dimension import Options, format_options, read_knob
+from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.errors import invalid, require_choice
-from sparsecheck.spec.operators import CACHE_KEYS, OPERATORS, read_op
+from sparsecheck.spec.operators import CACHE_KEYS, OPERATORS, OPTIONS, has_key, read_op
 from sparsecheck.spec.recipe import Recipe
 
 KNOB = "knob."
 ENCODING_KEYS = ("layout", "width", "counts", "pad", "order", "holes", "dead_memory", "strided")
+_SHAPING = ("dtype", "kv_heads", "group", "layout", "queries", "causal")
 
 
 class Domain:
@@ -33,8 +35,12 @@ class Domain:
             if key in operator.fixed and options != defaults[key]:
                 expected = f"{format_options(defaults[key])}, as always in {self.op}"
                 raise invalid(key, format_options(options), expected)
-            if key in CACHE_KEYS and not operator.is_cached:
-                raise invalid("domain key", key, f"a key of {self.op}, which has no cache")
+            if not has_key(self.op, key):
+                lacked = "cache" if key in CACHE_KEYS else f"{key} to choose"
+                raise invalid("domain key", key, f"a key of {self.op}, which has no {lacked}")
+            if key in operator.limits and not set(options) <= set(_bounds(self.op)[key]):
+                expected = f"some of {format_options(_bounds(self.op)[key])} in {self.op}"
+                raise invalid(key, format_options(options), expected)
 
     def __getitem__(self, key: str) -> Options:
         return self._declared[key] if key in self._declared else _defaults(self.op)[key]
@@ -62,6 +68,11 @@ def _defaults(op: str) -> dict[str, Options]:
     return usual | read_choices({**OPERATORS[op].defaults, **OPERATORS[op].fixed})
 
 
+@functools.cache
+def _bounds(op: str) -> dict[str, Options]:
+    return read_choices({**OPERATORS[op].limits, **OPERATORS[op].fixed})
+
+
 def knob_keys(domain: Domain) -> list[str]:
     return [key for key in domain._declared if key.startswith(KNOB)]
 
@@ -86,7 +97,15 @@ def violations(domain: Domain, recipe: Recipe) -> list[str]:
     if recipe.op != domain.op:
         return ["op"]
     outside = (key for key, names in _traits(recipe) if not any(n in domain[key] for n in names))
-    return list(dict.fromkeys(outside))
+    return [key for key in dict.fromkeys(outside) if has_key(domain.op, key)]
+
+
+def require_possible(recipe: Recipe) -> None:
+    """Refuse a recipe, such as an edited one, whose case the operator could not take."""
+    bounds = _bounds(recipe.op)
+    for key, names in _traits(recipe) if recipe.operator.extras else [("dtype", (recipe.dtype,))]:
+        if key in _SHAPING and key in bounds and not set(names) & set(bounds[key]):
+            raise invalid(key, names[0], f"{format_options(bounds[key])} in {recipe.op}")
 
 
 def compile_key(domain: Domain, recipe: Recipe) -> Hashable:
@@ -102,6 +121,8 @@ def compile_key(domain: Domain, recipe: Recipe) -> Hashable:
 
 
 def _field(recipe: Recipe, key: str) -> Any:
+    if key in OPTIONS:
+        return dict(recipe.options).get(key)
     return getattr(recipe.encoding if key in (*ENCODING_KEYS, *CACHE_KEYS) else recipe, key)
 
 
@@ -111,6 +132,7 @@ def _traits(recipe: Recipe) -> Iterator[tuple[str, Options]]:
         *("dtype", "head_dim", "group", "kv_heads", "block_size", "causal", "pattern", "values"),
         *("duplicates", "future_blocks", "empty_rows", *ENCODING_KEYS),
         *(CACHE_KEYS if recipe.operator.is_cached else ()),
+        *recipe.operator.options,
     ):
         yield key, (_field(recipe, key),)
     if recipe.grad_values:
@@ -119,9 +141,7 @@ def _traits(recipe: Recipe) -> Iterator[tuple[str, Options]]:
     yield "value_dim", (recipe.value_dim, *same)
     sign = "positive" if recipe.effective_scale > 0 else "negative"
     yield "scale", ("default" if recipe.scale is None else sign,)
-    is_full = recipe.picks >= recipe.blocks_spanned and not (
-        recipe.varied_picks or recipe.empty_rows
-    )
+    is_full = recipe.picks >= recipe.choices and not (recipe.varied_picks or recipe.empty_rows)
     yield "selection", ("sparse", "full") if is_full else ("sparse",)
     yield "sequences", (len(recipe.k_lens),)
     for q_len, k_len in zip(recipe.q_lens, recipe.k_lens, strict=True):

@@ -15,6 +15,7 @@ from sparsecheck.spec.threads import in_order, spare_threads
 from sparsecheck.spec.values import (
     GRADIENT_FAMILIES,
     MIXING_FAMILIES,
+    OF_VALUES,
     VALUE_FAMILIES,
     Draft,
     tame_for_scale,
@@ -86,6 +87,10 @@ def build_values(recipe: Recipe, dead: Flags) -> dict[str, Floats]:
 def _shape(draft: Draft, recipe: Recipe, dead: Flags) -> None:
     tame_for_scale(draft)
     VALUE_FAMILIES[recipe.values](draft)
+    if recipe.operator.is_latent:
+        latent = draft.k[..., : recipe.value_dim]
+        source, target = (draft.v, latent) if recipe.values in OF_VALUES else (latent, draft.v)
+        target[:] = source
     GRADIENT_FAMILIES[recipe.grad_values or "normal"](draft)
     fill = DEAD_FILL[recipe.encoding.dead_memory]
     if recipe.encoding.dead_memory != "plain":

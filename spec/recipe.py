@@ -14,9 +14,9 @@ from sparsecheck.spec.errors import (
     require_integer,
     require_scale,
 )
-from sparsecheck.spec.operators import OPERATORS, Operator
+from sparsecheck.spec.operators import OPERATORS, OPTIONS, Operator
 from sparsecheck.spec.patterns import PATTERNS
-from sparsecheck.spec.precision import canonical_dtype
+from sparsecheck.spec.precision import PRECISIONS, canonical_dtype
 from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
 
 Knob = int | float | str | bool
@@ -48,14 +48,18 @@ class Recipe:
     encoding: Encoding = field(default_factory=Encoding)
     conventions: Conventions = field(default_factory=Conventions)
     knobs: tuple[tuple[str, Knob], ...] = ()  # the kernel's own settings, such as stages
+    options: tuple[tuple[str, int | str], ...] = ()  # the domain keys of only some operators
     copies: int = 1  # of the whole case along the batch, made on the device
     tensors: str | None = field(default=None, repr=False)  # a user's own, in place of built ones
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", canonical_dtype(self.dtype))
+        object.__setattr__(self, "dtype", canonical_dtype(self.dtype, allowed=PRECISIONS))
         require_choice("op", self.op, OPERATORS)
         for name in ("head_dim", "value_dim", "group", "kv_heads", "block_size", "picks", "copies"):
             require_integer(name, getattr(self, name), 1)
+        object.__setattr__(self, "options", self._read_options())
+        for name, derive in self.operator.derived.items():
+            object.__setattr__(self, name, derive(self))
         for name in ("causal", "varied_picks", "future_blocks", "duplicates", "empty_rows"):
             require_flag(name, getattr(self, name))
         for name in ("q_lens", "k_lens"):
@@ -80,6 +84,28 @@ class Recipe:
         require_choice("pattern", self.pattern, PATTERNS)
         require_choice("values", self.values, VALUE_FAMILIES)
         require_choice("grad_values", self.grad_values, (None, *GRADIENT_FAMILIES))
+
+    def _read_options(self) -> tuple[tuple[str, int | str], ...]:
+        """All of the operator's, in its order. One that is left out has its plainest value."""
+        try:
+            given = dict(self.options)
+        except (TypeError, ValueError):
+            raise invalid("options", self.options, "a list of [name, value] pairs") from None
+        for name in given.keys() - self.operator.options:
+            its_own = ", ".join(self.operator.options) or "none"
+            raise invalid("an option", name, f"one that {self.op} has: {its_own}")
+        return tuple(
+            (name, OPTIONS[name].read_one(name, given.get(name, OPTIONS[name].default[0])))
+            for name in self.operator.options
+        )
+
+    def option(self, name: str) -> Any:
+        """None if it is "none", or not the operator's."""
+        value = dict(self.options).get(name)
+        return None if value == "none" else value
+
+    def opting(self, **changes: int | str) -> "Recipe":
+        return replace(self, options=tuple((dict(self.options) | changes).items()))
 
     def stored(self, **changes: Any) -> "Recipe":
         """The same problem in another encoding."""
@@ -123,3 +149,13 @@ class Recipe:
     @property
     def blocks_spanned(self) -> int:
         return -(-max(self.k_lens) // self.block_size)
+
+    @property
+    def grain(self) -> int:
+        """The keys that one id names."""
+        return 1 if self.operator.by_token else self.block_size
+
+    @property
+    def choices(self) -> int:
+        """The ids that the longest sequence has."""
+        return -(-max(self.k_lens) // self.grain)

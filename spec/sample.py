@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparsecheck.spec.arrays import Flags, Integers
+from sparsecheck.spec.operators import OUTPUTS
 
 MAX_PAIRS = 2**27  # visible query-key pairs, over all heads, that are judged whole
 PAIRS_PER_CHANNEL = 2  # a row of few keys still costs this many for each channel of q and v
@@ -24,7 +25,7 @@ class Sample:
     idle: Flags  # their dO is 0, or they are empty
 
     def flags(self, tensor: str) -> Flags:
-        return self.keys if tensor in ("dk", "dv") else self.queries
+        return self.keys if OUTPUTS[tensor].rows == "keys" else self.queries
 
     def units(self, tensor: str) -> tuple[Integers, Integers]:
         """Their tokens and KV heads, one head after another."""

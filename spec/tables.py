@@ -12,7 +12,7 @@ from sparsecheck.spec.case import Case
 def tables_of(case: Case) -> dict[str, NDArray[Any]]:
     """Those that the case has, by their names in `Tensors`. Each has a row for each sequence."""
     tables: dict[str, NDArray[Any]] = {}
-    if not case.has_lists and case.operator.attends:
+    if not case.has_lists and case.operator.selects != "all":
         tables["block_mask"] = _block_mask(case)[:, :, 0] if case.cache else _block_mask(case)
     if case.cache:
         tables["cache_seqlens"] = np.array(case.k_lens)

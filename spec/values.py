@@ -136,6 +136,7 @@ VALUE_FAMILIES: dict[str, Family] = {
     "subnormal": _subnormal,
 }
 MIXING_FAMILIES = ("repeated", "clustered")  # the others treat each token by itself
+OF_VALUES = ("v-offset", "one-hot")  # they shape v, and leave k alone
 GRADIENT_FAMILIES: dict[str, Family] = {
     "normal": _unchanged,
     "ones": _ones,

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.operators import MAPS
+from sparsecheck.spec.operators import OUTPUTS
 
 
 class Status(StrEnum):
@@ -86,6 +86,7 @@ class Comparison:
     systematic: str = ""  # an error that no single element shows
     closeness: Closeness | None = None
     outside_sample: bool = False  # the count and the element are then those of a `Stray`
+    invalid: str = ""  # why the worst of some indices is no valid choice
 
     @property
     def is_wrong(self) -> bool:
@@ -94,10 +95,15 @@ class Comparison:
     def describe(self, tensor: str) -> str:
         if self.systematic:
             return self.systematic
-        row = "query block" if tensor == "pool2d" else "token"
-        column = "key block" if tensor in MAPS else "channel"
-        channel = "" if self.channel is None else f", {column} {self.channel}"
-        place = f"at sequence {self.sequence}, {row} {self.token}, head {self.head}{channel}"
+        output = OUTPUTS[tensor]
+        row = f"sequence {self.sequence}, {output.row_word} {self.token}, " * bool(output.row_word)
+        channel = "" if self.channel is None else f", {output.column_word} {self.channel}"
+        place = f"at {row}head {self.head}{channel}"
+        if self.invalid:
+            return (
+                f"{self.failed:,} of {self.size:,} slots are no valid choice; the worst, {place}, "
+                f"is {self.got:.0f}, {self.invalid}"
+            )
         if self.outside_sample:
             expected = "a finite value" if math.isinf(self.budget) else f"{self.expected:.6g}"
             return (

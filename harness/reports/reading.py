@@ -192,10 +192,9 @@ def _whole(recipe: dict[str, Any] | None) -> dict[str, Any]:
         whole[key] = tuple((_PLAINEST[key] | whole[key]).items())
     for key in ("q_lens", "k_lens"):
         whole[key] = tuple(map(int, whole[key]))
-    whole["knobs"], whole["block_size"] = (
-        tuple(map(tuple, whole["knobs"])),
-        int(whole["block_size"]),
-    )
+    for key in ("knobs", "options"):
+        whole[key] = tuple(map(tuple, whole[key]))
+    whole["block_size"] = int(whole["block_size"])
     return whole
 
 

@@ -19,12 +19,17 @@ def require_room(q: Tensor, q_lens: Sequence[int], k_lens: Sequence[int]) -> Non
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """One sequence. q: [Tq, Hq, D]; k: [Tk, Hkv, D]; v: [Tk, Hkv, Dv]; mask: [Tq, Hkv, Tk]."""
+    """One sequence. q: [Tq, Hq, D]; k: [Tk, Hkv, D]; v: [Tk, Hkv, Dv]; mask: [Tq, Hkv, Tk].
+
+    A mask of integers says how often each key counts.
+    """
+    times, mask = None if mask.dtype is torch.bool else mask, mask.bool()
     # A zero weight would not stop the NaN that an unselected block may hold.
     unused = ~mask.any(dim=0).T[..., None]
     k, v = k.masked_fill(unused, 0.0), v.masked_fill(unused, 0.0)
 
     logits = scale * torch.einsum("ihgd,jhd->ihgj", q.unflatten(1, (k.shape[1], -1)), k)
+    logits = logits if times is None else logits + times.clamp(min=1).log()[:, :, None]
     mask = mask[:, :, None]
     empty = ~mask.any(dim=-1, keepdim=True)
     # An empty row gets harmless logits, since a softmax over only -inf has NaN gradients.
@@ -32,3 +37,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple
     out = torch.einsum("ihgj,jhd->ihgd", logits.softmax(dim=-1).masked_fill(empty, 0.0), v)
     lse = logits.logsumexp(dim=-1).masked_fill(empty[..., 0], -torch.inf)
     return out.flatten(1, 2), lse.flatten(1, 2)
+
+
+def by_sequence(tensor: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, ...]:
+    """In float32, unless it holds integers."""
+    parts: tuple[Tensor, ...] = (tensor.float() if tensor.is_floating_point() else tensor).split(
+        cu_seqlens.diff().tolist()
+    )
+    return parts
+
+
+def distances(q: Tensor, k: Tensor) -> Tensor:
+    """[Tq, Hkv, Tk]: how far each key lies behind each query. The last of both lie together."""
+    keys, queries = (torch.arange(-len(x), 0, device=q.device) for x in (k, q))
+    return (queries[:, None, None] - keys).expand(-1, k.shape[1], -1)

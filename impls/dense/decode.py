@@ -11,15 +11,22 @@ from sparsecheck.impls.dense.attention import attend
 def torch_decode(x: DecodeArguments) -> tuple[Tensor, Tensor]:
     results = []
     for sequence, length in enumerate(x.cache_seqlens.tolist()):
-        if x.block_table is None:
-            k, v = x.k_cache[sequence], x.v_cache[sequence]
-        else:
-            pages = x.block_table[sequence].long()
-            k, v = x.k_cache[pages].flatten(0, 1), x.v_cache[pages].flatten(0, 1)
-        places = torch.arange(length, device=k.device) + (len(k) - length) * x.left_padded
+        (k, places), (v, _) = (
+            cached_keys(cache, x.block_table, sequence, length, x.left_padded)
+            for cache in (x.k_cache, x.v_cache)
+        )
         blocks, selection = places // x.block_size, x.selection[sequence]
         mask = selection[:, blocks] if x.is_mask else (selection[..., None] == blocks).any(dim=1)
-        q = x.q[sequence, None].float()
-        results.append(attend(q, k[places].float(), v[places].float(), mask[None], x.scale))
+        results.append(attend(x.q[sequence, None].float(), k, v, mask[None], x.scale))
     out, lse = map(torch.cat, zip(*results, strict=True))
     return out.to(x.q.dtype), lse
+
+
+def cached_keys(
+    cache: Tensor, block_table: Tensor | None, sequence: int, length: int, left_padded: bool
+) -> tuple[Tensor, Tensor]:
+    """One sequence's [length, Hkv, channels] in float32, and their places [length]."""
+    own = cache[sequence] if block_table is None else cache[block_table[sequence].long()]
+    own = own.flatten(0, -3)
+    places = torch.arange(length, device=cache.device) + (len(own) - length) * left_padded
+    return own[places].float(), places

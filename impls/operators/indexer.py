@@ -1,8 +1,16 @@
 """DeepSeek V3.2's fp8 scoring of keys."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from sparsecheck.impls.adapters import Adapter
+from sparsecheck.impls.calls import Function
+from sparsecheck.impls.presets import Parameters, preset
+from sparsecheck.impls.view import CaseView
+from sparsecheck.spec.domain import Domain
 
 
 class IndexerArguments(NamedTuple):
@@ -14,3 +22,17 @@ class IndexerArguments(NamedTuple):
     weights: Tensor  # [queries, heads], float32
     starts: Tensor  # [queries]: the first key of each range
     ends: Tensor  # [queries]: past its last; the start itself if it is empty
+
+
+def call_like_indexer(kernel: Function, case: CaseView) -> Any:
+    t = case.tensors("thd")
+    return kernel(t.q, t.k[:, 0], t.k_scale, t.weights, t.starts, t.ends, **case.knobs)
+
+
+def like_indexer(function: Function, knobs: Sequence[str] = ()) -> Adapter:
+    Parameters(function).require_in_order(IndexerArguments._fields, knobs)
+    return preset(functools.partial(call_like_indexer, function), Domain(op="indexer"))
+
+
+CALLS = {"indexer": call_like_indexer}
+PRESETS = {"indexer": like_indexer}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sparsecheck.properties.diagnosis.evidence import Evidence
-from sparsecheck.spec.operators import MAPS
+from sparsecheck.spec.operators import OUTPUTS
 
 _ENOUGH_ROWS = 4  # with fewer, any error looks like a constant factor
 _FEW_BUDGETS = 30
@@ -27,7 +27,7 @@ def plain_to_see(evidence: Evidence, name: str) -> str:
         if is_shuffled.all():
             return f"{name} holds the right values in the wrong places: a row index is wrong"
     first = int(np.nonzero(wrong)[-1].min())
-    if name in ("lse", *MAPS) or first < 8:
+    if wrong.ndim < 3 or OUTPUTS[name].column_word != "channel" or first < 8:
         return ""
     outcome = "right: a channel count is wrong" if got.any() else "computed"
     return f"only the first {first} channels of {name} are {outcome}"
@@ -36,8 +36,11 @@ def plain_to_see(evidence: Evidence, name: str) -> str:
 def is_slight(evidence: Evidence, name: str) -> bool:
     """Every error is of the size of a coarser rounding."""
     wrong, expected = evidence.wrong[name], evidence.expected[name]
+    if name == "indices":
+        return False
     with np.errstate(all="ignore"):
-        size = np.abs(expected) if name == "lse" else np.abs(expected).max(axis=2, keepdims=True)
+        size = np.abs(np.nan_to_num(expected, neginf=0.0))
+        size = size.max(axis=2, keepdims=True) if size.ndim == 3 else size
         relative = np.abs(evidence.got[name] - expected) / size
     # Extreme values have budgets so wide that a few of them are no slight error.
     is_near_budget = (evidence.shares[name] <= _FEW_BUDGETS) & (relative <= _MOST)

@@ -11,7 +11,7 @@ from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import GRADIENTS
+from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
 from sparsecheck.spec.poison import is_poison
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Result, Status
@@ -27,16 +27,20 @@ class Evidence:
     def __init__(self, trial: Trial, case: Case, result: Result) -> None:
         self.failing = [name for name, c in trial.verdict.comparisons.items() if c.is_wrong]
         self.in_backward = self.failing[0] in GRADIENTS
-        self.recipe, self.case = trial.recipe, case
+        self.recipe, self.case, self.returned = trial.recipe, case, result.tensors.keys()
         names = self.failing
         if not self.in_backward:
             names = [name for name in result.tensors if name not in GRADIENTS]
             self.failing = [name for name in self.failing if name in names]
             self.recipe = replace(trial.recipe, grad_values=None)
             self.case = replace(case, grad_out=None)
+        if "indices" in case.operator.tensors:  # a wrong stage spoils the later
+            names = self.failing = self.failing[:1]
         self.got = {name: result.tensors[name] for name in names}
-        self.result = replace(result, tensors=self.got)
+        chosen = {name: result.tensors[name] for name in result.tensors.keys() & {"indices"}}
+        self.result = replace(result, tensors=self.got | chosen)
         truth = evaluate(self.case)
+        self._ranking = truth.ranking
         self.shares, self.expected, self.budget = (
             dict(zip(names, parts, strict=True))
             for parts in zip(*(measure(self.case, n, truth, result) for n in names), strict=True)
@@ -46,7 +50,7 @@ class Evidence:
     def is_finite(self) -> bool:
         """An LSE of -inf is an ordinary result: that of a row that saw no key."""
         return all(
-            (np.isfinite(got) | (got == -np.inf) & (name == "lse"))[self.wrong[name]].all()
+            (np.isfinite(got) | (got == -np.inf) & OUTPUTS[name].is_float32)[self.wrong[name]].all()
             for name, got in self.got.items()
         )
 
@@ -59,17 +63,29 @@ class Evidence:
         count = unexplained = 0
         for name in self.got.keys() & rival.keys():
             got, other = self.got[name], rival[name].astype(np.float64)
+            if name == "indices":
+                return self._is_same_choice(other)
             with np.errstate(all="ignore"):
                 effect = np.nan_to_num(np.abs(other - self.expected[name]), nan=0.0, posinf=0.0)
                 # The rival's own rounding errors grow with how far it has moved.
                 slack = 8 * self.case.precision.roundoff * effect
-                if name != "lse":
+                if slack.ndim == 3:
                     slack = (slack + _SLACK * effect).max(axis=2, keepdims=True)
                 agree = np.abs(got - other) <= self.budget[name] + slack
             agree |= ~np.isfinite(got) & ~np.isfinite(other)
             count += int(self.wrong[name].sum())
             unexplained += int((~agree).sum())
         return count > 0 and unexplained <= _MISMATCHES * count
+
+    def _is_same_choice(self, rival: Floats) -> bool:
+        """The wrong lists hold equal scores and as many wrong slots, and the others stay right."""
+        assert self._ranking is not None
+        lists = [indices.astype(np.int64) for indices in (self.got["indices"], rival)]
+        got, other = (np.sort(self._ranking.scores_of(indices)) for indices in lists)
+        wrong, also = ((self._ranking.shares(indices) > 1).sum(axis=2) for indices in lists)
+        is_alike = ((got == other) | np.isnan(got) & np.isnan(other)).all(axis=2)
+        differing = (wrong != also) | (wrong > 0) & ~is_alike
+        return bool(differing.sum() <= _MISMATCHES * np.count_nonzero(wrong))
 
 
 def evidence_of(trial: Trial | None) -> Evidence | None:

@@ -12,8 +12,8 @@ from sparsecheck.properties.diagnosis.pairs import Pairs
 from sparsecheck.properties.diagnosis.rivals import IN_BACKWARD, causes_of
 from sparsecheck.properties.diagnosis.study import JUNK, NAN, STRIDED, VALUES, Study, grown
 from sparsecheck.properties.faults import FAULTS
+from sparsecheck.properties.operators import PLANS
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import MAPS
 from sparsecheck.spec.recipe import Recipe
 
 STRIDES = "strides are ignored or misread"
@@ -37,11 +37,6 @@ _BY_ELIMINATION = {
     ("dq", "dk"): "the keys and dv are right: ds is wrong",
     ("dk", "dv"): "the keys and dq are right: the p of dk and dv is wrong",
     ("dq", "dk", "dv"): "the keys are right and all gradients are not: p or dO is wrong",
-}
-_BY_MAP = {
-    "pool1d": "a block's largest logit, or the row's LSE, is wrong",
-    "pool2d": "the 1D map is right: its tokens are pooled or normalised wrongly",
-    "target": "the 1D map is right: the heads of a group are pooled or normalised wrongly",
 }
 
 
@@ -71,11 +66,13 @@ def infer(lab: Lab, study: Study, doubted: tuple[str, ...]) -> str:
         return "right padding works: the place of a left-padded sequence's first key is wrong"
     if triggers.NEGATIVE_SCALE in needs and (VALUES in needs or not is_finite):
         return "the scale is applied after the mask or the maximum, so a negative one flips it"
-    needs_range = VALUES in needs and not is_imprecise
+    needs_range = VALUES in needs and not (is_imprecise or study.tamed.recipe.operator.is_square)
     if needs_range and triggers.SCALE in needs and small and _product_overflows(small.case):
         return FAULTS["product-in-half"].cause
     if needs_range and (cause := _by_range(lab, study)):
         return cause
+    if small and not is_finite and small.case.operator.is_square:
+        return "a key outside a row's range is taken for inside, or the reverse"
     if small and not is_finite:
         return _by_nan(small, needs)
     for evidence in filter(None, (study.large, small)):
@@ -121,14 +118,25 @@ def _by_nan(evidence: Evidence, needs: list[str]) -> str:
     return f"{prefix}ordinary values give NaN, as a wholly masked tile does by -inf - -inf"
 
 
+def _by_stage(evidence: Evidence, name: str) -> str:
+    """Only a kernel that returns its first stage shows that the fault lies in a later one."""
+    case = evidence.case
+    cause = PLANS[case.op].stage_causes.get(name, "") * (case.results[0] in evidence.returned)
+    if name == "indices":
+        return cause
+    return plain_to_see(evidence, name) or (_IMPRECISE if is_slight(evidence, name) else cause)
+
+
 def _measured(lab: Lab, evidence: Evidence, needs: list[str]) -> str:
     case, failing = evidence.case, evidence.failing
     if not evidence.is_finite() or len(case.q) * case.heads * len(case.k) > MAX_PAIRS:
         return ""
     name = "dv" if "dv" in failing else failing[0]  # dv depends on the least
-    if name in MAPS:
-        by_map = _BY_MAP[name] if "pool1d" in evidence.got else ""
-        return plain_to_see(evidence, name) or (_IMPRECISE if is_slight(evidence, name) else by_map)
+    is_spelled = "sinks" not in case.extras and not (
+        case.operator.is_latent and evidence.in_backward
+    )
+    if not (case.operator.attends and is_spelled):
+        return _by_stage(evidence, name)
     pairs = Pairs(case)
     if cause := plain_to_see(evidence, name) or (name == "out" and misread_values(lab, evidence)):
         return cause

@@ -10,7 +10,7 @@ from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.arrays import Flags
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import MAPS
+from sparsecheck.spec.operators import MAPS, OUTPUTS
 
 _SHOWN = 3
 _ORDINALS = ("first", "second", "third", "fourth", "fifth")
@@ -18,13 +18,13 @@ _ORDINALS = ("first", "second", "third", "fourth", "fifth")
 
 def describe_pattern(trial: Trial) -> str:
     name = next((n for n, c in trial.verdict.comparisons.items() if c.failed), None)
-    if name is None or trial.result is None:
+    if name is None or trial.result is None or OUTPUTS[name].rows in ("one", "blocks"):
         return ""
     case = build_case(trial.recipe)
-    truth = evaluate(case)
+    truth = evaluate(case).given(trial.result.tensors)
     wrong = measure(case, name, truth, trial.result)[0] > 1
     wrong = wrong.reshape(*wrong.shape[:2], -1)
-    on_keys = name in ("dk", "dv")
+    on_keys = OUTPUTS[name].rows == "keys"
     # Rows that attend nothing are right in most wrong kernels, and would blur every pattern.
     idle = (truth.sigmas[name].reshape(wrong.shape) == 0).all(axis=2, keepdims=True)
     if not (wrong & ~idle).any():
@@ -74,4 +74,4 @@ def _parts(case: Case, wrong: Flags, tensor: str) -> Iterator[tuple[str, Flags]]
         yield "the query's own block", channel == position // size
         yield "blocks after the query", channel > position // size
     elif first_channel >= 8:
-        yield f"channels from {first_channel} on", channel >= first_channel
+        yield f"{OUTPUTS[tensor].column_word}s from {first_channel} on", channel >= first_channel

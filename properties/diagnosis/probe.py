@@ -12,7 +12,7 @@ from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.arrays import Flags, Floats
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case import Case, Span
-from sparsecheck.spec.operators import GRADIENTS
+from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
 from sparsecheck.spec.verdict import Status
 
 _RUNS_SHOWN = 6
@@ -30,7 +30,7 @@ def probe_keys(lab: Lab, trial: Trial) -> tuple[str, Picture | None]:
     recipe = replace(trial.recipe, grad_values=None)
     case = replace(build_case(recipe), grad_out=None)
     span = list(case.sequences())[worst.sequence]
-    rows = span.queries, worst.head * (case.group if name in ("dk", "dv") else 1)
+    rows = span.queries, worst.head * (case.group if OUTPUTS[name].rows == "keys" else 1)
     got, expected = [], []
     for probe in one_hot_cases(case, "v") if span.q_len else ():
         tensors = lab.launch(recipe, probe)

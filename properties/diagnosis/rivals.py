@@ -8,6 +8,7 @@ from sparsecheck.properties.diagnosis.evidence import Evidence, can_be_modelled,
 from sparsecheck.properties.faults import FAULTS, Fault
 from sparsecheck.properties.faults.model import BY_SLOT, Walk
 from sparsecheck.properties.faults.running import run_model
+from sparsecheck.properties.operators import PLANS
 from sparsecheck.properties.pass_rule import compare
 from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.build import build_case
@@ -31,6 +32,9 @@ _CONVENTIONS = (
     ("empty_lse", "any", "an empty row has some other LSE"),
     ("empty_out", "nan", "an empty row is NaN"),
     ("float32_matmul", "tf32", "TF32 matrix products"),
+    ("slashes", "literal", "a diagonal shows only its own keys, not its tiles"),
+    ("slashes", "tiled", "a diagonal shows whole tiles"),
+    ("out_of_range", "any", "logits outside a row's range are not -inf"),
 )
 
 
@@ -56,10 +60,13 @@ def still_explain(evidence: Evidence | None, causes: Sequence[str]) -> tuple[str
 def would_fail(cause: str, passed: Iterable[Trial]) -> bool:
     """Whether a kernel with this fault would have failed one of the trials."""
     in_backward, words = cause.startswith(IN_BACKWARD), cause.removeprefix(IN_BACKWARD)
-    fault = next((fault for fault in FAULTS.values() if fault.cause == words), None)
+    suspects = [fault for fault in FAULTS.values() if fault.cause == words]
 
-    def fails(fault: Fault, trial: Trial) -> bool:
+    def fails(trial: Trial) -> bool:
         case = build_case(trial.recipe)
+        fault = next(_possible(suspects, case), None)
+        if fault is None:
+            return False
         truth = evaluate(case)
         for walk in _walks(fault, case):
             tensors = run_model(case, fault, walk=walk, backward_only=in_backward)
@@ -69,7 +76,7 @@ def would_fail(cause: str, passed: Iterable[Trial]) -> bool:
         return True
 
     small = (trial for trial in passed if can_be_modelled(trial.recipe))
-    return fault is not None and any(fails(fault, trial) for trial in small)
+    return bool(suspects) and any(map(fails, small))
 
 
 def causes_of(evidence: Evidence, suspects: Iterable[Fault] = FAULTS.values()) -> tuple[str, ...]:
@@ -77,7 +84,7 @@ def causes_of(evidence: Evidence, suspects: Iterable[Fault] = FAULTS.values()) -
         return (UNWRITTEN,)
     case, in_backward = evidence.case, evidence.in_backward
     causes = list(dict(_conventions(case, evidence.result, in_backward)).values())
-    for fault in (f for f in suspects if not f.ops or case.op in f.ops):
+    for fault in _possible(suspects, case):
         outputs = (
             run_model(case, fault, walk=walk, backward_only=in_backward)
             for walk in _walks(fault, case)
@@ -86,6 +93,11 @@ def causes_of(evidence: Evidence, suspects: Iterable[Fault] = FAULTS.values()) -
         if is_new and any(map(evidence.is_reproduced_by, outputs)):
             causes.append(IN_BACKWARD * in_backward + fault.cause)
     return tuple(causes)
+
+
+def _possible(faults: Iterable[Fault], case: Case) -> Iterator[Fault]:
+    has_common = PLANS[case.op].has_common_faults
+    return (fault for fault in faults if case.op in fault.ops or (has_common and not fault.ops))
 
 
 def _walks(fault: Fault, case: Case) -> list[Walk]:

@@ -14,6 +14,7 @@ from sparsecheck.properties.diagnosis.pairs import Pairs
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.values import LOGIT_STEP
 
 MAX_LAUNCHES = 24
 _ONE_HOT_OPERAND = {"out": "v", "dq": "k", "dk": "q", "dv": "grad_out"}
@@ -27,6 +28,10 @@ def can_be_spelled(recipe: Recipe) -> bool:
 
 def blank(case: Case, **tensors: Any) -> Case:
     zeros: dict[str, Any] = {"q": np.zeros_like(case.q), "k": np.zeros_like(case.k)}
+    if case.operator.is_latent:
+        zeros["k"][..., : case.value_dim] = tensors.get("v", case.v)
+    if "sinks" in case.extras:  # they would outweigh the keys
+        zeros["extras"] = {"sinks": np.full_like(case.extras["sinks"], -LOGIT_STEP)}
     return replace(case, past_end=0.0, **(zeros | tensors))
 
 

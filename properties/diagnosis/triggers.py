@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from sparsecheck.properties.diagnosis.lab import Lab
 from sparsecheck.properties.trial import Trial
+from sparsecheck.spec.operators import OPTIONS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 
@@ -43,6 +44,8 @@ def _ordinary(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
         yield NEGATIVE_SCALE, replace(recipe, scale=-recipe.effective_scale)
     yield SCALE, replace(recipe, scale=None)
     yield SEVERAL_BLOCKS, replace(recipe, picks=1)
+    for key, value in recipe.options:
+        yield f"{key}={value}", recipe.opting(**{key: OPTIONS[key].default[0]})
 
     q_len, k_len = max(zip(recipe.q_lens, recipe.k_lens, strict=True), key=min)
     yield "several sequences", replace(recipe, q_lens=(q_len,), k_lens=(k_len,))

@@ -1,6 +1,7 @@
 """Known faults, as one-function changes to a plain model of an attention kernel.
 
 The diagnosis looks for one that reproduces a wrong output, and `mutants` runs each as a kernel.
+`properties.operators` adds those of the operators that have a model of their own.
 """
 
 from sparsecheck.properties.faults import (

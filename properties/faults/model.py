@@ -56,12 +56,16 @@ class Head:
             self.ids = case.selection.indices[rows, head]
         self.origin = self.stage("origin", span.origin)
         block_of_key = (self.origin + self.keys) // self.size
-        self.named = (self.ids[..., None] == np.arange(block_of_key[-1] + 1)).sum(axis=1)
+        self.named = _times_named(self.ids, block_of_key[-1] + 1)
         blocks = self.named if case.conventions.duplicates == "twice" else self.named > 0
         self.selected = self.stage("blocks", blocks)[:, block_of_key]
         self.exists = self.stage("exists", self.keys < span.k_len)
-        visible = self.exists & (self.keys <= self.last_key[:, None])
+        visible = self.exists & (self.keys <= self.last_key[:, None]) & self.pattern()
         self.copies = self.stage("copies", self.selected * visible)
+
+    def pattern(self) -> Any:
+        """[Tq, K]: what an operator allows beside its selection and causality."""
+        return True
 
     def _read_lists(self, tokens: Integers) -> Integers:
         case, selection = self.case, self.case.selection
@@ -141,6 +145,13 @@ class Head:
         so_far = np.maximum.accumulate(np.take_along_axis(own, order, axis=2), axis=2)
         so_far = np.take_along_axis(so_far, order.argsort(axis=2), axis=2)
         return own[..., tile_of_key], so_far[..., tile_of_key]
+
+
+def _times_named(ids: Integers, blocks: int) -> Integers:
+    """[Tq, S] as [Tq, blocks]."""
+    rows, slots = np.nonzero((ids >= 0) & (ids < blocks))
+    counts = np.bincount(rows * blocks + ids[rows, slots], minlength=len(ids) * blocks)
+    return counts.reshape(len(ids), blocks)
 
 
 def _normalised(rows: Floats) -> Floats:

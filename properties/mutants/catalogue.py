@@ -8,11 +8,12 @@ from sparsecheck.properties.diagnosis.rivals import UNWRITTEN
 from sparsecheck.properties.faults import FAULTS, Fault
 from sparsecheck.properties.faults.running import run_model
 from sparsecheck.properties.mutants.patches import PATCHES
+from sparsecheck.properties.operators import PLANS
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.catalogue import OUR_CONVENTIONS, OUR_DOMAINS
+from sparsecheck.spec.catalogue import OUR_DOMAINS, our_conventions
 from sparsecheck.spec.domain import override
 from sparsecheck.spec.kernel import ONCE, Claims, KernelRef, Launch, Repeats
-from sparsecheck.spec.operators import OPERATORS
+from sparsecheck.spec.operators import OPERATORS, varies
 from sparsecheck.spec.verdict import Backend, Result
 
 _SIZES = {"head_dim": "24,32", "value_dim": "same,136", "block_size": "16,24,32"}
@@ -20,9 +21,10 @@ _SIZES = {"head_dim": "24,32", "value_dim": "same,136", "block_size": "16,24,32"
 
 def _claims(op: str) -> Claims:
     """One domain for all, so that no mutant's hints at its fault. Few sizes keep compiles few."""
-    sizes = {key: given for key, given in _SIZES.items() if OPERATORS[op].varies(key)}
+    wished = {**_SIZES, **PLANS[op].mutant_sizes}
+    sizes = {key: given for key, given in wished.items() if varies(op, key)}
     domain = override(OUR_DOMAINS[op], sizes)
-    return Claims(domain, domain, OUR_CONVENTIONS)
+    return Claims(domain, domain, our_conventions(op))
 
 
 CLAIMS_OF = {op: _claims(op) for op in OPERATORS}

@@ -33,7 +33,7 @@ def patched_kernel(patch: Patch) -> Adapter:
             (package / file).write_text(own_imports, encoding="utf-8")
         sys.path.append(_COPIES.name)
         importlib.invalidate_caches()
-    entry = f"{patch.language}_{'simulate' if patch.simulates else patch.op}"
+    entry = f"{patch.language}_{'simulate' if patch.simulates else patch.op.replace('-', '_')}"
     function = getattr(importlib.import_module(name), entry)
     return adapt_ours(function, CLAIMS_OF[patch.op], simulates=patch.simulates)
 

@@ -32,9 +32,14 @@ def rules_that_catch(trial: Trial, tensors: dict[str, Floats] | None) -> set[str
     if tensors is None:  # only a guard band saw it
         return set()
     case = build_case(trial.recipe)
-    truth, right, eager = evaluate(case).values, run_model(case), run_model(case, eager=True)
+    truth, right, eager = (
+        evaluate(case).given(tensors).values,
+        run_model(case),
+        run_model(case, eager=True),
+    )
     caught = set()
-    for name, got in tensors.items():
+    for name in tensors.keys() - {"indices"}:  # no tolerance applies to them
+        got = tensors[name]
         errors = [_error(result, truth[name]) for result in (got, right[name], eager[name])]
         finite = np.where(np.isfinite(truth[name]), truth[name], 0.0)
         for rule, passes in RULES.items():

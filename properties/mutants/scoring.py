@@ -4,9 +4,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from sparsecheck.properties.diagnosis import investigate
-from sparsecheck.properties.mutants.catalogue import Mutant
+from sparsecheck.properties.mutants.catalogue import CLAIMS_OF, Mutant
 from sparsecheck.properties.mutants.peers import RULES, rules_that_catch
 from sparsecheck.properties.search import Search
+from sparsecheck.properties.signatures import nearest
 from sparsecheck.properties.trial import Trial, run_trial
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
@@ -28,6 +29,15 @@ FIXED = Recipe(
     grad_values="normal",
     encoding=Encoding(width=3),
 )
+_FIXED_KEYS = "dtype", "head_dim", "group"
+_FIXED_OPTIONS = {
+    "window": 32,
+    "sinks": "normal",
+    "top_k": 4,
+    "rope_dim": 8,
+    "columns": 8,
+    "diagonals": 2,
+}
 _SHRINK_SECONDS = 10.0
 
 
@@ -67,13 +77,23 @@ class _Watched:
 
 
 def _fixed(op: str) -> Recipe:
-    operator = OPERATORS[op]
-    recipe = replace(
-        FIXED, op=op, grad_values=FIXED.grad_values if operator.has_gradients else None
+    operator, domain = OPERATORS[op], CLAIMS_OF[op].forward
+    sizes = {key: nearest(domain[key], getattr(FIXED, key)) for key in _FIXED_KEYS}
+    sizes["value_dim"] = 1 if operator.is_square else FIXED.value_dim
+    width = nearest(domain["width"], FIXED.picks * FIXED.block_size // replace(FIXED, op=op).grain)
+    return replace(
+        FIXED,
+        **sizes,
+        op=op,
+        q_lens=(1,) if operator.is_cached else FIXED.q_lens,
+        picks=width,
+        grad_values=FIXED.grad_values if operator.has_gradients else None,
+        encoding=Encoding(layout=domain["layout"][0], width=width, splits=1 + operator.is_cached),
+        conventions=CLAIMS_OF[op].conventions,
+        options=tuple(
+            (key, nearest(domain[key], _FIXED_OPTIONS.get(key))) for key in operator.options
+        ),
     )
-    if operator.is_cached:
-        return replace(recipe, q_lens=(1,)).stored(layout="packed", splits=2)
-    return recipe if operator.attends else replace(recipe, picks=1, encoding=Encoding())
 
 
 def score(mutant: Mutant, runner: Runner, budget: float, seed: int) -> Score:

@@ -7,9 +7,9 @@ from sparsecheck.oracle import evaluate
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.large import large_recipes
 from sparsecheck.properties.mutants.catalogue import ModelRunner
+from sparsecheck.properties.operators import RELATIONS, RELATIONS_OF
 from sparsecheck.properties.pass_rule import disagreement
 from sparsecheck.properties.races import stress_recipe
-from sparsecheck.properties.relations import RELATIONS, RELATIONS_OF
 from sparsecheck.properties.trial import run_trial
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.encoding import Encoding

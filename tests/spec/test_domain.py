@@ -1,7 +1,8 @@
 import pytest
 
 from sparsecheck import Conventions, Domain, InputError
-from sparsecheck.spec.dimensions import DIMENSIONS, format_options
+from sparsecheck.spec.dimension import format_options
+from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.domain import compile_key, violations
 from sparsecheck.spec.operators import CACHE_KEYS
 from sparsecheck.spec.recipe import Recipe

@@ -8,12 +8,14 @@ from pathlib import Path
 from sparsecheck.properties.signatures import plan_signatures
 from sparsecheck.properties.sizes import EFFORT
 from sparsecheck.properties.strategies import draw_recipes
-from sparsecheck.spec.catalogue import OUR_CONVENTIONS, OUR_DOMAINS
+from sparsecheck.spec.catalogue import OUR_DOMAINS, our_conventions
 from sparsecheck.spec.kernel import Claims
 
 ROOT = Path(__file__).parents[2]
 KERNELS = ROOT / "tests" / "kernels"
-CLAIMS_BY_OP = {op: Claims(domain, domain, OUR_CONVENTIONS) for op, domain in OUR_DOMAINS.items()}
+CLAIMS_BY_OP = {
+    op: Claims(domain, domain, our_conventions(op)) for op, domain in OUR_DOMAINS.items()
+}
 OUR_CLAIMS = CLAIMS_BY_OP["nsa"]
 OTHER_OPS = [op for op in CLAIMS_BY_OP if op != "nsa"]
 

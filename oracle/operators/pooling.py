@@ -15,7 +15,7 @@ from sparsecheck.spec.precision import Precision
 EPSILON = 1e-6  # in the denominator of a normalised row
 
 
-def evaluate_pooling(case: Case) -> Truth:
+def evaluate_pooling(case: Case, threads: int) -> Truth:
     """A maximum errs by no more than its worst candidate, so deviations are pooled like values."""
     pooled, deviations, logit_range = _by_key_block(case)
     values, sigmas = {"pool1d": pooled}, {"pool1d": deviations}
@@ -27,7 +27,7 @@ def evaluate_pooling(case: Case) -> Truth:
         values[name], sigmas[name] = _normalised(
             pool(case, pooled), pool(case, deviations), case.precision
         )
-    return Truth(values, sigmas, np.zeros(0), False, max(case.k_lens, default=0), logit_range)
+    return Truth(values, sigmas, most_keys=max(case.k_lens, default=0), logit_range=logit_range)
 
 
 def _by_key_block(case: Case) -> tuple[Floats, Floats, float]:
@@ -74,3 +74,6 @@ def _normalised(maxima: Floats, deviations: Floats, precision: Precision) -> tup
     inherited = (deviations**2 + (shares * deviations.sum(axis=2, keepdims=True)) ** 2) / total**2
     rounded = 2 * (precision.roundoff * shares) ** 2 + precision.underflow**2  # sum and quotient
     return shares, np.sqrt(inherited + rounded) * (deviations > 0)
+
+
+TRUTHS = {"pooling": evaluate_pooling}

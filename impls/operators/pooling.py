@@ -1,0 +1,29 @@
+"""The attention map, pooled by blocks."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from sparsecheck.impls.adapters import Adapter
+from sparsecheck.impls.calls import Function
+from sparsecheck.impls.maps import collect_maps
+from sparsecheck.impls.presets import Parameters, preset
+from sparsecheck.impls.view import CaseView
+from sparsecheck.spec.domain import Domain
+
+_POOLING_ARGUMENTS = ("q", "k", "cu_seqlens", "max_seqlen", "scale", "block_size")
+
+
+def call_pooling(function: Function, case: CaseView) -> Any:
+    t = case.tensors("thd")
+    return function(t.q, t.k, t.cu_seqlens, case.k_len, case.scale, case.block_size, **case.knobs)
+
+
+def like_pooling(function: Function, knobs: Sequence[str] = ()) -> Adapter:
+    Parameters(function).require_in_order(_POOLING_ARGUMENTS, knobs)
+    return preset(functools.partial(call_pooling, function), Domain(op="pooling"))
+
+
+CALLS = {"pooling": call_pooling}
+PRESETS = {"pooling": like_pooling}
+READERS = {"pooling": lambda returned, view, case: collect_maps(returned, case)}

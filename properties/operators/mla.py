@@ -1,0 +1,115 @@
+"""Attention over one latent tensor."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sparsecheck.properties import relations
+from sparsecheck.properties.faults.heads import Run, run_heads
+from sparsecheck.properties.faults.model import Head
+from sparsecheck.properties.faults.registry import fault
+from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.relations import Tensors
+from sparsecheck.properties.triggers import CACHES, COMMON, LISTS, PREFILL, Triggers, without
+from sparsecheck.spec.case import Case
+
+LATENT, _SPARSE, _DECODE = "latent", ("sparse-mla",), ("mla-decode",)
+_BOTH = (*_SPARSE, *_DECODE)
+
+
+def _model(case: Case, run: Run) -> Tensors:
+    tensors = run_heads(replace(case, v=run.stage("latent_values", case.v, case)), run)
+    if case.grad_out is not None:
+        tensors["dkv"] = run.stage("of_keys", tensors["dk"], case)
+        tensors["dkv"][..., : case.value_dim] += run.stage("of_values", tensors["dv"], case)
+    return tensors
+
+
+@fault(LATENT, "q", "the rope channels are left out of the logits", ops=_BOTH)
+def drops_rope(q: Any, at: Head) -> Any:
+    return q * (np.arange(at.case.head_dim) < at.case.value_dim)
+
+
+@fault(LATENT, "latent_values", "V is the latent's last channels, not its first", ops=_BOTH)
+def values_from_the_end(v: Any, case: Case) -> Any:
+    return case.k[..., -case.value_dim :]
+
+
+@fault(LATENT, "scale", "the scale is that of Dv, without the rope channels", ops=_BOTH)
+def scale_of_value_dim(scale: Any, at: Head) -> Any:
+    return scale * (at.case.head_dim / at.case.value_dim) ** 0.5
+
+
+@fault(LATENT, "of_values", "dkv lacks the gradient of the values", ops=_SPARSE)
+def dkv_without_values(dv: Any, case: Case) -> Any:
+    return 0 * dv
+
+
+@fault(LATENT, "of_keys", "dkv lacks its rope channels", ops=_SPARSE)
+def dkv_without_rope(dk: Any, case: Case) -> Any:
+    return dk * (np.arange(case.head_dim) < case.value_dim)
+
+
+@fault(LATENT, "counts", "the slots past the last whole tile of 32 are skipped", ops=_SPARSE)
+def drops_ragged_slots(counts: Any, at: Head) -> Any:
+    return np.where(counts > 32, counts // 32 * 32, counts)
+
+
+@fault(LATENT, "blocks", "a repeated key counts once", ops=_SPARSE)
+def repeats_count_once(blocks: Any, at: Head) -> Any:
+    return blocks > 0
+
+
+@fault(LATENT, "out", "only the first 16 heads of a group are computed", ops=_DECODE)
+def one_tile_of_heads(out: Any, at: Head) -> Any:
+    return out * (np.arange(len(out)) < 16)[:, None, None]
+
+
+@fault(LATENT, "exists", "the cache's last, partly filled page is dropped", ops=_DECODE)
+def drops_last_page(exists: Any, at: Head) -> Any:
+    size = at.case.cache.page_size if at.case.cache and at.case.cache.kind == "paged" else 1
+    return at.keys < at.span.k_len // size * size
+
+
+_LATENT: Triggers = {
+    "no rope channels": lambda f: f.case.head_dim == f.case.value_dim,
+    "D=576 and Dv=512": lambda f: (f.case.head_dim, f.case.value_dim) == (576, 512),
+}
+_SLOTS: Triggers = {
+    "more than 64 live slots": lambda f: (f.live.sum(axis=2) > 64).any(),
+    "a first tile of only padding": lambda f: (~f.live[..., :32].any(2) & f.live.any(2)).any(),
+    "a key named twice": lambda f: f.neighbours(np.equal),
+}
+_BY_BLOCK = "block - 1", "block + 1", "exactly one block", "ragged tail", "an unaligned start"
+_PLAN = Plan(
+    (),
+    {},
+    model=_model,
+    openers=(
+        {"value_dim": 64, "rope_dim": 32, "width": 64},
+        {"value_dim": 512, "rope_dim": 64, "width": 128},
+    ),
+    mutant_sizes={"value_dim": "24,32", "rope_dim": "none,8"},
+)
+PLANS = {
+    "sparse-mla": _PLAN._replace(
+        relations=(
+            *(relations.slot_order, relations.separate_sequences, relations.padding),
+            *(relations.last_queries, relations.future_keys, relations.repeated_kv),
+            *(relations.unselected_keys, relations.merged_halves, relations.strides),
+        ),
+        triggers=without(PREFILL | LISTS, *_BY_BLOCK, "a block that all select") | _LATENT | _SLOTS,
+        keys_each=0.5,
+    ),
+    "mla-decode": _PLAN._replace(
+        relations=(
+            *(relations.split_count, relations.page_order, relations.unselected_keys),
+            *(relations.paging, relations.separate_sequences, relations.strides),
+        ),
+        triggers=COMMON
+        | without(CACHES, "blocks as a mask", "slots that splits do not divide", "a true LSE of 0")
+        | _LATENT,
+        keys_each=12,
+    ),
+}

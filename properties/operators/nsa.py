@@ -1,0 +1,24 @@
+"""NSA's selected attention. Its faults are those that every operator is searched for."""
+
+import numpy as np
+
+from sparsecheck.properties import relations
+from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.triggers import LISTS, PREFILL, Triggers, not_a_power
+
+_COUNTS_AND_REPEATS: Triggers = {
+    "a count of 0": lambda f: (f.counts == 0).any(),
+    "a block named twice": lambda f: f.neighbours(np.equal),
+    "live ids behind a count": lambda f: (f.in_range & ~f.counted).any(),
+    "an int count below the width": lambda f: (
+        isinstance(f.case.selection.counts, int) and (f.in_range & ~f.counted).any()
+    ),
+    "counts that are no power of two": lambda f: (
+        not_a_power(f.counts) & (f.counts < f.case.width)
+    ).any(),
+}
+_RELATIONS = (
+    *(relations.slot_order, relations.separate_sequences, relations.padding),
+    *relations.OF_SELECTIONS,
+)
+PLANS = {"nsa": Plan(_RELATIONS, PREFILL | LISTS | _COUNTS_AND_REPEATS)}

@@ -1,0 +1,240 @@
+"""All of NSA: compression, selection, the window and the gates."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sparsecheck.properties import relations
+from sparsecheck.properties.faults.heads import Run, run_heads
+from sparsecheck.properties.faults.model import Head
+from sparsecheck.properties.faults.registry import fault
+from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.relations import Tensors, Variation
+from sparsecheck.properties.triggers import ATTENDING, COMMON, PACKED, TRAINING, Triggers, some_of
+from sparsecheck.spec.arrays import Floats, Integers
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.selection import Selection
+
+STAGES, _OPS = "stages of NSA", ("nsa-full",)
+
+
+class _Window(Head):
+    def pattern(self) -> Any:
+        return self.keys > self.position[:, None] - self.case.options["window"]
+
+
+class _Model:
+    """position: [query tokens]; starts, lengths: [blocks], of each in the pack."""
+
+    def __init__(self, case: Case, run: Run) -> None:
+        self.case, self._run, self.size = case, run, case.selection.block_size
+        spans, is_left = list(case.sequences()), case.conventions.alignment == "top-left"
+        self.position = np.concatenate(
+            [np.arange(s.q_len) + (not is_left) * (s.k_len - s.q_len) for s in spans]
+        )
+        self.starts = np.concatenate(
+            [np.arange(s.keys.start, s.keys.stop, self.size) for s in spans]
+        )
+        self.lengths = np.diff(self.starts, append=case.keys)
+        self.blocks = np.arange(max(1, case.most_blocks))
+
+    def _stage(self, name: str, value: Any) -> Any:
+        return self._run.stage(name, value, self)
+
+    def tensors(self) -> Tensors:
+        case = self.case
+        k, v = (
+            case.precision.round(self._stage("means", self._means(x))) for x in (case.k, case.v)
+        )
+        self.complete = (
+            self.blocks < self._stage("complete", (self.position + 1) // self.size)[:, None]
+        )
+        ids = np.where(self.complete, self.blocks, -1)[:, None].repeat(case.kv_heads, axis=1)
+        compressed: dict[str, Any] = {
+            "k": k,
+            "v": v,
+            "k_lens": case.rows_of("k_cmp"),
+            "causal": False,
+        }
+        indices = self._choose(k)
+        branches = {
+            "cmp": self._branch("cmp", selection=Selection(ids, 1), **compressed),
+            "slc": self._branch("slc", selection=Selection(indices, self.size)),
+        }
+        if window := case.options["window"]:
+            branches["swa"] = self._branch(
+                "swa", _Window, options={"window": self._stage("swa", window)}
+            )
+
+        tensors = {"k_cmp": k, "v_cmp": v, "indices": indices.astype(np.float64)}
+        tensors |= {f"o_{name}": branch["out"] for name, branch in branches.items()}
+        gates = self._stage("gates", {name: case.extras[f"g_{name}"] for name in branches})
+        tensors["out"] = np.sum([gates[n][..., None] * tensors[f"o_{n}"] for n in branches], axis=0)
+        return tensors if case.grad_out is None else tensors | self._gradients(branches)
+
+    def _means(self, tensor: Floats) -> Floats:
+        means: Floats = np.add.reduceat(tensor, self.starts) / self.lengths[:, None, None]
+        return means
+
+    def _choose(self, k_cmp: Floats) -> Integers:
+        case, own = self.case, self.position[:, None, None] // self.size
+        firsts = np.repeat(np.cumsum([0, *case.rows_of("k_cmp")[:-1]]), case.q_lens)
+        k = k_cmp[np.minimum(firsts[:, None] + self.blocks, len(k_cmp) - 1)].transpose(0, 2, 3, 1)
+        logits = (
+            case.scale * case.q.reshape(len(case.q), case.kv_heads, case.group, case.head_dim) @ k
+        )
+        logits = np.where(self.complete[:, None, None], logits, -np.inf)
+        p = np.nan_to_num(np.exp(logits - np.logaddexp.reduce(logits, axis=3, keepdims=True)))
+        self.p = p  # [query tokens, Hkv, group, blocks]
+        is_forced = self._stage("forced", (self.blocks == 0) | (self.blocks >= own - 1))
+        ranks = np.where(is_forced, np.inf, self._stage("importance", p.sum(axis=2)))
+        ranks = np.pad(
+            np.where(self.blocks > own, -1, ranks),
+            [(0, 0), (0, 0), (0, case.top_k)],
+            constant_values=-1,
+        )
+        order = (-ranks).argsort(kind="stable")[..., : case.top_k]
+        return np.where(np.take_along_axis(ranks, order, axis=2) >= 0, order, -1)
+
+    def _branch(self, name: str, kind: type[Head] = Head, **changes: Any) -> Tensors:
+        case, grad_out = self.case, self.case.grad_out
+        if grad_out is not None:
+            gate = self._stage("backward_gate", case.extras[f"g_{name}"])
+            grad_out = case.precision.round(grad_out * gate[..., None])
+        branch = replace(case, op="nsa", grad_out=grad_out, **changes)
+        return run_heads(branch, Run(eager=self._run.eager), kind)
+
+    def _gradients(self, branches: dict[str, Tensors]) -> Tensors:
+        for name in ("dk", "dv"):
+            spread = branches["cmp"][name] / self.lengths[:, None, None]
+            branches["cmp"][name] = self._stage("spread", spread.repeat(self.lengths, axis=0))
+        tensors = {n: np.sum([b[n] for b in branches.values()], axis=0) for n in ("dq", "dk", "dv")}
+        of_gates = {
+            f"dg_{n}": (b["out"] * self.case.grad_out).sum(axis=2) for n, b in branches.items()
+        }
+        gradients: Tensors = tensors | self._stage("gate_gradients", of_gates)
+        return gradients
+
+
+@fault(STAGES, "means", "a block's keys are summed, not averaged", ops=_OPS)
+def sums_for_means(means: Any, at: _Model) -> Any:
+    return means * at.lengths[:, None, None]
+
+
+@fault(STAGES, "complete", "compression attends the query's own, incomplete block", ops=_OPS)
+def compression_sees_own_block(complete: Any, at: _Model) -> Any:
+    return at.position // at.size + 1
+
+
+@fault(STAGES, "complete", "a block's last token does not attend it in compression", ops=_OPS)
+def compression_one_token_late(complete: Any, at: _Model) -> Any:
+    return at.position // at.size
+
+
+@fault(STAGES, "importance", "blocks are ranked by the first head of a group", ops=_OPS)
+def ranked_by_first_head(importance: Any, at: _Model) -> Any:
+    return at.p[:, :, 0]
+
+
+@fault(STAGES, "importance", "blocks are ranked by a group's maximum, not its sum", ops=_OPS)
+def ranked_by_maximum(importance: Any, at: _Model) -> Any:
+    return at.p.max(axis=2)
+
+
+@fault(STAGES, "forced", "the first block is not forced", ops=_OPS)
+def first_block_not_forced(is_forced: Any, at: _Model) -> Any:
+    return at.blocks >= at.position[:, None, None] // at.size - 1
+
+
+@fault(STAGES, "forced", "the previous block is not forced", ops=_OPS)
+def previous_block_not_forced(is_forced: Any, at: _Model) -> Any:
+    return (at.blocks == 0) | (at.blocks >= at.position[:, None, None] // at.size)
+
+
+@fault(STAGES, "swa", "the window is one key too wide", ops=_OPS)
+def branch_window_too_wide(window: Any, at: _Model) -> Any:
+    return window + 1
+
+
+@fault(STAGES, "gates", "the gates pass through a sigmoid", ops=_OPS)
+def gates_through_sigmoid(gates: Any, at: _Model) -> Any:
+    return {name: 1 / (1 + np.exp(-gate)) for name, gate in gates.items()}
+
+
+@fault(STAGES, "gates", "the gates of compression and selection are swapped", ops=_OPS)
+def gates_swapped(gates: Any, at: _Model) -> Any:
+    return gates | {"cmp": gates["slc"], "slc": gates["cmp"]}
+
+
+@fault(STAGES, "backward_gate", "a branch's dO lacks its gate", ops=_OPS)
+def ungated_backward(gate: Any, at: _Model) -> Any:
+    return np.ones_like(gate)
+
+
+@fault(STAGES, "spread", "no gradient flows through the pooled keys and values", ops=_OPS)
+def pooling_detached(gradient: Any, at: _Model) -> Any:
+    return 0 * gradient
+
+
+@fault(STAGES, "spread", "the pooling's gradient is not divided by the block size", ops=_OPS)
+def pooling_gradient_undivided(gradient: Any, at: _Model) -> Any:
+    return at.size * gradient
+
+
+@fault(STAGES, "gate_gradients", "a gate's gradient is multiplied by the gate", ops=_OPS)
+def gate_gradient_gated(gradients: Any, at: _Model) -> Any:
+    return {name: gradient * at.case.extras[name[1:]] for name, gradient in gradients.items()}
+
+
+def one_gate_at_a_time(recipe: Recipe, case: Case) -> Variation | None:
+    def only(kept: str) -> Case:
+        gates = {name: gate * (name == kept) for name, gate in case.extras.items()}
+        return replace(case, extras=gates, grad_out=None)
+
+    def added(original: Tensors, results: list[Tensors]) -> Tensors:
+        return {n: np.sum([r[n] for r in results], axis=0) for n in original.keys() & {"out"}}
+
+    sizes = replace(recipe, grad_values=None)
+    return Variation([(sizes, only(name)) for name in case.extras], added)
+
+
+_TRIGGERS: Triggers = {
+    "a choice among unforced blocks": lambda f: 3 < f.case.top_k < f.case.most_blocks,
+    "fewer blocks than k": lambda f: f.case.most_blocks < f.case.top_k,
+    "blocks that tie": lambda f: 3 < f.case.top_k < f.case.most_blocks and not f.case.q.any(),
+    "no window": lambda f: not f.case.options["window"],
+    "a gate of 0": lambda f: not f.case.extras["g_slc"].all(),
+    "a negative gate": lambda f: (f.case.extras["g_slc"] < 0).any(),
+}
+PLANS = {
+    "nsa-full": Plan(
+        (
+            *(relations.separate_sequences, one_gate_at_a_time, relations.future_keys),
+            *(relations.last_queries, relations.strides),
+        ),
+        COMMON
+        | PACKED
+        | some_of(ATTENDING | TRAINING, "Dv differs from D", "decode", "gradients")
+        | _TRIGGERS,
+        model=lambda case, run: _Model(case, run).tensors(),
+        has_common_faults=False,
+        stage_causes={
+            "k_cmp": "the mean pooling is wrong",
+            "v_cmp": "the mean pooling is wrong",
+            "o_cmp": "the compression attention is wrong",
+            "indices": "the blocks' importance, the forced blocks or the top-k is wrong",
+            "o_slc": "the blocks are a valid choice: the selected attention is wrong",
+            "o_swa": "the window's attention is wrong",
+            "dq": "the forward is right: a branch's backward or its gate is wrong",
+            **dict.fromkeys(
+                ("dk", "dv"),
+                "dq is right: a branch's dk or dv, or the pooling's backward, is wrong",
+            ),
+        },
+        stretches=(1, 2, 2, 3),
+        favourites={"top_k": (4, 4, 5, 6) * 5, "window": ("none",) * 4},
+        openers=({"block_size": 16, "top_k": 4}, {"block_size": 32, "top_k": 8}),
+    )
+}

@@ -1,0 +1,24 @@
+"""The attention map, pooled by blocks."""
+
+from sparsecheck.properties import relations
+from sparsecheck.properties.faults.heads import run_pooling
+from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.triggers import COMMON, PACKED
+
+PLANS = {
+    "pooling": Plan(
+        (
+            relations.separate_sequences,
+            relations.future_keys,
+            relations.repeated_kv,
+            relations.strides,
+        ),
+        COMMON | PACKED,
+        model=run_pooling,
+        stage_causes={
+            "pool1d": "a block's largest logit, or the row's LSE, is wrong",
+            "pool2d": "the 1D map is right: its tokens are pooled or normalised wrongly",
+            "target": "the 1D map is right: the heads of a group are pooled or normalised wrongly",
+        },
+    )
+}
