@@ -147,13 +147,15 @@ def list_names() -> int:
         is_installed = importlib.util.find_spec(kernel.package) is not None
         ops = "all" if kernel.sources.keys() == OPERATORS.keys() else ", ".join(kernel.sources)
         kernels.add_row(name, kernel.summary, ops, "installed" if is_installed else "not installed")
-    operators = _table("--op", "what it is", "its own defaults")
+    operators = _table("--op", "what it is", "--like", "its own defaults")
     for name, operator in OPERATORS.items():
         own = Domain(op=name)
         texts = (
             f"{key}={format_options(own[key])}" for key in operator.defaults if key != "static"
         )
-        operators.add_row(name, operator.summary, " ".join(texts))
+        operators.add_row(
+            name, operator.summary, " ".join(operator.presets) or name, " ".join(texts)
+        )
     domain = _table("--domain key", "meaning", "default", "also")
     for key, dimension in DIMENSIONS.items():
         others = tuple(word for word in dimension.words if word not in dimension.default)

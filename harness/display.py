@@ -20,7 +20,7 @@ from sparsecheck.properties.trial import Trial
 from sparsecheck.properties.wording import describe_recipe
 from sparsecheck.reports.report import Report, count, format_share
 from sparsecheck.session import Summary
-from sparsecheck.spec.operators import TENSORS, tensors_of
+from sparsecheck.spec.operators import table_columns
 from sparsecheck.spec.verdict import Status, gravest
 
 _MOST_LISTED = 20
@@ -94,7 +94,22 @@ def print_finding(console: Console, kernel: str, finding: Finding) -> None:
 
 
 def print_summaries(console: Console, summaries: list[Summary]) -> None:
-    tensors = tensors_of({op for summary in summaries for op in summary.ops}) or TENSORS
+    tables = table_columns({op for summary in summaries for op in summary.ops} or {"nsa"})
+    for number, (tensors, ops) in enumerate(tables):
+        shown = [s for s in summaries if s.ops & ops or not (s.ops or number)]
+        if number:
+            console.print()
+        console.print(_summary_table(shown, tensors))
+    _line(
+        console, Text("Worst error as a share of its budget: above 1 fails, - is unchecked.", "dim")
+    )
+    console.print()
+    for summary in summaries:
+        for note in _notes(summary):
+            _line(console, Text.assemble(plain(summary.ref.label, "bold"), ": ", plain(note)))
+
+
+def _summary_table(summaries: list[Summary], tensors: tuple[str, ...]) -> Table:
     numbers = [Column(name, justify="right", no_wrap=True) for name in ("cases", *tensors)]
     table = Table(
         Column("kernel", overflow="fold"),
@@ -107,14 +122,7 @@ def print_summaries(console: Console, summaries: list[Summary]) -> None:
     for summary in summaries:
         shares = [_share(summary.worst.get(name)) for name in tensors]
         table.add_row(plain(summary.ref.label), _verdict(summary), f"{summary.judged:,}", *shares)
-    console.print(table)
-    _line(
-        console, Text("Worst error as a share of its budget: above 1 fails, - is unchecked.", "dim")
-    )
-    console.print()
-    for summary in summaries:
-        for note in _notes(summary):
-            _line(console, Text.assemble(plain(summary.ref.label, "bold"), ": ", plain(note)))
+    return table
 
 
 def print_report(console: Console, report: Report, out: Path) -> None:

@@ -23,14 +23,13 @@ def flag(name: str, text: str) -> Any:
 KERNEL = "torch, triton, tilelang, another from `list`, path.py:name or module:name."
 OUT = option("DIR", "Receives results and case files. Earlier contents stay.")
 
-_OPS = "nsa, mask1d, mask2d, decode, pooling"
 Like = Annotated[
-    str | None, option("PRESET", f"Call a plain function so: {_OPS}, mask1d-simulate.")
+    str | None, option("PRESET", "Call a plain function so: nsa, sdpa or another from `list`.")
 ]
 DomainKeys = Annotated[list[str] | None, option("KEY=VALUE", "Set a domain key: group=16,32.")]
 ConventionKeys = Annotated[list[str] | None, option("KEY=VALUE", "Declare one: lse_base=2.")]
 Ops = Annotated[
-    list[str] | None, option("NAME", f"{_OPS} or all. Default: nsa, or an adapter's own.")
+    list[str] | None, option("NAME", "One from `list`, or all. Default: nsa, or an adapter's own.")
 ]
 Device = Annotated[str | None, option("cpu|cuda", "Default: the GPU if there is one.")]
 Budget = Annotated[float, option("SECONDS", "Search time for each kernel, without compiling.")]

@@ -60,7 +60,8 @@ class Ranking(NamedTuple):
         bar = least.min(axis=2, keepdims=True)
         may_be_in: Flags = most >= bar
         is_open = (may_be_in.sum(axis=2, keepdims=True) > count) | (bar <= self.pad_score)
-        return may_be_in & is_open
+        may_be_in &= is_open
+        return may_be_in
 
     def _budgets_of(self, indices: Integers) -> Floats:
         return np.take_along_axis(self._with_pads(self.budgets, 0.0), self._slots(indices), 2)
@@ -78,6 +79,7 @@ def repeats(indices: Integers) -> Flags:
     """The slots whose candidate an earlier slot of the list names too."""
     order = indices.argsort(kind="stable")
     is_repeat = np.diff(np.take_along_axis(indices, order, axis=-1), prepend=-1) == 0
-    flags = np.empty_like(is_repeat)
+    flags: Flags = np.empty_like(is_repeat)
     np.put_along_axis(flags, order, is_repeat, axis=-1)
-    return flags & (indices >= 0)
+    flags &= indices >= 0
+    return flags

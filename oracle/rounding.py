@@ -201,7 +201,8 @@ class _Model:
         of_p = _inherited_variance(p, self.lse + FLOAT32_ERROR**2 * self._y.lse**2)
         of_p += _rounding(p, self._u, self._tiny) ** 2
         variance: Floats = of_p * z.delta**2 + p**2 * of_delta[:, 0]
-        return variance * row_shared.max(axis=1)
+        variance *= row_shared.max(axis=1)
+        return variance
 
     def _dp_variance(self, dp2: Floats, grad_out2: Floats) -> Floats:
         accumulation = FLOAT32_ERROR**2 * _row_sums(grad_out2)

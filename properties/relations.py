@@ -173,7 +173,7 @@ def last_queries(recipe: Recipe, case: Case) -> Variation | None:
         return None
     is_late = np.concatenate([np.arange(length) >= length // 2 for length in case.q_lens])
     q_lens = tuple(length - length // 2 for length in case.q_lens)
-    late = replace(case, **_of_queries(case, is_late) | {"grad_out": None}, q_lens=q_lens)
+    late = replace(case, **_of_queries(replace(case, grad_out=None), is_late), q_lens=q_lens)
 
     def late_rows(original: Tensors, results: list[Tensors]) -> Tensors:
         rows = {name: original[name].copy() for name in original.keys() & {"out", "lse"}}

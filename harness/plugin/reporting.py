@@ -27,13 +27,14 @@ class Reporter:
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if self._report is None:
             return
-        from sparsecheck.reports.summary import share_table
+        from sparsecheck.reports.summary import share_tables
 
-        rows = [[printable(cell) for cell in row] for row in share_table(self._report)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         terminalreporter.section("sparsecheck: worst error as a share of its budget")
-        for row in rows:
-            terminalreporter.line("  ".join(map(str.ljust, row, widths)).rstrip())
+        for table in share_tables(self._report):
+            rows = [[printable(cell) for cell in row] for row in table]
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            for row in rows:
+                terminalreporter.line("  ".join(map(str.ljust, row, widths)).rstrip())
         terminalreporter.line(f"{self._report.headline}. Report: {self._run.out / PAGE}")
 
     def _size(self) -> int:

@@ -19,6 +19,7 @@ from sparsecheck.spec.precision import ASSERT_CLOSE_RTOL
 
 # These keep the page small, whatever the results hold. It says what they leave out.
 LIMITS = {"pictured": 24, "findings": 150, "kernels": 60, "groups": 120, "runs": 12, "text": 2500}
+_PANELS = 8  # in one row
 _SHARE_WORDS = "exact", "≤ 0.25", "≤ 1", "≤ 10", "≤ 100", "more", "not finite"
 _MASK_WORDS = "not attended", "rightly attended", "missed", "wrongly attended"
 
@@ -32,6 +33,7 @@ def render_page(report: Report) -> str:
         for name in group.tensors.keys() & by_tensor.keys() if kernel in colours else ():
             by_tensor[name].setdefault(colours[kernel], []).append(group.tensors[name])
     by_tensor = {name: by_colour for name, by_colour in by_tensor.items() if by_colour}
+    panels = list(by_tensor.items())
     points = {
         colour: np.concatenate(
             [k.points for k in tally.kernels.values() if k.name == name]
@@ -46,7 +48,10 @@ def render_page(report: Report) -> str:
         colours=colours,
         palette=palette,
         tensors=tally.tensors,
-        distributions=by_tensor and plots.distributions(by_tensor),
+        distributions=[
+            plots.distributions(dict(panels[start : start + _PANELS]))
+            for start in range(0, len(panels), _PANELS)
+        ],
         trends=by_tensor and plots.trends(points),
     )
 

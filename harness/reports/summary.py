@@ -4,13 +4,18 @@ from collections.abc import Iterator, Sequence
 
 from sparsecheck import markdown
 from sparsecheck.reports.report import Report, count, diagnosis_text, format_share
+from sparsecheck.spec.operators import table_columns
 
 _MOST_ROWS, _MOST_FINDINGS, _MOST_TEXT = 100, 20, 4000
 
 
-def share_table(report: Report) -> list[tuple[str, ...]]:
-    """Headers, then the worst share of the budget for each kernel, operator and dtype."""
-    tensors = report.tally.tensors
+def share_tables(report: Report) -> list[list[tuple[str, ...]]]:
+    """Each has headers, then the worst share of the budget for a kernel, operator and dtype."""
+    ops = {op for (_, op, _), group in report.tally.groups.items() if group.judged}
+    return [_share_table(report, *columns) for columns in table_columns(ops)]
+
+
+def _share_table(report: Report, tensors: tuple[str, ...], ops: set[str]) -> list[tuple[str, ...]]:
     rows = [
         (
             *(report.tally.kernels[kernel].name, op, dtype),
@@ -23,7 +28,7 @@ def share_table(report: Report) -> list[tuple[str, ...]]:
             "; ".join(map(str, group.backends)),
         )
         for (kernel, op, dtype), group in sorted(report.tally.groups.items())
-        if group.judged
+        if group.judged and op in ops
     ]
     return [("kernel", "op", "dtype", "cases", "3+ blocks", *tensors, "ran on"), *rows]
 
@@ -63,9 +68,9 @@ def _parts(report: Report) -> Iterator[str]:
         yield markdown.block(diagnosis_text(finding)[:_MOST_TEXT])
     if (more := len(report.findings) - _MOST_FINDINGS) > 0:
         yield f"And {count(more, 'more finding')}."
-    headers, *rows = share_table(report)
-    if rows:
+    if tables := share_tables(report):
         yield "### Worst error as a share of its budget"
+    for headers, *rows in tables:
         yield from _table(headers, rows)
     if report.earlier:
         yield f"The folder also holds {count(len(report.earlier), 'finding')} from other runs."

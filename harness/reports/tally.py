@@ -168,7 +168,7 @@ class Tally:
         traits = (math.nan if x is None else x for x in (row.most_keys, row.logit_range))
         kernel.points.extend((worst, length, *traits))
 
-        is_measured = all(figures.sketch for figures in row.tensors.values())
+        is_measured = all(f.sketch for name, f in row.tensors.items() if name != "indices")
         # A stand-in does not round as the dtype does, so it would promise too much.
         if row.status is Status.PASS and is_measured and not (row.backend and row.backend.stand_in):
             group.every.add(row)

@@ -78,7 +78,7 @@ class _Stages:
     def keys_in(self, blocks: Flags) -> Flags:
         """[query tokens, Hkv, blocks] as [key tokens, Hkv]."""
         by_key = (
-            blocks[span.queries].any(axis=0).T[np.arange(span.k_len) // self._size]
+            np.transpose(blocks[span.queries].any(axis=0))[np.arange(span.k_len) // self._size]
             for span in self._spans
         )
         return np.concatenate(list(by_key))
@@ -88,7 +88,12 @@ class _Stages:
         if grad_out is not None:
             grad_out = grad_out.astype(np.float64) * case.extras[f"g_{name}"][..., None]
         conventions = replace(case.conventions, duplicates="once", non_causal="sees-all")
-        plain = {"op": "nsa", "extras": {}, "options": {}, "conventions": conventions}
+        plain: dict[str, Any] = {
+            "op": "nsa",
+            "extras": {},
+            "options": {},
+            "conventions": conventions,
+        }
         return replace(case, grad_out=grad_out, **plain | changes)
 
     def _pooled(self, tensor: Floats) -> Estimate:
@@ -167,7 +172,8 @@ class _Stages:
         return total, np.sqrt(variance + rounding**2) * (variance > 0)
 
     def _stored(self, values: Floats) -> Floats:
-        return np.hypot(self._precision.roundoff * values, self._precision.underflow)
+        error: Floats = np.hypot(self._precision.roundoff * values, self._precision.underflow)
+        return error
 
 
 TRUTHS = {"nsa-full": evaluate_full_nsa}

@@ -160,8 +160,8 @@ def sinks_afterwards(recipe: Recipe, case: Case) -> Variation | None:
     def rescaled(original: Tensors, results: list[Tensors]) -> Tensors:
         if "lse" not in original:
             return {}
-        lse = results[0]["lse"].astype(np.float64)[..., None]
-        out, lse = _beside(results[0]["out"], lse, case.extras["sinks"][:, None])
+        of_keys = results[0]["lse"].astype(np.float64)[..., None]
+        out, lse = _beside(results[0]["out"], of_keys, case.extras["sinks"][:, None])
         return {"out": out, "lse": lse[..., 0]}
 
     without_sinks = replace(case, extras={}, options=case.options | {"sinks": None}, grad_out=None)

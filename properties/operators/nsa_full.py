@@ -107,6 +107,7 @@ class _Model:
         return run_heads(branch, Run(eager=self._run.eager), kind)
 
     def _gradients(self, branches: dict[str, Tensors]) -> Tensors:
+        assert self.case.grad_out is not None
         for name in ("dk", "dv"):
             spread = branches["cmp"][name] / self.lengths[:, None, None]
             branches["cmp"][name] = self._stage("spread", spread.repeat(self.lengths, axis=0))

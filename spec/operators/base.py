@@ -49,6 +49,7 @@ class Operator(NamedTuple):
     is_cached: bool = False  # K and V lie in a cache, and the domain has the CACHE_KEYS
     is_latent: bool = False  # V is the first channels of K
     is_square: bool = False  # a tensor has a column for each key of every sequence
+    presets: tuple[str, ...] = ()  # by default one, which has its name
     options: tuple[str, ...] = ()  # domain keys that only some operators have
     fixed: Mapping[str, Any] = {}  # domain keys that can have no other value
     limits: Mapping[str, Any] = {"dtype": WIDE_TYPES}  # those that can have only some

@@ -43,7 +43,7 @@ def _sinks(recipe: "Recipe", spans: Sequence["Span"]) -> Extras:
 
 
 def _before_every_window(recipe: "Recipe", span: "Span") -> Flags:
-    return np.arange(span.k_len) < key_ranges(recipe, span)[0].min(initial=span.k_len)
+    return np.arange(span.k_len) < int(key_ranges(recipe, span)[0].min(initial=span.k_len))
 
 
 OPTIONS = {
@@ -57,6 +57,7 @@ OPERATORS = {
         "flash attention, with a sliding window and sinks",
         (*TENSORS, "dsinks"),
         selects="all",
+        presets=("flash_attn_func", "flash_attn_varlen_func", "sdpa"),
         options=("window", "lookahead", "sinks"),
         fixed=NO_SELECTION,
         defaults={"static": "dtype,head_dim,value_dim,group,kv_heads,layout,causal"},

@@ -25,6 +25,16 @@ def test_fla_passes_inside_its_domain(position, sandbox, crosscheck):
 
 
 @pytest.mark.skipif(not is_installed("fla"), reason="fla-core is not installed")
+@pytest.mark.parametrize("position", range(2))
+def test_each_stage_of_fla_s_gated_nsa_passes(position, sandbox, crosscheck):
+    small = INTERPRETED if sandbox.device == "cpu" else {}
+    runner = sandbox.runner(KernelRef("fla", op="nsa-full", domain=small))
+    plan = plan_signatures(runner.claims.forward, EFFORT[sandbox.device], seed=0)
+    cases = crosscheck.scaled({"cuda": 60, "cpu": 1}[sandbox.device], sandbox.device)
+    crosscheck([runner], plan[position], cases, position)
+
+
+@pytest.mark.skipif(not is_installed("fla"), reason="fla-core is not installed")
 @pytest.mark.usefixtures("gpu")  # it takes a minute in the interpreter
 def test_an_int_count_is_found_to_be_ignored(sandbox):
     runner = sandbox.runner(KernelRef("fla", domain={"counts": "int"}))

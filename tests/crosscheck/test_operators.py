@@ -1,4 +1,4 @@
-"""Block masks, decoding and pooling: every implementation against the oracle, and each other."""
+"""The operators other than nsa: every implementation against the oracle, and each other."""
 
 import math
 from dataclasses import replace
@@ -19,12 +19,16 @@ from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.selection import Selection
 from sparsecheck.spec.verdict import Result, Status
 from support import OTHER_OPS
+from support.frozen import FAMILY
 from support.tally import is_installed, name_of
 
-CASES = {"cuda": 504, "cpu": 16}  # for each operator and kernel
-SIGNATURES = {"cuda": 6, "cpu": 2}
+# For each operator and kernel: cases, and the signatures that they are spread over.
+DEPTHS = {
+    op: {"cuda": (320, 4), "cpu": (10, 1)} if op in FAMILY else {"cuda": (504, 6), "cpu": (16, 2)}
+    for op in OTHER_OPS
+}
 PLANS = {
-    op: plan_signatures(OUR_DOMAINS[op], EFFORT["cuda"], seed=0)[: SIGNATURES["cuda"]]
+    op: plan_signatures(OUR_DOMAINS[op], EFFORT["cuda"], seed=0)[: DEPTHS[op]["cuda"][1]]
     for op in OTHER_OPS
 }
 LANGUAGES = [
@@ -46,8 +50,9 @@ def result_of(runner, case):
 
 @pytest.mark.parametrize(("suffix", "op", "position"), VISITS)
 def test_every_implementation_matches_the_oracle(suffix, op, position, sandbox, crosscheck):
-    names, count = DEFAULT_KERNELS, math.ceil(CASES[sandbox.device] / SIGNATURES[sandbox.device])
-    if position >= SIGNATURES[sandbox.device]:
+    cases, signatures = DEPTHS[op][sandbox.device]
+    names, count = DEFAULT_KERNELS, math.ceil(cases / min(signatures, len(PLANS[op])))
+    if position >= signatures:
         names, count = ("torch", "triton"), 1  # the interpreter compiles nothing
     kernels = [name + suffix for name in names if is_installed(name) and name + suffix in BUILT_IN]
     if not kernels:

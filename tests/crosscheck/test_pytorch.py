@@ -19,3 +19,14 @@ def test_no_false_alarm(kernel, batch, sandbox, crosscheck):
     plan = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=batch)
     cases = CASES[sandbox.device] // (4 if kernel == "cudnn" else 1)
     crosscheck([runner], plan[batch % len(plan)], crosscheck.scaled(cases, sandbox.device), batch)
+
+
+@pytest.mark.parametrize("batch", range(2))
+@pytest.mark.parametrize("kernel", ["flash", "cudnn", "efficient", "math"])
+def test_each_back_end_passes_as_dense_attention(kernel, batch, sandbox, crosscheck):
+    if kernel in ("cudnn", "efficient") and sandbox.device == "cpu":
+        pytest.skip("that back end needs a GPU")
+    runner = sandbox.runner(KernelRef(kernel, op="dense"))
+    signature = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[batch]
+    cases = {"cuda": 25 if kernel == "cudnn" else 100, "cpu": 8}[sandbox.device]
+    crosscheck([runner], signature, crosscheck.scaled(cases, sandbox.device), batch)

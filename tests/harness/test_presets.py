@@ -4,11 +4,19 @@ import re
 
 import pytest
 
+from sparsecheck.impls.operators import table
+from sparsecheck.spec.operators import OPERATORS, varies
 from support import KERNELS, python
 from support.cli import results, run
+from support.frozen import FAMILY
 
-SMALL = "--domain", "group=1..3", "--domain", "head_dim=16", "--domain", "length=1..80"
-PRESETS = "mask1d", "mask1d-simulate", "mask2d", "decode", "pooling"
+PRESETS = {name: op for op, one in OPERATORS.items() if op != "nsa" for name in one.presets or [op]}
+SMALL = {"group": "1..3", "head_dim": "16", "length": "1..80"}
+OTHERWISE = {
+    "vertical-slash": ("--domain", "group=1", "--convention", "slashes=literal"),
+    "nsa-full": ("--domain", "block_size=8"),
+    **dict.fromkeys(("sparse-mla", "mla-decode"), ("--domain", "value_dim=16")),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -17,8 +25,30 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 def check(preset, *arguments, function=None):
-    kernel = f"{KERNELS / 'seer.py'}:{(function or preset).replace('-', '_')}"
-    return run("check", kernel, "--like", preset, *SMALL, "--budget", "2000", *arguments)
+    name, op = function or preset, PRESETS[preset]
+    file = "family.py" if PRESETS[name] in FAMILY else "seer.py"
+    small = [f"--domain={key}={value}" for key, value in SMALL.items() if varies(op, key)]
+    flags = "--like", preset, *small, *OTHERWISE.get(op, ()), "--budget", "2000", *arguments
+    return run("check", f"{KERNELS / file}:{name.replace('-', '_')}", *flags)
+
+
+def test_the_listed_presets_are_those_that_exist():
+    assert table("PRESETS").keys() == {"nsa", *PRESETS}
+
+
+def test_pytorch_s_own_function_needs_no_adapter():
+    flags = (
+        "--like",
+        "sdpa",
+        "--domain",
+        "dtype=fp32",
+        "--domain",
+        "length=1..40",
+        "--budget",
+        "500",
+    )
+    outcome = run("check", "torch.nn.functional:scaled_dot_product_attention", *flags)
+    assert outcome.exit_code == 0, outcome.output
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -26,14 +56,17 @@ def test_a_right_kernel_passes(tmp_path, preset):
     outcome = check(preset)
     assert outcome.exit_code == 0, outcome.output
     lines = results(tmp_path / "sparsecheck-out")
-    assert {(line["op"], line["verdict"]) for line in lines} == {(preset.split("-")[0], "pass")}
+    assert {(line["op"], line["verdict"]) for line in lines} == {(PRESETS[preset], "pass")}
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_wrong_kernel_gets_a_cause_a_case_and_a_script(tmp_path, preset):
     outcome = check(preset, "--domain", "knob.wrong=true", "--budget", "500")
     assert outcome.exit_code == 1
-    assert re.search(r"suggests.*(scale|largest logit)", outcome.output), outcome.output
+    if preset != "nsa-full":  # it returns no stage, so none can be blamed
+        assert re.search(
+            r"(suggests|matches).*(scale|largest logit|0.5 times|size)", outcome.output
+        ), outcome.output
     assert run("replay", re.search(r"sparsecheck replay (\S+)", outcome.output)[1]).exit_code == 1
 
     script = tmp_path / re.search(r"script +(\S+)", outcome.output)[1]
@@ -52,6 +85,30 @@ def test_a_wrong_kernel_gets_a_cause_a_case_and_a_script(tmp_path, preset):
         ("decode", "decode", ("--domain", "cache=left"), "the domain needs left_padded"),
         ("pooling", "pooling", ("--domain", "causal=false"), "as always in pooling"),
         ("mask1d", "mask1d", ("--domain", "splits=2"), "which has no cache"),
+        ("mask1d", "mask1d", ("--domain", "window=8"), "which has no window to choose"),
+        (
+            "mask1d",
+            "mask1d",
+            ("--domain", "dtype=fp8"),
+            "expected some of float16,bfloat16,float32",
+        ),
+        (
+            "sparse-mla",
+            "sparse-mla",
+            ("--domain", "head_dim=64"),
+            "which has no head_dim to choose",
+        ),
+        ("flash_attn_func", "flash_attn_varlen_func", (), "expected (q, k, v), then the keywords"),
+        (
+            "flash_attn_varlen_func",
+            "flash_attn_varlen_func",
+            ("--domain", "window=8"),
+            "needs window_size",
+        ),
+        ("sdpa", "sdpa", ("--domain", "sinks=normal"), "sdpa takes none"),
+        ("mla-decode", "mla-decode", ("--domain", "cache=paged"), "the domain needs block_table"),
+        ("nsa-full", "nsa-full", ("--domain", "queries=more"), "expected some of same,fewer,one"),
+        ("topk", "indexer", (), "expected (scores, starts, ends, top_k), by position"),
     ],
 )
 def test_a_function_or_domain_that_does_not_fit_is_named(preset, function, arguments, words):
@@ -64,6 +121,6 @@ def test_one_run_holds_every_operator_apart(tmp_path):
     outcome = run("check", "oracle", "--op", "all", "--budget", "0")
     assert outcome.exit_code == 0, outcome.output
     page = (tmp_path / "sparsecheck-out" / "report.html").read_text()
-    for op in ("mask1d", "mask2d", "decode", "pooling"):
+    for op in set(PRESETS.values()):
         assert f"oracle {op}" in outcome.output
         assert f"oracle {op}" in page

@@ -17,6 +17,7 @@ from sparsecheck.properties.pass_rule import compare
 from sparsecheck.properties.sizes import EFFORT
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.spec.build import build_case
+from sparsecheck.spec.operators import varies
 from sparsecheck.spec.verdict import Result
 from support import python
 from support.tally import is_installed
@@ -24,7 +25,8 @@ from support.tally import is_installed
 
 @pytest.mark.parametrize("op", CLAIMS_OF)
 def test_generated_cases_catch_every_fault_of_the_model_and_pass_the_model_itself(op):
-    recipes = draw_recipes(CLAIMS_OF[op], {"head_dim": 24}, EFFORT["cpu"], 400, random_seed=0)
+    signature = {"head_dim": 24} if varies(op, "head_dim") else {}
+    recipes = draw_recipes(CLAIMS_OF[op], signature, EFFORT["cpu"], 400, random_seed=0)
     recipes.sort(key=lambda r: sum(r.q_lens) * max(r.k_lens) * r.group * r.kv_heads)
 
     @functools.cache

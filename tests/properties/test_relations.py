@@ -17,7 +17,8 @@ from sparsecheck.spec.kernel import Claims
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.values import VALUE_FAMILIES
 from sparsecheck.spec.verdict import Status
-from support import OUR_CLAIMS
+from support import CLAIMS_BY_OP, OUR_CLAIMS
+from support.frozen import FAMILY
 from support.models import STYLES, simulate
 
 FULL = Recipe(
@@ -42,6 +43,18 @@ RECIPES = {
     ),
     "pooling": replace(_MASKED, op="pooling", picks=1, grad_values=None).stored(width=1),
 }
+_SAME = {"q_lens": (70, 21), "k_lens": (70, 21)}
+_CHANGES = dict.fromkeys(("nsa-full", "dense", "sparse-mla", "indexer"), _SAME) | {
+    "mla-decode": {"q_lens": (1, 1), "k_lens": (70, 21), "encoding": RECIPES["decode"].encoding},
+    "topk": {"q_lens": (9, 1), "k_lens": (70, 21)},
+}
+for op, recipe in FAMILY.items():
+    conventions = CLAIMS_BY_OP[op].conventions
+    dims = {"head_dim": 1 if op == "topk" else 24}
+    RECIPES[op] = replace(recipe, conventions=conventions, **dims, **_CHANGES.get(op, {}))
+RECIPES["sparse-mla"] = replace(RECIPES["sparse-mla"], kv_heads=1)
+RECIPES["dense"] = RECIPES["dense"].opting(window="none")
+RECIPES["mla-decode"] = RECIPES["mla-decode"].stored(width=1)
 PROPERTIES = [(op, name) for op, names in RELATIONS_OF.items() for name in names]
 
 
@@ -62,7 +75,8 @@ class RightOnlyAtFirst(ModelRunner):
 
     def launch(self, case, signature=None, repeats=None):
         launch = super().launch(case)
-        launch.outcome.tensors[case.operator.tensors[0]] += 0.25 * self.launches
+        name = next(n for n in ("out", "top_scores", *case.results) if n in case.results)
+        launch.outcome.tensors[name] = launch.outcome.tensors[name] + 0.25 * self.launches
         self.launches = 1
         return launch
 

@@ -46,6 +46,26 @@ def test_version_1_keeps_a_cache_and_its_pages():
     assert case.cache.block_table(case.k_lens).tolist() == [[1, 0, 2], [2, 2, 2], [3, 2, 2]]
 
 
+def test_version_1_keeps_an_operator_s_own_keys():
+    saved = read_case(SAMPLE.with_stem("case-v1-options"))
+    assert saved.recipe.options == (("window", 33), ("lookahead", "none"), ("sinks", "normal"))
+    assert build_case(saved.recipe).extras["sinks"].shape == (4,)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('"window"', '"top_k"', "an option is 'top_k'; expected one that dense has"),
+        ("33\n", "0\n", "window is 0; expected none, a size from 1"),
+        ('"float16"', '"fp8"', "dtype is 'float8_e4m3fn'; expected float16,bfloat16,float32"),
+    ],
+)
+def test_an_edited_option_that_cannot_be_is_named(tmp_path, old, new, words):
+    text = SAMPLE.with_stem("case-v1-options").read_text()
+    with pytest.raises(InputError, match=words):
+        read(tmp_path, text.replace(old, new))
+
+
 @pytest.mark.parametrize("op", CLAIMS_BY_OP)
 def test_generated_recipes_come_back_as_they_were_saved(tmp_path, op):
     for recipe in generated(CLAIMS_BY_OP[op], each=1)[:10]:

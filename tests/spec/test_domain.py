@@ -4,7 +4,7 @@ from sparsecheck import Conventions, Domain, InputError
 from sparsecheck.spec.dimension import format_options
 from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.domain import compile_key, violations
-from sparsecheck.spec.operators import CACHE_KEYS
+from sparsecheck.spec.operators import OPERATORS, varies
 from sparsecheck.spec.recipe import Recipe
 
 
@@ -29,7 +29,7 @@ def test_values_can_be_written_as_python_or_as_text(key, given, options):
 @pytest.mark.parametrize("key", DIMENSIONS)
 def test_what_is_printed_reads_back(key):
     default = DIMENSIONS[key].default
-    op = "decode" if key in CACHE_KEYS else "nsa"
+    op = next(op for op in OPERATORS if varies(op, key))
     assert Domain(op=op, **{key: format_options(default)})[key] == default
 
 

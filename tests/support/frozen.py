@@ -5,8 +5,9 @@ from dataclasses import replace
 from sparsecheck.spec.cache import CACHES
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.encoding import COUNTS, DEAD_MEMORY, ORDERS, PADS, Encoding
+from sparsecheck.spec.operators import OPTIONS
 from sparsecheck.spec.patterns import PATTERNS
-from sparsecheck.spec.precision import PRECISIONS
+from sparsecheck.spec.precision import WIDE_TYPES
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
 
@@ -26,7 +27,7 @@ DECODE = replace(BASE, op="decode", q_lens=(1, 1, 1), grad_values=None).stored(
     slack=True, page_size=48, page_order="shuffled", splits=3
 )
 _FIELDS = {
-    "dtype": PRECISIONS,
+    "dtype": WIDE_TYPES,
     "values": VALUE_FAMILIES,
     "grad_values": GRADIENT_FAMILIES,
     "pattern": PATTERNS,
@@ -43,7 +44,30 @@ _ENCODINGS = {
     "holes": [True],
     "dead_memory": DEAD_MEMORY,
 }
+_PLAIN = replace(BASE, picks=1, varied_picks=False).stored(width=1)
+_RANGES = replace(_PLAIN, kv_heads=1, value_dim=1, grad_values=None)
+FAMILY = {
+    "nsa-full": replace(_PLAIN, op="nsa-full", q_lens=(40, 0, 3)).opting(top_k=4, window=17),
+    "dense": replace(_PLAIN, op="dense").opting(window=33, sinks="normal"),
+    "sparse-mla": replace(BASE, op="sparse-mla").opting(rope_dim=8),
+    "mla-decode": replace(DECODE, op="mla-decode", picks=1).stored(width=1).opting(rope_dim=8),
+    "vertical-slash": replace(
+        _PLAIN, op="vertical-slash", q_lens=(90,) * 2, k_lens=(90,) * 2, grad_values=None
+    )
+    .stored(layout="batched")
+    .opting(columns=5, diagonals=3),
+    "indexer": replace(_RANGES, op="indexer", dtype="float8_e4m3fn").opting(window=33),
+    "topk": replace(_RANGES, op="topk", dtype="float32", group=1, head_dim=1).opting(top_k=8),
+}
+_FAMILIES = {"gates": "nsa-full", "sinks": "dense", "scores": "topk"}
 VARIANTS = {
+    **{f"op={op}": recipe for op, recipe in FAMILY.items()},
+    **{
+        f"{key}={name}": FAMILY[op].opting(**{key: name})
+        for key, op in _FAMILIES.items()
+        for name in OPTIONS[key].words
+    },
+    **{f"lines={name}": replace(FAMILY["vertical-slash"], pattern=name) for name in PATTERNS},
     **{f"{key}={v}": replace(BASE, **{key: v}) for key, values in _FIELDS.items() for v in values},
     **{
         f"{key}={v}": replace(BASE, pattern="shared", encoding=replace(BASE.encoding, **{key: v}))

@@ -43,7 +43,9 @@ class CrossCheck:
                 self._run.folder.record(runner.ref, trial)
                 if trial.verdict.status is not Status.PASS:
                     self._fail(runner, trial)
-                assert ("dq" in trial.verdict.comparisons) == (recipe.grad_values is not None)
+                judged = trial.verdict.comparisons
+                assert ("dq" in judged) == (recipe.grad_values is not None)
+                assert ("dsinks" in judged) == bool(recipe.grad_values and recipe.option("sinks"))
 
     def _fail(self, runner, found):
         trial, diagnosis = investigate(runner, found, seconds=10)
