@@ -12,7 +12,7 @@ from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 
 STRIDED, NAN, JUNK = "strided inputs", "NaN in dead memory", "junk in dead memory"
-VALUES = "these values"
+VALUES, SINKS = "these values", "sinks"
 _GROWN_BLOCKS = 3
 
 
@@ -47,6 +47,7 @@ _EXTREMES: dict[str, Callable[[Recipe], Recipe]] = {
     STRIDED: lambda recipe: recipe.stored(strided=False),
     NAN: _without_nan,
     JUNK: lambda recipe: recipe.stored(dead_memory="plain"),
+    SINKS: lambda recipe: recipe.opting(sinks="none") if recipe.option("sinks") else recipe,
     VALUES: lambda recipe: replace(recipe, values="normal"),
     "this dO": lambda recipe: replace(recipe, grad_values=recipe.grad_values and "normal"),
 }
@@ -60,7 +61,7 @@ def _tame(lab: Lab, failure: Trial) -> tuple[Trial, list[str]]:
         if recipe == failure.recipe or (text == JUNK and NAN in needs):
             continue
         trial = lab.trial(recipe, failure.relation)
-        if text in (VALUES, JUNK) and trial and trial.verdict.status is Status.PASS:
+        if text in (VALUES, JUNK, SINKS) and trial and trial.verdict.status is Status.PASS:
             trial = lab.trial(grown(lab, recipe)) or trial  # a tiny case may pass by luck
         if trial and trial.verdict.status is Status.PASS:
             needs.append(text)

@@ -45,7 +45,8 @@ def _ordinary(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
     yield SCALE, replace(recipe, scale=None)
     yield SEVERAL_BLOCKS, replace(recipe, picks=1)
     for key, value in recipe.options:
-        yield f"{key}={value}", recipe.opting(**{key: OPTIONS[key].default[0]})
+        if key != "sinks":  # the study has tried without them
+            yield f"{key}={value}", recipe.opting(**{key: OPTIONS[key].default[0]})
 
     q_len, k_len = max(zip(recipe.q_lens, recipe.k_lens, strict=True), key=min)
     yield "several sequences", replace(recipe, q_lens=(q_len,), k_lens=(k_len,))
