@@ -21,8 +21,13 @@ _INTERPRETED = not any(isinstance(f, triton.JITFunction) for f in (load_vectors,
 
 def operands(*tensors: Tensor) -> list[Tensor]:
     """q first and v last. They come back contiguous, and as float32 where that stands in."""
+    require_tileable(tensors[0], tensors[-1])
+    return runnable(*tensors)
+
+
+def runnable(*tensors: Tensor) -> list[Tensor]:
+    """As `operands`, for kernels with limits of their own. All have the first one's dtype."""
     q = tensors[0]
-    require_tileable(q, tensors[-1])
     if _INTERPRETED:
         allow_run_time_ranges()
         note_emulator(INTERPRETER)
@@ -32,3 +37,10 @@ def operands(*tensors: Tensor) -> list[Tensor]:
     elif not (q.is_cuda or compiles_only()):
         raise UnavailableError("CPU tensors need TRITON_INTERPRET=1 before Triton is imported")
     return [dense(tensor) for tensor in tensors]
+
+
+def integers(tensor: Tensor) -> Tensor:
+    """Contiguous int32. A pad such as 2**32 must not wrap round to a live id."""
+    if tensor.dtype is not torch.int32:
+        tensor = tensor.long().clamp(-1, 2**31 - 1).int()
+    return dense(tensor)

@@ -22,6 +22,13 @@ def tile_sizes(head_dim: int, value_dim: int, block_size: int) -> dict[str, int]
     }
 
 
+def range_sizes(head_dim: int, value_dim: int) -> dict[str, int]:
+    """For kernels whose keys come in no blocks."""
+    sizes = tile_sizes(head_dim, value_dim, block_size=ROWS)
+    del sizes["BLOCK"]
+    return sizes
+
+
 def padded(size: int, least: int = 16) -> int:
     """The next power of two."""
     return max(least, 1 << (size - 1).bit_length())

@@ -14,6 +14,7 @@ DYNAMIC = [
     *("kv_heads", "group", "width", "causal", "tiles", "blocks", "mask_rows"),
     *("tile_tokens", "block_size", "piece_size", "owners"),
     *("splits", "page_size", "pages", "left_padded", "is_mask", "outputs", "stride", "normalises"),
+    *("queries", "keys", "heads", "length", "columns", "diagonals", "top_k"),
 ]
 
 
@@ -71,3 +72,27 @@ def softmax_step(logits, largest, total, TO_BASE_2: tl.constexpr = LOG2_E):
     weights = tl.exp2((logits - level[:, None]) * TO_BASE_2)
     decay = tl.exp2((largest - level) * TO_BASE_2)
     return weights, decay, risen, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def attend(q, k, v, visible, scale, largest, total, out):
+    """Adds one tile of keys to a running softmax. visible: [rows, keys]."""
+    logits = tl.where(visible, tl.dot(q, tl.trans(k)) * scale, float("-inf"))
+    weights, decay, largest, total = softmax_step(logits, largest, total)
+    return largest, total, tl.dot(weights.to(v.dtype), v, out * decay[:, None])
+
+
+@triton.jit
+def store_softmax(
+    Out, Lse, index, present, largest, total, out, DIM: tl.constexpr, TILE: tl.constexpr
+):
+    """Ends a running softmax in natural units. An empty row gives out = 0 and LSE = -inf."""
+    total = tl.where(total == 0, 1.0, total)
+    store_vectors(Out, index, present, out / total[:, None], DIM, TILE)
+    tl.store(Lse + index, largest + tl.log(total), mask=present)
+
+
+@triton.jit
+def probabilities(products, scale, lse, visible):
+    """Recomputes a softmax from q · k and its LSE. All broadcast against each other."""
+    return tl.exp2(tl.where(visible, (products * scale - lse) * LOG2_E, float("-inf")))

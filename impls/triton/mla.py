@@ -1,0 +1,118 @@
+"""Sparse MLA and MLA decoding, in Triton. `operators.mla` has the signatures."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from sparsecheck.impls.calls import takes
+from sparsecheck.impls.operators.mla import MlaDecodeArguments, SparseMlaArguments
+from sparsecheck.impls.packed import dense
+from sparsecheck.impls.triton.decode_kernels import merge_kernel
+from sparsecheck.impls.triton.delta import row_delta
+from sparsecheck.impls.triton.mla_kernels import (
+    cache_split_kernel,
+    sparse_backward_kernel,
+    sparse_forward_kernel,
+)
+from sparsecheck.impls.triton.operands import integers, runnable
+from sparsecheck.impls.triton.ranges import Ranges, key_ranges, locate_queries
+from sparsecheck.impls.triton.sizes import padded
+
+HEADS = 16  # of one group in a tile: the fewest rows that tl.dot takes
+MAX_VALUE_CHANNELS, MAX_ROPE_CHANNELS = 512, 64
+
+
+@takes(SparseMlaArguments)
+def triton_sparse_mla(x: SparseMlaArguments) -> tuple[Tensor, Tensor]:
+    sequences = locate_queries(x.cu_seqlens_q, x.cu_seqlens_k, len(x.q))
+    ranges = key_ranges(sequences, window=None, lookahead=0 if x.causal else None)
+    lists = _Lists(integers(x.indices), ranges, float(x.scale), _sizes(x.q, x.value_dim))
+    with torch.cuda.device_of(x.q):
+        out, lse = _SparseAttention.apply(*runnable(x.q, x.kv), lists)  # type: ignore[no-untyped-call]
+    return out.to(x.q.dtype), lse
+
+
+@takes(MlaDecodeArguments)
+def triton_mla_decode(x: MlaDecodeArguments) -> tuple[Tensor, Tensor]:
+    sizes, (q, kv) = _sizes(x.q, x.value_dim), runnable(x.q, x.kv_cache)
+    (batch, heads, _), (_, page_size, kv_heads, _) = q.shape, kv.shape
+    group, splits, table = heads // kv_heads, x.num_splits, x.block_table
+    if table is None:  # a padded cache has one page for each sequence
+        table = torch.arange(batch, dtype=torch.int32, device=q.device)[:, None]
+    part_out = q.new_empty(batch, heads, splits, x.value_dim, dtype=torch.float32)
+    part_lse = q.new_empty(batch, heads, splits, dtype=torch.float32)
+    out, lse = q.new_empty(batch, heads, x.value_dim), part_lse.new_empty(batch, heads)
+    with torch.cuda.device_of(q):
+        cache_split_kernel[(batch * kv_heads * splits, triton.cdiv(group, HEADS))](
+            *(q, kv, part_out, part_lse, integers(x.cache_seqlens), integers(table)),
+            *(float(x.scale), kv_heads, group, splits, page_size, table.shape[1]),
+            int(x.left_padded),
+            **sizes,
+        )
+        merge_kernel[(triton.cdiv(batch * heads, HEADS),)](
+            *(part_out, part_lse, out, lse, batch * heads, splits),
+            **{name: sizes[name] for name in ("DV", "DV_TILE", "ROWS")},
+        )
+    return out.to(x.q.dtype), lse
+
+
+def _sizes(q: Tensor, value_dim: int) -> dict[str, int]:
+    """The kernels' compile-time constants and launch options."""
+    rope = q.shape[-1] - value_dim
+    if q.dtype is torch.float32:
+        raise NotImplementedError("q.dtype is float32; expected float16 or bfloat16")
+    if not (0 < value_dim <= MAX_VALUE_CHANNELS and 0 <= rope <= MAX_ROPE_CHANNELS):
+        raise NotImplementedError(
+            f"value_dim is {value_dim} of {q.shape[-1]} channels; expected at most "
+            f"{MAX_VALUE_CHANNELS}, and 0 to {MAX_ROPE_CHANNELS} after them"
+        )
+    is_wide = value_dim > 128  # a tile of the keys' gradients must fit in registers
+    return {
+        "DV": value_dim,
+        "ROPE": rope,
+        "DV_TILE": padded(value_dim),
+        "ROPE_TILE": padded(rope),
+        "KEYS": 32 if is_wide else 64,
+        "ROWS": HEADS,
+        "num_warps": 8 if is_wide else 4,
+        "num_stages": 2,
+    }
+
+
+class _Lists(NamedTuple):
+    indices: Tensor  # [query tokens, Hkv, width]
+    ranges: Ranges
+    scale: float
+    sizes: dict[str, int]
+
+    def follow(self, kernel: Any, q: Tensor, *tensors: Tensor) -> None:
+        tokens, kv_heads, width = self.indices.shape
+        group = q.shape[1] // kv_heads
+        if tokens:
+            kernel[(tokens * kv_heads, triton.cdiv(group, HEADS))](
+                *(q, *tensors, self.indices, *self.ranges, self.scale, kv_heads, group, width),
+                **self.sizes,
+            )
+
+
+class _SparseAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, kv: Tensor, lists: _Lists) -> tuple[Tensor, Tensor]:
+        out = q.new_empty(*q.shape[:2], lists.sizes["DV"])
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        lists.follow(sparse_forward_kernel, q, kv, out, lse)
+        ctx.save_for_backward(q, kv, out, lse)
+        ctx.lists = lists
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+        q, kv, out, lse = ctx.saved_tensors
+        inputs = q, kv, dense(grad_out), lse, row_delta(out, lse, grad_out, grad_lse)
+        grad_q, grad_kv = torch.empty_like(q), torch.zeros_like(kv, dtype=torch.float32)
+        ctx.lists.follow(sparse_backward_kernel, *inputs, grad_q, grad_kv)
+        return grad_q, grad_kv.to(kv.dtype), None
