@@ -69,16 +69,16 @@ def _sizes(q: Tensor, value_dim: int) -> dict[str, int]:
             f"value_dim is {value_dim} of {q.shape[-1]} channels; expected at most "
             f"{MAX_VALUE_CHANNELS}, and 0 to {MAX_ROPE_CHANNELS} after them"
         )
-    is_wide = value_dim > 128  # a tile of the keys' gradients must fit in registers
     return {
         "DV": value_dim,
         "ROPE": rope,
         "DV_TILE": padded(value_dim),
         "ROPE_TILE": padded(rope),
-        "KEYS": 32 if is_wide else 64,
+        "KEYS": 32,  # a tile of their gradients must fit in registers
         "ROWS": HEADS,
-        "num_warps": 8 if is_wide else 4,
+        "num_warps": 8 if value_dim > 128 else 4,
         "num_stages": 2,
+        "maxnreg": 255,  # left to choose, ptxas may take 32 and spill 13 KB for each thread
     }
 
 
