@@ -1,5 +1,7 @@
 """Make tensors ready for a TileLang kernel, wherever it is to run."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -10,24 +12,35 @@ from sparsecheck.impls.emulation.provenance import (
     note_stand_in,
 )
 from sparsecheck.impls.packed import dense, require_tileable
-from sparsecheck.impls.tilelang.config import Config
+from sparsecheck.impls.tilelang.config import TILE, Config
+
+_NOT_ON_THE_CPU = torch.bfloat16, torch.float8_e4m3fn
 
 
 def operands(*tensors: Tensor) -> list[Tensor]:
     """q first and v last. They come back contiguous, and as float32 where that stands in."""
-    q = tensors[0]
-    require_tileable(q, tensors[-1])
-    if not _is_for_gpu(q):
+    require_tileable(tensors[0], tensors[-1])
+    return unchecked_operands(*tensors)
+
+
+def unchecked_operands(*tensors: Tensor) -> list[Tensor]:
+    """Likewise, for kernels with other limits than attention's."""
+    if not _is_for_gpu(tensors[0]):
         note_emulator(CPU_TARGET)
-        if q.dtype is torch.bfloat16:
+        if tensors[0].dtype in _NOT_ON_THE_CPU:
             note_stand_in(CPU_TARGET)
             return [dense(tensor.float()) for tensor in tensors]
     return [dense(tensor) for tensor in tensors]
 
 
-def config_for(q: Tensor, v: Tensor, block_size: int, query_block: int = 1) -> Config:
+def config_for(q: Tensor, v: Tensor, block_size: int = TILE, query_block: int = 1) -> Config:
     dtype = str(q.dtype).removeprefix("torch.")
     return Config(dtype, q.shape[-1], v.shape[-1], block_size, _is_for_gpu(q), query_block)
+
+
+def config_for_any_size(tensor: Tensor) -> Config:
+    """For a kernel that only a dtype specialises."""
+    return replace(config_for(tensor, tensor), head_dim=0, value_dim=0)
 
 
 def spans_of(cu_seqlens: Tensor) -> Tensor:

@@ -42,6 +42,20 @@ def tile_macros(config: Config):
     return load, store, softmax_step
 
 
+def gather_macro(config: Config):
+    _, _, parallel = config.dialect
+
+    @T.macro
+    def gather(tile, source, cell, channel):
+        """The rows `cell` of source [cells, channels], from `channel` on. -1 gives zeros."""
+        for j, d in parallel(tile.shape[0], tile.shape[1]):
+            tile[j, d] = T.if_then_else(
+                cell[j] >= 0 and channel + d < source.shape[1], source[cell[j], channel + d], 0
+            )
+
+    return gather
+
+
 def walk_symbols() -> list[Any]:
     names = "queries", "keys", "kv_heads", "group", "parts", "tiles", "steps"
     return [T.dynamic(name) for name in names]

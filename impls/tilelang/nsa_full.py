@@ -1,0 +1,92 @@
+"""All of NSA in TileLang, from range attention, top-k and selected attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
+
+from sparsecheck.impls.calls import takes
+from sparsecheck.impls.operators.nsa_full import FullNsaArguments
+from sparsecheck.impls.tilelang.compiler import compiled
+from sparsecheck.impls.tilelang.compression_kernels import block_means_kernel, importance_kernel
+from sparsecheck.impls.tilelang.dense import Visibility, attend_ranges
+from sparsecheck.impls.tilelang.function import tilelang_nsa
+from sparsecheck.impls.tilelang.operands import config_for, config_for_any_size, operands
+from sparsecheck.impls.tilelang.ranges import band_ranges, cut_sequences, locate_queries, tiles_of
+from sparsecheck.impls.tilelang.topk import tilelang_topk
+
+
+@takes(FullNsaArguments)
+def tilelang_nsa_full(x: FullNsaArguments) -> dict[str, Tensor]:
+    starts, size = (x.cu_seqlens_q, x.cu_seqlens_k), x.block_size
+    block_starts = pad(((x.cu_seqlens_k.diff() + size - 1) // size).cumsum(0), (1, 0))
+    spans = torch.stack(cut_sequences(x.cu_seqlens_k, size, int(block_starts[-1])), dim=1).int()
+    sequence, position = locate_queries(*starts, len(x.q))
+    first, complete = block_starts[sequence], (position + 1) // size
+    seen = Visibility(starts[0], block_starts, torch.stack([first, first + complete], dim=1).int())
+
+    with torch.cuda.device_of(x.q):
+        k_cmp, v_cmp = (
+            _BlockMeans.apply(tensor, spans).to(x.q.dtype)  # type: ignore[no-untyped-call]
+            for tensor in operands(x.k, x.v)
+        )
+        o_cmp, lse = attend_ranges(x.q, k_cmp, v_cmp, seen, x.scale)
+        indices = _select(x, k_cmp.detach(), lse.detach(), seen, position // size)
+    o_slc, _ = tilelang_nsa(
+        *(x.q[None], x.k[None], x.v[None], indices[None]),
+        block_size=size,
+        scale=x.scale,
+        cu_seqlens=starts,
+    )
+    branches = {"o_cmp": (x.g_cmp, o_cmp), "o_slc": (x.g_slc, o_slc[0])}
+    if x.window is not None and x.g_swa is not None:
+        nearby = Visibility(*starts, band_ranges(*starts, len(x.q), x.window, lookahead=0))
+        branches["o_swa"] = x.g_swa, attend_ranges(x.q, x.k, x.v, nearby, x.scale)[0]
+    gated = [gate.float()[..., None] * o.float() for gate, o in branches.values()]
+    out = sum(gated[1:], start=gated[0]).to(x.q.dtype)
+    stages = {name: o for name, (_, o) in branches.items()}
+    return {"out": out, "k_cmp": k_cmp, "v_cmp": v_cmp, "indices": indices, **stages}
+
+
+def _select(
+    x: FullNsaArguments, k_cmp: Tensor, lse: Tensor, seen: Visibility, current: Tensor
+) -> Tensor:
+    """[query tokens, Hkv, top_k]. `lse` is the compression's, and `current` each query's block."""
+    (queries, heads, _), kv_heads = x.q.shape, k_cmp.shape[1]
+    if not queries:  # TileLang rejects empty tensors
+        return seen.ranges.new_empty(0, kv_heads, x.top_k)
+    q, k_cmp = operands(x.q.detach(), k_cmp)
+    importance = lse.new_zeros(queries, kv_heads, int(current.max()) + 1)
+    compiled(importance_kernel, config_for(q, k_cmp))(
+        *(q, k_cmp, seen.ranges, tiles_of(seen.q_starts, seen.ranges), lse, importance),
+        *(x.scale, heads // kv_heads),
+    )
+    scores, current = importance.flatten(0, 1), current.repeat_interleave(kv_heads)
+    first = torch.zeros_like(current)
+    forced = torch.stack([first, (current - 1).clamp(min=0), current], dim=1)
+    chosen: Tensor = tilelang_topk(
+        scores.scatter_(1, forced, torch.inf), first, current + 1, x.top_k
+    )
+    return chosen.view(queries, kv_heads, x.top_k)
+
+
+class _BlockMeans(torch.autograd.Function):
+    """[key tokens, Hkv, channels] to [blocks, Hkv, channels]. Spans: [blocks, 2]."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, spans: Tensor) -> Tensor:
+        ctx.keys, ctx.held = len(tensor), spans[:, 1]
+        means = tensor.new_empty(len(spans), *tensor.shape[1:])
+        if len(spans):
+            compiled(block_means_kernel, config_for_any_size(tensor))(
+                tensor.detach().flatten(1), spans, means.flatten(1)
+            )
+        return means
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_means: Tensor) -> tuple[Tensor, None]:
+        shares = grad_means / ctx.held[:, None, None]
+        return shares.repeat_interleave(ctx.held, dim=0, output_size=ctx.keys), None
