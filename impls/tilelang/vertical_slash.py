@@ -21,11 +21,26 @@ def tilelang_vertical_slash(x: VerticalSlashArguments) -> tuple[Tensor, Tensor]:
     if lse.numel():  # TileLang rejects empty tensors
         with torch.cuda.device_of(q):
             compiled(planned_forward_kernel, config_for(q, v))(
-                *(q.flatten(0, 1), k.flatten(0, 2), v.flatten(0, 2), *_plans(x, blocks)),
-                *(out.flatten(0, 1), lse.flatten(0, 1)),
-                *(x.scale, length, kv_heads, blocks, x.block_size),
+                *(
+                    q.flatten(0, 1),
+                    k.flatten(0, 2),
+                    v.flatten(0, 2),
+                    _owners(x),
+                    *_plans(x, blocks),
+                ),
+                *(out.flatten(0, 1), lse.flatten(0, 1), x.scale, kv_heads, x.block_size),
             )
     return out.to(x.q.dtype), lse
+
+
+def _owners(x: VerticalSlashArguments) -> Tensor:
+    """[plans, 5]: the sequence's first token, the block's place in it, head, KV head and rows."""
+    batch, length, heads, _ = x.q.shape
+    axes = (batch * length, length), (heads, 1), (length, x.block_size)
+    steps = [torch.arange(0, end, step, device=x.q.device) for end, step in axes]
+    origin, head, token = torch.cartesian_prod(*steps).T
+    kv, rows = head // (heads // x.k.shape[2]), (length - token).clamp(max=x.block_size)
+    return torch.stack([origin, token, head, kv, rows], dim=1).int()
 
 
 def _plans(x: VerticalSlashArguments, blocks: int) -> list[Tensor]:

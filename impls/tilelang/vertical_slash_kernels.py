@@ -78,21 +78,21 @@ def planned_forward_kernel(config: Config):
         Q: T.Tensor((tokens, heads, D), dtype),
         K: T.Tensor((cells, D), dtype),  # [batch, T, Hkv] as one axis
         V: T.Tensor((cells, DV), dtype),
+        Owners: T.Tensor((plans, 5), "int32"),  # `vertical_slash` explains it
         Starts: T.Tensor((plans, diagonals), "int32"),
         Loose: T.Tensor((plans, columns), "int32"),
         Counts: T.Tensor((plans, 2), "int32"),
         Out: T.Tensor((tokens, heads, DV), dtype),
         Lse: T.Tensor((tokens, heads), "float32"),
         scale: T.float32,
-        length: T.int32,
         kv_heads: T.int32,
-        blocks: T.int32,
         block_size: T.int32,
     ):
         with T.Kernel(plans, T.ceildiv(block_size, TILE), threads=2 * TILE) as (plan, part):
             q = shared((TILE, D_TILE), dtype)
             k = shared((TILE, D_TILE), dtype)
             v = shared((TILE, DV_TILE), dtype)
+            slot = shared((TILE,), "int32")
             key = shared((TILE,), "int32")
             cell = shared((TILE,), "int32")
             logits = fragment((TILE, TILE), "float32")
@@ -103,12 +103,10 @@ def planned_forward_kernel(config: Config):
             decay = fragment((TILE,), "float32")
             of_tile = fragment((TILE,), "float32")
 
-            lane = T.truncdiv(plan, blocks)
-            origin = T.truncdiv(lane, heads) * length
-            head = T.truncmod(lane, heads)
-            kv = T.truncdiv(head, T.truncdiv(heads, kv_heads))
-            token = T.truncmod(plan, blocks) * block_size + part * TILE
-            rows = T.min(T.min(TILE, block_size - part * TILE), length - token)
+            origin = Owners[plan, 0]
+            token = Owners[plan, 1] + part * TILE
+            head = Owners[plan, 2]
+            rows = T.min(TILE, Owners[plan, 4] - part * TILE)
             in_tiles = Counts[plan, 0] * block_size
             listed = T.if_then_else(rows > 0, in_tiles + Counts[plan, 1], 0)
             load(q, Q, origin + token, head, rows)
@@ -118,15 +116,18 @@ def planned_forward_kernel(config: Config):
 
             for step in T.serial(T.ceildiv(listed, TILE)):
                 for j in parallel(TILE):
-                    slot = step * TILE + j
+                    slot[j] = step * TILE + j
+                # Dividing a stored value hides it from the vectoriser's slow proofs.
+                for j in parallel(TILE):
+                    tile = T.truncdiv(slot[j], block_size)
                     key[j] = T.if_then_else(
-                        slot < in_tiles,
-                        Starts[plan, T.truncdiv(slot, block_size)] + T.truncmod(slot, block_size),
-                        T.if_then_else(slot < listed, Loose[plan, slot - in_tiles], length),
+                        slot[j] < in_tiles,
+                        Starts[plan, tile] + T.truncmod(slot[j], block_size),
+                        T.if_then_else(slot[j] < listed, Loose[plan, slot[j] - in_tiles], tokens),
                     )
                 for j in parallel(TILE):
                     cell[j] = T.if_then_else(
-                        key[j] < token + rows, (origin + key[j]) * kv_heads + kv, -1
+                        key[j] < token + rows, (origin + key[j]) * kv_heads + Owners[plan, 3], -1
                     )
                 gather(k, K, cell, 0)
                 gather(v, V, cell, 0)
