@@ -20,6 +20,8 @@ from sparsecheck.impls.tilelang.topk import tilelang_topk
 
 @takes(FullNsaArguments)
 def tilelang_nsa_full(x: FullNsaArguments) -> dict[str, Tensor]:
+    if (x.cu_seqlens_q.diff() > x.cu_seqlens_k.diff()).any():
+        raise NotImplementedError("a sequence has more queries than keys; expected at most as many")
     starts, size = (x.cu_seqlens_q, x.cu_seqlens_k), x.block_size
     block_starts = pad(((x.cu_seqlens_k.diff() + size - 1) // size).cumsum(0), (1, 0))
     spans = torch.stack(cut_sequences(x.cu_seqlens_k, size, int(block_starts[-1])), dim=1).int()
@@ -66,9 +68,8 @@ def _select(
     scores, current = importance.flatten(0, 1), current.repeat_interleave(kv_heads)
     first = torch.zeros_like(current)
     forced = torch.stack([first, (current - 1).clamp(min=0), current], dim=1)
-    chosen: Tensor = tilelang_topk(
-        scores.scatter_(1, forced, torch.inf), first, current + 1, x.top_k
-    )
+    scores.scatter_(1, forced, torch.inf)
+    chosen: Tensor = tilelang_topk(scores, first, current + 1, x.top_k)
     return chosen.view(queries, kv_heads, x.top_k)
 
 
