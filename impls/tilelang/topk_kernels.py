@@ -26,7 +26,7 @@ def _selection_macros(config: Config):
     @T.macro
     def find_threshold(threshold, ties, score, Scores, row, start, end):
         """`ties` comes in as k, and leaves as how many scores equal to the k-th are to be taken."""
-        counts = shared((DIGITS, LANES), "int32")
+        counts = shared((LANES, DIGITS), "int32")
         totals = shared((DIGITS,), "int32")
         digit_of = fragment((LANES,), "int32")
         prefix = fragment((LANES,), "int32")
@@ -48,11 +48,11 @@ def _selection_macros(config: Config):
                     prefix[lane] = score[lane] & known[0]
                 for lane in parallel(LANES):
                     if column + lane < end and prefix[lane] == threshold[0]:
-                        counts[digit_of[lane], lane] += 1
+                        counts[lane, digit_of[lane]] += 1
             T.fill(totals, 0)
             for lane in T.serial(LANES):
                 for digit in parallel(DIGITS):
-                    totals[digit] += counts[digit, lane]
+                    totals[digit] += counts[lane, digit]
 
             chosen[0] = DIGITS - 1
             for _ in T.serial(DIGITS - 1):
