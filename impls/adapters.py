@@ -110,7 +110,7 @@ def adapter(
     It returns `out`, `(out, lse)`, or a dict of some of out, lse, dq, dk and dv. Gradients that it
     does not return are taken by autograd if `out` requires them. `backward` is False for a
     forward-only kernel, or a `Domain` of the keys in which the backward is narrower. The domain
-    names the operator, whose results docs/operators.md lists.
+    names the operator, and so any other results.
     """
     if callable(domain):
         return Adapter(domain, Claims(Domain(), Domain()))

@@ -4,7 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sparsecheck.properties.coverage import GRID_LIMIT, OFFSET_LIMIT
-from sparsecheck.properties.signatures import nearest, options_of, plan_signatures
+from sparsecheck.properties.signatures import (
+    nearest,
+    options_of,
+    plan_signatures,
+    with_usual_options,
+)
 from sparsecheck.properties.sizes import EFFORT, allowed_lengths, at_most
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.spec.build import bytes_to_judge
@@ -33,6 +38,7 @@ def large_recipes(claims: Claims) -> Iterator[Recipe]:
     signature = plan_signatures(domain, effort, seed=0)[0]
     plainest = draw_recipes(claims, signature, effort, count=1, random_seed=0)[0]
     plainest = replace(plainest, picks=min(2, plainest.encoding.width), group=domain["group"][0])
+    plainest = with_usual_options(plainest, domain, signature)
     if plainest.option("sinks"):  # their gradient is a sum over the copies
         plainest = replace(plainest, grad_values=None)
     lengths = allowed_lengths(domain, plainest.block_size)
@@ -97,7 +103,7 @@ def _grown(plainest: Recipe, wish: Recipe, domain: Domain, length: int) -> Recip
     k_len = at_most(allowed_lengths(domain, sizes["block_size"]), length)[-1]
     q_lens = {"same": k_len, "fewer": k_len - 1, "one": 1, "more": k_len + 1}
     return replace(
-        plainest,
+        with_usual_options(plainest, domain, {}),
         **sizes,
         value_dim=nearest(sorted(value_dims), wish.value_dim),
         q_lens=(q_lens[domain["queries"][0]],) * sequences,

@@ -20,6 +20,7 @@ from sparsecheck.properties.sizes import (
 )
 from sparsecheck.spec.domain import KNOB, Domain, knob_keys
 from sparsecheck.spec.operators import OPERATORS, varies
+from sparsecheck.spec.recipe import Recipe
 
 Signature = dict[str, Any]
 SCALES = {
@@ -133,6 +134,14 @@ def nearest(options: Sequence[Any], wish: Any) -> Any:
     if isinstance(wish, int) and (sizes := [size for size in options if isinstance(size, int)]):
         return at_most(sizes, wish)[-1]
     return wish if wish in options else options[0]
+
+
+def with_usual_options(recipe: Recipe, domain: Domain, signature: Signature) -> Recipe:
+    """The plainest, such as a top-k of 1, would leave most of a kernel idle."""
+    wishes = PLANS[recipe.op].usual.items()
+    return recipe.opting(
+        **{key: signature.get(key) or nearest(domain[key], n) for key, n in wishes}
+    )
 
 
 def _room(signature: Signature, domain: Domain, effort: Effort) -> int:

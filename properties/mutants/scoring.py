@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from sparsecheck.properties.diagnosis import investigate
 from sparsecheck.properties.mutants.catalogue import CLAIMS_OF, Mutant
 from sparsecheck.properties.mutants.peers import RULES, rules_that_catch
+from sparsecheck.properties.operators import PLANS
 from sparsecheck.properties.search import Search
 from sparsecheck.properties.signatures import nearest
 from sparsecheck.properties.trial import Trial, run_trial
@@ -30,14 +31,7 @@ FIXED = Recipe(
     encoding=Encoding(width=3),
 )
 _FIXED_KEYS = "dtype", "head_dim", "group"
-_FIXED_OPTIONS = {
-    "window": 32,
-    "sinks": "normal",
-    "top_k": 4,
-    "rope_dim": 8,
-    "columns": 8,
-    "diagonals": 2,
-}
+_FIXED_OPTIONS = {"window": 32, "sinks": "normal", "rope_dim": 8}
 _SHRINK_SECONDS = 10.0
 
 
@@ -81,6 +75,7 @@ def _fixed(op: str) -> Recipe:
     sizes = {key: nearest(domain[key], getattr(FIXED, key)) for key in _FIXED_KEYS}
     sizes["value_dim"] = 1 if operator.is_square else FIXED.value_dim
     width = nearest(domain["width"], FIXED.picks * FIXED.block_size // replace(FIXED, op=op).grain)
+    wishes = {**_FIXED_OPTIONS, **PLANS[op].usual}
     return replace(
         FIXED,
         **sizes,
@@ -90,9 +85,7 @@ def _fixed(op: str) -> Recipe:
         grad_values=FIXED.grad_values if operator.has_gradients else None,
         encoding=Encoding(layout=domain["layout"][0], width=width, splits=1 + operator.is_cached),
         conventions=CLAIMS_OF[op].conventions,
-        options=tuple(
-            (key, nearest(domain[key], _FIXED_OPTIONS.get(key))) for key in operator.options
-        ),
+        options=tuple((key, nearest(domain[key], wishes.get(key))) for key in operator.options),
     )
 
 

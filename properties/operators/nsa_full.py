@@ -236,6 +236,7 @@ PLANS = {
         },
         stretches=(1, 2, 2, 3),
         favourites={"top_k": (4, 4, 5, 6) * 5, "window": ("none",) * 4},
+        usual={"top_k": 4, "window": 32},
         openers=({"block_size": 16, "top_k": 4}, {"block_size": 32, "top_k": 8}),
     )
 }

@@ -116,6 +116,7 @@ PLANS = {
         stretches=(1, 1, 1, 4, 16, 48),
         most_queries=12,
         favourites={"window": ("none",) * 48, "scores": ("near-equal", "ties")},
+        usual={"top_k": 64},
         openers=({"dtype": "float32", "top_k": 64}, {"top_k": 2048}),
     )
 }

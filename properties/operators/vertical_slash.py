@@ -112,6 +112,7 @@ PLANS = {
         | _TRIGGERS,
         model=lambda case, run: run_heads(case, run, _Lines),
         stretches=(1, 1, 2),
+        usual={"columns": 33, "diagonals": 3},
         favourites={"diagonals": (2, 3, 4)},
     )
 }

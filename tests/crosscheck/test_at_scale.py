@@ -16,15 +16,16 @@ from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 from support import KERNELS, python
+from support.frozen import FAMILY
 from support.tally import is_installed
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
-def ours(sandbox, kernel):
+def ours(sandbox, kernel, op=None):
     if not is_installed(kernel):
         pytest.skip(f"{kernel} is not installed")
-    return sandbox.runner(KernelRef(kernel))
+    return sandbox.runner(KernelRef(kernel, op=op))
 
 
 @pytest.mark.parametrize("kernel", ["triton", "tilelang"])
@@ -35,6 +36,18 @@ def test_our_kernels_repeat_bit_for_bit_on_a_full_gpu(kernel, sandbox):
         recipe = stress_recipe(runner.claims, signature, plainest)
         verdict = run_trial(runner, recipe, STRESS_LAUNCHES).verdict
         assert verdict.status is Status.PASS, verdict.detail
+
+
+@pytest.mark.parametrize("op", FAMILY)
+@pytest.mark.parametrize("kernel", ["triton", "tilelang"])
+def test_the_other_operators_repeat_on_a_full_gpu(kernel, op, sandbox):
+    runner = ours(sandbox, kernel, op)
+    signature = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[0]
+    plainest = draw_recipes(runner.claims, signature, EFFORT["cuda"], 1, 0)[0]
+    recipe = stress_recipe(runner.claims, signature, plainest)
+    assert recipe != plainest
+    verdict = run_trial(runner, recipe, STRESS_LAUNCHES).verdict
+    assert verdict.status is Status.PASS, verdict.detail
 
 
 def large_verdicts(ref):

@@ -13,15 +13,19 @@ from sparsecheck.properties.diagnosis import find_causes
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.pass_rule import judge
 from sparsecheck.properties.search import Search
+from sparsecheck.properties.signatures import plan_signatures
+from sparsecheck.properties.sizes import EFFORT
 from sparsecheck.properties.trial import run_trial
 from sparsecheck.properties.wording import describe_recipe
 from sparsecheck.spec.build import build_case
+from sparsecheck.spec.case_file import read_case
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.verdict import Status
 from support import ROOT
 from support.tally import is_installed
 
 BLOCK_SPARSE = "tilelang_blocksparse.py"
+FINDINGS = sorted((ROOT / "examples" / "findings").glob("*.json"))
 pytestmark = [
     pytest.mark.upstream,
     pytest.mark.skipif(
@@ -109,3 +113,25 @@ def test_the_paged_decoder_takes_an_lse_of_0_for_an_empty_split(sandbox):
     runner, trial = find(sandbox, "paged", "non-finite out", BLOCK_SPARSE)
     assert FAULTS["zero-lse-row-is-nan"].cause in find_causes(trial)
     assert status_with(runner, trial, values="normal") is Status.PASS
+
+
+@pytest.mark.usefixtures("gpu")  # it has only bfloat16
+@pytest.mark.parametrize("position", range(3))
+def test_the_sparse_mla_forward_passes_inside_its_domain(position, sandbox, crosscheck):
+    runner = sandbox.runner(KernelRef(f"{ROOT / 'examples' / 'tilelang_mla.py'}:sparse"))
+    signature = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[position]
+    crosscheck([runner], signature, crosscheck.scaled(100, "cuda"), position)
+
+
+@pytest.mark.parametrize("path", FINDINGS, ids=lambda path: path.stem)
+def test_a_listed_finding_replays(path, sandbox):
+    saved = read_case(path)
+    if saved.finding == "flaky" and sandbox.device != "cuda":
+        pytest.skip("a race needs a GPU")
+    if not is_installed("fla") and path.stem.startswith(("fla", "nsa-varlen")):
+        pytest.skip("fla-core is not installed")
+    name = saved.kernel.name
+    runner = sandbox.runner(
+        replace(saved.kernel, name=str(ROOT / name) if ".py:" in name else name)
+    )
+    assert run_trial(runner, saved.recipe, saved.launches).symptom == saved.finding

@@ -11,6 +11,7 @@ import pytest
 
 from sparsecheck.impls.launching import DirectRunner
 from sparsecheck.properties.trial import run_trial
+from sparsecheck.spec.case_file import read_case
 from sparsecheck.spec.verdict import Status
 from support import ROOT, generated
 from support.cli import results
@@ -93,3 +94,11 @@ def test_links_lead_to_files(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_every_saved_finding_opens_and_is_listed():
+    paths = list((ROOT / "examples" / "findings").glob("*.json"))
+    listed = re.findall(
+        r"findings/([\w-]+)\.json", (ROOT / "docs" / "public-kernels.md").read_text()
+    )
+    assert {path.stem for path in paths if read_case(path).finding} == set(listed)
