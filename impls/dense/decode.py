@@ -1,13 +1,14 @@
-"""Decoding from a cache, with each sequence's keys gathered first. `calls` has the signature."""
+"""Decoding from a cache, with each sequence's keys gathered first."""
 
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.calls import DecodeArguments, takes_a_cache
+from sparsecheck.impls.calls import takes
 from sparsecheck.impls.dense.attention import attend
+from sparsecheck.impls.operators.decode import DecodeArguments
 
 
-@takes_a_cache
+@takes(DecodeArguments)
 def torch_decode(x: DecodeArguments) -> tuple[Tensor, Tensor]:
     results = []
     for sequence, length in enumerate(x.cache_seqlens.tolist()):

@@ -1,18 +1,19 @@
-"""Attention under a block mask. `calls` has the signatures."""
+"""Attention under a block mask. `operators.masks` has the signatures."""
 
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.calls import MaskedArguments, takes_a_mask
+from sparsecheck.impls.calls import takes
 from sparsecheck.impls.dense.attention import attend, require_room
+from sparsecheck.impls.operators.masks import MaskedArguments
 
 
-@takes_a_mask
+@takes(MaskedArguments)
 def torch_mask1d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
     return _under_mask(x, query_block=1)
 
 
-@takes_a_mask
+@takes(MaskedArguments)
 def torch_mask2d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
     return _under_mask(x, query_block=x.block_size)
 

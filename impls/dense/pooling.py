@@ -1,11 +1,11 @@
-"""The pooled attention maps, from the whole matrix. `calls` has the signature."""
+"""The pooled attention maps, from the whole matrix. `operators.pooling` has the signature."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d
 
-from sparsecheck.impls.calls import Maps
 from sparsecheck.impls.dense.attention import require_room
+from sparsecheck.impls.operators.pooling import Maps
 
 
 def torch_pooling(

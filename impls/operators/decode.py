@@ -1,7 +1,10 @@
 """Block-sparse decoding."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from sparsecheck.impls.adapters import Adapter
 from sparsecheck.impls.calls import Function
@@ -13,6 +16,40 @@ _DECODE_OPTIONS = (
     *("block_indices", "block_mask", "block_table", "left_padded", "num_splits"),
     *("scale", "sm_scale", "max_cache_seqlen", "max_selected_blocks"),
 )
+
+
+class DecodeArguments(NamedTuple):
+    """Our functions return out [batch, Hq, Dv] and LSE [batch, Hq]."""
+
+    q: Tensor  # [batch, Hq, D]
+    k_cache: Tensor  # [batch, capacity, Hkv, D], or [pages, page size, Hkv, D]
+    v_cache: Tensor  # likewise, with Dv
+    cache_seqlens: Tensor  # [batch]
+    block_size: int
+    scale: float
+    block_indices: Tensor | None = None  # [batch, Hkv, slots]
+    block_mask: Tensor | None = None  # [batch, Hkv, blocks], in place of the indices
+    block_table: Tensor | None = None  # [batch, pages for each]
+    left_padded: bool = False
+    num_splits: int = 1
+
+    @property
+    def is_mask(self) -> bool:
+        return self.block_mask is not None
+
+    @property
+    def selection(self) -> Tensor:
+        given = self.block_indices if self.block_mask is None else self.block_mask
+        if given is None:
+            raise ValueError("there is no selection; expected block_indices or block_mask")
+        return given
+
+    @property
+    def pages(self) -> Tensor:
+        """The block table. A padded cache has one page for each sequence."""
+        if self.block_table is not None:
+            return self.block_table
+        return torch.arange(len(self.q), dtype=torch.int32, device=self.q.device)[:, None]
 
 
 def decode_keywords(case: CaseView) -> dict[str, Any]:

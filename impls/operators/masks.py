@@ -2,13 +2,30 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from sparsecheck.impls.adapters import Adapter
-from sparsecheck.impls.calls import Function, MaskedArguments
+from sparsecheck.impls.calls import Function
 from sparsecheck.impls.presets import Parameters, preset
 from sparsecheck.impls.view import CaseView
 from sparsecheck.spec.domain import Domain
+
+
+class MaskedArguments(NamedTuple):
+    """In SeerAttention's order. Our functions return out [query tokens, Hq, Dv] and their LSE."""
+
+    q: Tensor  # [query tokens, Hq, D]
+    k: Tensor  # [key tokens, Hkv, D]
+    v: Tensor  # [key tokens, Hkv, Dv]
+    cu_seqlens_k: Tensor
+    cu_seqlens_q: Tensor
+    max_seqlen: int
+    scale: float
+    block_mask: Tensor  # [batch, heads, query tokens or blocks, key blocks]
+    block_size: int
+    causal: bool = True
 
 
 def call_masked(function: Function, case: CaseView, *, repeats_kv: bool = False) -> Any:

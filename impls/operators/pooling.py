@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from sparsecheck.impls.adapters import Adapter
 from sparsecheck.impls.calls import Function
 from sparsecheck.impls.maps import collect_maps
@@ -12,6 +14,11 @@ from sparsecheck.impls.view import CaseView
 from sparsecheck.spec.domain import Domain
 
 _POOLING_ARGUMENTS = ("q", "k", "cu_seqlens", "max_seqlen", "scale", "block_size")
+
+
+# pool2d [batch, Hq, blocks, blocks], and for each sequence pool1d [Hq, t, ceil(t / B)] and the
+# target [Hkv, t, ceil(t / B)]
+Maps = tuple[Tensor, list[Tensor], list[Tensor]]
 
 
 def call_pooling(function: Function, case: CaseView) -> Any:

@@ -1,16 +1,17 @@
-"""Sparse decoding from a cache, in TileLang. `calls` has the signature."""
+"""Sparse decoding from a cache, in TileLang. `operators.decode` has the signature."""
 
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.calls import DecodeArguments, takes_a_cache
+from sparsecheck.impls.calls import takes
+from sparsecheck.impls.operators.decode import DecodeArguments
 from sparsecheck.impls.packed import dense
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.decode_kernels import merge_kernel, split_kernel
 from sparsecheck.impls.tilelang.operands import config_for, operands
 
 
-@takes_a_cache
+@takes(DecodeArguments)
 def tilelang_decode(x: DecodeArguments) -> tuple[Tensor, Tensor]:
     q, k, v = operands(x.q, x.k_cache, x.v_cache)
     (batch, heads, _), (_, page_size, kv_heads, value_dim) = q.shape, v.shape

@@ -1,4 +1,4 @@
-"""Attention under a block mask, in TileLang. `calls` has the signatures."""
+"""Attention under a block mask, in TileLang. `operators.masks` has the signatures."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.calls import MaskedArguments, takes_a_mask
+from sparsecheck.impls.calls import takes
+from sparsecheck.impls.operators.masks import MaskedArguments
 from sparsecheck.impls.packed import dense
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.function import tilelang_nsa
@@ -18,7 +19,7 @@ from sparsecheck.impls.tilelang.mask_kernels import (
 from sparsecheck.impls.tilelang.operands import config_for, operands, spans_of
 
 
-@takes_a_mask
+@takes(MaskedArguments)
 def tilelang_mask1d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
     """Truly sparse: each row of the mask becomes an index list, which NSA's kernels walk."""
     _, kv_heads, longest, _ = x.block_mask.shape
@@ -37,13 +38,13 @@ def tilelang_mask1d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
     )
 
 
-@takes_a_mask
+@takes(MaskedArguments)
 def tilelang_simulate(x: MaskedArguments) -> tuple[Tensor, Tensor]:
     """mask1d with a mask for each query head, applied inside dense tiles."""
     return _in_tiles(x, query_block=1)
 
 
-@takes_a_mask
+@takes(MaskedArguments)
 def tilelang_mask2d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
     return _in_tiles(x, query_block=x.block_size)
 

@@ -1,10 +1,11 @@
-"""Sparse decoding from a cache, in Triton. `calls` has the signature."""
+"""Sparse decoding from a cache, in Triton. `operators.decode` has the signature."""
 
 import torch
 import triton
 from torch import Tensor
 
-from sparsecheck.impls.calls import DecodeArguments, takes_a_cache
+from sparsecheck.impls.calls import takes
+from sparsecheck.impls.operators.decode import DecodeArguments
 from sparsecheck.impls.packed import dense
 from sparsecheck.impls.triton.decode_kernels import merge_kernel, split_kernel
 from sparsecheck.impls.triton.operands import operands
@@ -13,7 +14,7 @@ from sparsecheck.impls.triton.sizes import tile_sizes
 HEADS = 16  # of one group in a tile: the fewest rows that tl.dot takes
 
 
-@takes_a_cache
+@takes(DecodeArguments)
 def triton_decode(x: DecodeArguments) -> tuple[Tensor, Tensor]:
     q, k, v = operands(x.q, x.k_cache, x.v_cache)
     (batch, heads, head_dim), (_, page_size, kv_heads, value_dim) = q.shape, v.shape

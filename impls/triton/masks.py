@@ -1,4 +1,4 @@
-"""Attention under a block mask, in Triton. `calls` has the signatures."""
+"""Attention under a block mask, in Triton. `operators.masks` has the signatures."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sparsecheck.impls.calls import MaskedArguments, takes_a_mask
+from sparsecheck.impls.calls import takes
+from sparsecheck.impls.operators.masks import MaskedArguments
 from sparsecheck.impls.packed import dense
 from sparsecheck.impls.triton.function import triton_nsa
 from sparsecheck.impls.triton.mask_kernels import (
@@ -23,7 +24,7 @@ from sparsecheck.impls.triton.sizes import FORWARD, QUERY_GRADIENT, tile_sizes
 COLUMNS = 128  # of a mask, listed at a time
 
 
-@takes_a_mask
+@takes(MaskedArguments)
 def triton_mask1d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
     """Truly sparse: each row of the mask becomes an index list, which NSA's kernels walk."""
     sequence = torch.repeat_interleave(x.cu_seqlens_q.diff().long())
@@ -43,13 +44,13 @@ def triton_mask1d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
     )
 
 
-@takes_a_mask
+@takes(MaskedArguments)
 def triton_simulate(x: MaskedArguments) -> tuple[Tensor, Tensor]:
     """mask1d with a mask for each query head, applied inside dense tiles."""
     return _in_tiles(x, query_block=1)
 
 
-@takes_a_mask
+@takes(MaskedArguments)
 def triton_mask2d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
     return _in_tiles(x, query_block=x.block_size)
 

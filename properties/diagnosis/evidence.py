@@ -54,6 +54,11 @@ class Evidence:
             for name, got in self.got.items()
         )
 
+    def misplaces_infinity(self, name: str) -> bool:
+        return bool(
+            (np.isinf(self.got[name]) != np.isinf(self.expected[name]))[self.wrong[name]].any()
+        )
+
     def is_poison(self) -> bool:
         wrong = np.concatenate([self.got[name][flags] for name, flags in self.wrong.items()])
         return bool(len(wrong) and is_poison(wrong).mean() > 0.5)

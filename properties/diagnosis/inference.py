@@ -71,7 +71,7 @@ def infer(lab: Lab, study: Study, doubted: tuple[str, ...]) -> str:
         return FAULTS["product-in-half"].cause
     if needs_range and (cause := _by_range(lab, study)):
         return cause
-    if small and not is_finite and small.case.operator.is_square:
+    if small and "logits" in small.got and small.misplaces_infinity("logits"):
         return "a key outside a row's range is taken for inside, or the reverse"
     if small and not is_finite:
         return _by_nan(small, needs)

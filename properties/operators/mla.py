@@ -90,7 +90,7 @@ _PLAN = Plan(
         {"value_dim": 64, "rope_dim": 32, "width": 64},
         {"value_dim": 512, "rope_dim": 64, "width": 128},
     ),
-    mutant_sizes={"value_dim": "24,32", "rope_dim": "none,8"},
+    mutant_sizes={"value_dim": "24,512", "rope_dim": "none,8"},
 )
 PLANS = {
     "sparse-mla": _PLAN._replace(

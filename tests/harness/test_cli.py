@@ -86,7 +86,7 @@ def test_without_triton_and_tilelang_torch_still_runs_and_the_gap_is_reported(
         (["check", "--domain", "grop=2"], "did you mean group"),
         (["check", "--domain", "group"], "--domain is 'group'; expected KEY=VALUE"),
         (["check", "--convention", "lse_base=10"], "lse_base is '10'"),
-        (["check", "--op", "dense"], "--op is 'dense'; expected one of nsa"),
+        (["check", "--op", "linear"], "--op is 'linear'; expected one of nsa"),
         (["check", "--device", "tpu"], "--device is 'tpu'; expected one of cpu, cuda"),
         (["check", "--budget", "-1"], "--budget is -1.0"),
         (["check", "--timeout", "0"], "--timeout is 0.0"),

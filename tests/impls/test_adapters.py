@@ -168,7 +168,7 @@ def test_a_kernel_that_rejects_autograd_is_checked_forward_only():
         ("no.such.module:f", "nsa", "module is 'no.such.module'"),
         (f"{KERNELS}/plain.py:rihgt", "nsa", "is 'rihgt'.*did you mean right"),
         (f"{KERNELS}/plain.py:right", None, "is a plain function.*--like nsa"),
-        (f"{KERNELS}/plain.py:right", "nas", "--like is 'nas'; expected one of nsa"),
+        (f"{KERNELS}/plain.py:right", "nas", "--like is 'nas'; expected .*did you mean nsa"),
         (f"{KERNELS}/plain.py:names_no_scale", "nsa", "expected the keywords q, k, v.*scale"),
     ],
 )
