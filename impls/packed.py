@@ -98,6 +98,8 @@ def unpack(out: Tensor, lse: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
 def dense(tensor: Tensor) -> Tensor:
     """Contiguous, and aligned for vector loads."""
     tensor = tensor.contiguous()
+    if 1 in tensor.shape:  # such an axis may keep any stride, which TileLang 0.1.8 rejects
+        tensor = tensor.view(-1).view(tensor.shape)
     return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
 

@@ -7,7 +7,7 @@ import torch
 
 import sparsecheck
 from sparsecheck.impls.emulation.triton_interpreter import allow_run_time_ranges
-from sparsecheck.impls.packed import pack
+from sparsecheck.impls.packed import dense, pack
 from support.tally import is_installed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -117,3 +117,9 @@ def test_triton_seats_tokens_with_equal_lists_in_one_tile():
     *_, packed = pack(q, k, v, indices, 32, None, None, None, True)
     allow_run_time_ranges()
     assert plan_walks(packed, group=16).lengths[::4, 0].tolist() == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 64), (1, 3, 64), (0, 1, 64)], ids=str)
+def test_an_axis_of_one_gets_its_usual_stride(shape):
+    gapped = torch.zeros(shape[1], shape[0], 72).transpose(0, 1)[..., :64]
+    assert dense(gapped).stride() == torch.zeros(shape).stride()
