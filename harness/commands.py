@@ -25,7 +25,6 @@ from sparsecheck.spec.catalogue import BUILT_IN
 from sparsecheck.spec.conventions import CONVENTION_CHOICES
 from sparsecheck.spec.dimension import format_options
 from sparsecheck.spec.dimensions import DIMENSIONS
-from sparsecheck.spec.domain import Domain
 from sparsecheck.spec.errors import InputError, UnavailableError, require_choice
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.operators import OPERATORS
@@ -149,13 +148,9 @@ def list_names() -> int:
         kernels.add_row(name, kernel.summary, ops, "installed" if is_installed else "not installed")
     operators = _table("--op", "what it is", "--like", "its own defaults")
     for name, operator in OPERATORS.items():
-        own = Domain(op=name)
-        texts = (
-            f"{key}={format_options(own[key])}" for key in operator.defaults if key != "static"
-        )
-        operators.add_row(
-            name, operator.summary, " ".join(operator.presets) or name, " ".join(texts)
-        )
+        own = (f"{key}={given}" for key, given in operator.defaults.items() if key != "static")
+        defaults = "\n".join(own).lower().replace(",", ", ")
+        operators.add_row(name, operator.summary, "\n".join(operator.presets) or name, defaults)
     domain = _table("--domain key", "meaning", "default", "also")
     for key, dimension in DIMENSIONS.items():
         others = tuple(word for word in dimension.words if word not in dimension.default)
