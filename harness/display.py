@@ -21,7 +21,7 @@ from sparsecheck.properties.wording import describe_recipe
 from sparsecheck.reports.report import Report, count, format_share
 from sparsecheck.session import Summary
 from sparsecheck.spec.operators import table_columns
-from sparsecheck.spec.verdict import Status, gravest
+from sparsecheck.spec.verdict import UNDECIDED, Status, gravest
 
 _MOST_LISTED = 20
 
@@ -167,6 +167,8 @@ def _notes(summary: Summary) -> Iterator[str]:
         yield f"{count(len(summary.signatures), 'signature')}; {ran}"
     for sample, cases in Counter(summary.samples).items():
         yield f"{count(cases, 'case')} judged on a sample: {sample}"
+    if summary.undecided:
+        yield f"{count(summary.undecided, 'case')} {UNDECIDED}"
     if summary.relations:
         yield f"properties checked: {', '.join(sorted(summary.relations))}"
     for finding in summary.findings:

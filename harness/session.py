@@ -62,6 +62,7 @@ class Summary:
     relations: Counter[str] = field(default_factory=Counter)
     gaps: dict[Status, str] = field(default_factory=dict)  # the first reason for each
     samples: list[SampleSize] = field(default_factory=list)
+    undecided: int = 0  # cases in which a near-tie left elements without a budget
     ops: set[str] = field(default_factory=set)
     spent: float = 0.0
     activity: str = "starting"
@@ -86,6 +87,7 @@ class Summary:
             return
         self.backends[verdict.backend] += 1
         self.samples += [verdict.sampled] if verdict.sampled else []
+        self.undecided += any(comparison.undecided for comparison in verdict.comparisons.values())
         self.relations.update([trial.relation] if trial.relation else [])
         self.signatures.add(compile_key(claims.forward, trial.recipe))
         for name, comparison in verdict.comparisons.items():

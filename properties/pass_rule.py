@@ -173,6 +173,8 @@ def _compare_tensor(case: Case, name: str, truth: Truth, result: Result) -> Comp
         if most > 1:
             failed += int(np.count_nonzero(errors.shares > 1))
     comparison = Comparison(share, failed, len(got), closeness=tally.closeness())
+    if truth.on_indices and OUTPUTS[name].rows != "blocks":  # a ragged block's mean is always free
+        comparison = replace(comparison, undecided=int(np.isinf(sigma).sum()))
     if not failed and (stray := result.strays.get(name)):
         is_exact = stray.expected is not None
         return replace(

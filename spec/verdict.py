@@ -9,6 +9,8 @@ from typing import NamedTuple
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.operators import OUTPUTS
 
+UNDECIDED = "had near-ties that were only checked to be finite; return the indices to judge them"
+
 
 class Status(StrEnum):
     PASS = "pass"
@@ -87,6 +89,7 @@ class Comparison:
     closeness: Closeness | None = None
     outside_sample: bool = False  # the count and the element are then those of a `Stray`
     invalid: str = ""  # why the worst of some indices is no valid choice
+    undecided: int = 0  # elements that a near-tie leaves free to have any finite value
 
     @property
     def is_wrong(self) -> bool:

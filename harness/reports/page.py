@@ -16,6 +16,7 @@ from sparsecheck.reports import plots
 from sparsecheck.reports.report import Report, count, diagnosis_lines, format_share, replay_command
 from sparsecheck.reports.tally import TensorTally
 from sparsecheck.spec.precision import ASSERT_CLOSE_RTOL
+from sparsecheck.spec.verdict import UNDECIDED
 
 # These keep the page small, whatever the results hold. It says what they leave out.
 LIMITS = {"pictured": 24, "findings": 150, "kernels": 60, "groups": 120, "runs": 12, "text": 2500}
@@ -79,6 +80,7 @@ def _template() -> jinja2.Template:
         "plots": plots,
         "limits": LIMITS,
         "trigger_names": trigger_names,
+        "undecided": UNDECIDED,
         "default_rtol": {**ASSERT_CLOSE_RTOL, "tf32": ASSERT_CLOSE_RTOL["float32"]},
         "diagnosis_lines": diagnosis_lines,
         "replay_command": replay_command,

@@ -53,6 +53,7 @@ class Row(NamedTuple):
     logit_range: float | None
     triggers: list[str] | None
     sampled: str  # how much was judged, if not all
+    is_undecided: bool  # a near-tie left some elements without a budget
     relation: str
     started: str
     seed: str
@@ -132,7 +133,7 @@ def _of_this_version(line: Any, path: Path) -> Any:
 def parse_row(line: dict[str, Any]) -> Row:
     recipe, run, backend = _whole(line.get("recipe")), line.get("run") or {}, line.get("backend")
     status = Status(line["verdict"].lower())
-    triggers = line.get("triggers")
+    triggers, tensors = line.get("triggers"), line.get("tensors") or {}
     return Row(
         kernel=kernel_label(str(line["kernel"]), str(line["op"])),
         name=str(line["kernel"]),
@@ -144,11 +145,12 @@ def parse_row(line: dict[str, Any]) -> Row:
         dtype=_dtype(recipe),
         recipe=recipe,
         case=hash((*recipe.values(), line.get("stored"))),
-        tensors={name: _figures(one) for name, one in (line.get("tensors") or {}).items()},
+        tensors={name: _figures(one) for name, one in tensors.items()},
         most_keys=_number(line.get("most_keys")),
         logit_range=_number(line.get("logit_range")),
         triggers=None if triggers is None else list(map(str, triggers)),
         sampled=_sampled(line),
+        is_undecided=any(one.get("undecided") for one in tensors.values()),
         relation=str(line.get("relation") or ""),
         started=str(run.get("started", "")),
         seed=str(run.get("seed", "")),

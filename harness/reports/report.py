@@ -82,6 +82,8 @@ class Report:
         gap = f"; {count(unchecked, 'kernel')} not checked" if unchecked else ""
         sampled = sum(kernel.samples.total() for kernel in self.tally.kernels.values())
         in_part = f", {sampled:,} on a sample" if sampled else ""
+        undecided = sum(kernel.undecided for kernel in self.tally.kernels.values())
+        in_part += f", {undecided:,} with near-ties left unjudged" if undecided else ""
         return f"{count(self.judged, 'case')} passed{in_part}{gap}"
 
     @property

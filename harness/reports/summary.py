@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from sparsecheck import markdown
 from sparsecheck.reports.report import Report, count, diagnosis_text, format_share
 from sparsecheck.spec.operators import table_columns
+from sparsecheck.spec.verdict import UNDECIDED
 
 _MOST_ROWS, _MOST_FINDINGS, _MOST_TEXT = 100, 20, 4000
 
@@ -62,6 +63,9 @@ def _parts(report: Report) -> Iterator[str]:
         for sample, cases in kernel.samples.items()
     ]
     yield from _table(("kernel", "cases", "judged on a sample of"), samples)
+    for name, kernel in report.tally.kernels.items():
+        if kernel.undecided:
+            yield f"{markdown.text(name)}: {count(kernel.undecided, 'case')} {UNDECIDED}."
     for finding in report.findings[:_MOST_FINDINGS]:
         title = f"{markdown.text(finding.kernel)}: {markdown.text(finding.symptom)}"
         yield f"### {title}{' (known)' * bool(finding.known)}"

@@ -92,6 +92,7 @@ class KernelTally:
     triggers: Counter[str] = field(default_factory=Counter)
     relations: Counter[str] = field(default_factory=Counter)
     samples: Counter[str] = field(default_factory=Counter)  # cases, by how much was judged
+    undecided: int = 0  # cases in which a near-tie left elements without a budget
     # For each case with tensors: its worst share, length, most keys and logit range.
     points: "array[float]" = field(default_factory=_floats)
 
@@ -155,6 +156,7 @@ class Tally:
         kernel.triggers.update(row.triggers or ())
         kernel.relations.update([row.relation] if row.relation else ())
         kernel.samples.update([row.sampled] if row.sampled else ())
+        kernel.undecided += row.is_undecided
         if row.tensors and row.recipe:
             self._add_figures(row, kernel, group)
             self._add_distances(row)

@@ -59,6 +59,18 @@ def test_a_right_kernel_passes(tmp_path, preset):
     assert {(line["op"], line["verdict"]) for line in lines} == {(PRESETS[preset], "pass")}
 
 
+def test_near_ties_that_went_unjudged_are_reported(tmp_path):
+    tying = "values=zero-q", "top_k=4", "length=60..80"
+    outcome = check("nsa-full", *(f"--domain={key}" for key in tying), "--budget", "500")
+    folder = tmp_path / "sparsecheck-out"
+    cases = sum(bool(line["tensors"]["out"]["undecided"]) for line in results(folder))
+    assert (outcome.exit_code, cases > 1) == (0, True)
+    reports = [(folder / name).read_text() for name in ("report.html", "report.md")]
+    for text in (outcome.output, *reports):
+        assert f"{cases} cases had near-ties that were only checked to be finite" in text
+    assert all(f"passed, {cases} with near-ties left unjudged" in text for text in reports)
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_wrong_kernel_gets_a_cause_a_case_and_a_script(tmp_path, preset):
     outcome = check(preset, "--domain", "knob.wrong=true", "--budget", "500")

@@ -156,6 +156,19 @@ def test_a_near_tie_is_no_alarm_and_later_stages_follow_the_kernel_s_choice(lead
     assert wrong(indices=np.array([[[1.0, 2, 4, 5]]])) == ["indices"]
 
 
+@pytest.mark.parametrize(("lead", "undecided"), [(1e-4, 1), (0.5, 0)])
+def test_what_a_near_tie_leaves_unjudged_is_counted(lead, undecided):
+    case = full_nsa([0, 1, 1 + lead, 0, 0, 0])
+    tensors = dict(evaluate(case).values)
+
+    def counts():
+        return {n: c.undecided for n, c in compare(case, Result(tensors)).items() if c.undecided}
+
+    assert counts() == {}
+    del tensors["indices"]
+    assert counts() == dict.fromkeys(("o_slc", "out") * undecided, 1)
+
+
 @pytest.mark.parametrize("op", ["dense", "sparse-mla", "nsa-full"])
 def test_every_gradient_is_the_slope_of_the_output(op):
     case = build_case(VARIANTS[f"op={op}"])
