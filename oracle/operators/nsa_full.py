@@ -1,6 +1,5 @@
 """All of NSA. Each branch is an attention case of its own, whose dO is the gated one."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -168,8 +167,9 @@ class _Stages:
         """In any order, with each partial sum rounded."""
         values, sigmas = map(np.stack, zip(*terms, strict=True))
         total, variance = values.sum(axis=0), (sigmas**2).sum(axis=0)
-        rounding = functools.reduce(np.hypot, map(self._stored, (total, *values)))
-        return total, np.sqrt(variance + rounding**2) * (variance > 0)
+        rounding = self._precision.roundoff**2 * (total**2 + (values**2).sum(axis=0))
+        rounding += (1 + len(terms)) * self._precision.underflow**2
+        return total, np.sqrt(variance + rounding) * (variance > 0)
 
     def _stored(self, values: Floats) -> Floats:
         error: Floats = np.hypot(self._precision.roundoff * values, self._precision.underflow)
