@@ -1,3 +1,4 @@
+import tracemalloc
 from itertools import zip_longest
 
 import pytest
@@ -41,6 +42,16 @@ def pytest_collection_modifyitems(items):
     slow.sort(key=lambda item: SLOW_FILES.index(item.path.stem))
     quick = [item for item in items if item.path.stem not in SLOW_FILES]
     items[:] = [item for pair in zip_longest(slow, quick) for item in pair if item is not None]
+
+
+@pytest.fixture(autouse=True)
+def no_tracing_is_left_on():
+    """It would make every later test of that worker several times slower."""
+    was_tracing = tracemalloc.is_tracing()
+    yield
+    if tracemalloc.is_tracing() and not was_tracing:
+        tracemalloc.stop()
+        pytest.fail("tracemalloc was left on")
 
 
 @pytest.fixture(scope="session")

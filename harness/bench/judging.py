@@ -80,8 +80,11 @@ def _oracle(recipe: Recipe) -> Figure:
     pairs = case.group * sum(int(sight.keys_seen().sum()) for sight in sights(case, span, 0))
     taken = median_milliseconds(lambda: evaluate(case), 3 if recipe == USUAL else 1)
     tracemalloc.start()
-    truth = evaluate(case)
-    kept, peak = tracemalloc.get_traced_memory()
+    try:
+        truth = evaluate(case)
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
     del truth
     return Figure(
         f"oracle, T={span.k_len:,}, {pairs / 1e6:.1f} million pairs",
