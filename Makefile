@@ -8,13 +8,16 @@ INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 # Without cached bytecode, every kernel worker would compile torch from source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: check test lint lint-ci install clean
+.PHONY: check test test-quick lint lint-ci install clean
 
 check: install
 	$(BIN)/sparsecheck check $(ARGS)
 
 test: install
 	$(BIN)/pytest -n auto $(ARGS)
+
+test-quick: install
+	$(BIN)/pytest -m quick $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

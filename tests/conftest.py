@@ -1,3 +1,4 @@
+import subprocess
 import tracemalloc
 from itertools import zip_longest
 
@@ -22,6 +23,9 @@ SLOW_FILES = (
     "test_findings",
     "test_pytorch",
 )
+# `make test-quick`
+QUICK_FOLDERS = "spec", "oracle"
+QUICK_FILES = "test_assertion", "test_guards", "test_inference", "test_pass_rule"
 
 
 def pytest_addoption(parser):
@@ -34,6 +38,11 @@ def pytest_addoption(parser):
         "--require-index", action="store_true", help="fail, not skip, without the package index"
     )
     parser.addoption("--case-seed", type=int, dest="sparsecheck_seed", help="--sparsecheck-seed")
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name in QUICK_FOLDERS or item.path.stem in QUICK_FILES:
+        item.add_marker("quick")
 
 
 def pytest_collection_modifyitems(items):
@@ -52,6 +61,14 @@ def no_tracing_is_left_on():
     if tracemalloc.is_tracing() and not was_tracing:
         tracemalloc.stop()
         pytest.fail("tracemalloc was left on")
+
+
+@pytest.fixture(autouse=True)
+def a_quick_test_starts_no_process(request, monkeypatch):
+    if request.node.get_closest_marker("quick"):
+        monkeypatch.setattr(
+            subprocess.Popen, "__init__", lambda *_, **__: pytest.fail("it starts a process")
+        )
 
 
 @pytest.fixture(scope="session")
