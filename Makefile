@@ -17,7 +17,7 @@ test: install
 	$(BIN)/pytest -n auto $(ARGS)
 
 test-quick: install
-	$(BIN)/pytest -m quick $(ARGS)
+	$(BIN)/pytest -m quick -o sparsecheck_profile= $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -23,10 +23,10 @@ from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case_file import SavedCase, read_case
 from sparsecheck.spec.catalogue import BUILT_IN
 from sparsecheck.spec.conventions import CONVENTION_CHOICES
-from sparsecheck.spec.dimension import format_options
-from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.errors import InputError, UnavailableError, require_choice
 from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.key import format_options
+from sparsecheck.spec.keys import KEYS
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.verdict import Status
 
@@ -152,13 +152,13 @@ def list_names() -> int:
         defaults = "\n".join(own).lower().replace(",", ", ")
         operators.add_row(name, operator.summary, "\n".join(operator.presets) or name, defaults)
     domain = _table("--domain key", "meaning", "default", "also")
-    for key, dimension in DIMENSIONS.items():
-        others = tuple(word for word in dimension.words if word not in dimension.default)
-        texts = (format_options(o).replace(",", ", ") for o in (dimension.default, others))
-        domain.add_row(key, dimension.meaning, *texts)
+    for key in KEYS.values():
+        others = tuple(word for word in key.words if word not in key.default)
+        texts = (format_options(o).replace(",", ", ") for o in (key.default, others))
+        domain.add_row(key.name, key.meaning, *texts)
     conventions = _table("--convention key", "default", "also")
-    for key, (default, *alternatives) in CONVENTION_CHOICES.items():
-        conventions.add_row(key, default, ", ".join(alternatives))
+    for name, (default, *alternatives) in CONVENTION_CHOICES.items():
+        conventions.add_row(name, default, ", ".join(alternatives))
     Console().print(kernels, operators, domain, conventions)
     return 0
 

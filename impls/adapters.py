@@ -11,7 +11,7 @@ import torch
 from sparsecheck.impls.emulation.provenance import NoBfloat16Error, note_stand_in
 from sparsecheck.impls.guards import BadKernelError, Guards
 from sparsecheck.impls.repeating import compare_copies, for_each_copy, repeat, tolerances_for
-from sparsecheck.impls.returns import collect
+from sparsecheck.impls.returns import BackwardError, collect
 from sparsecheck.impls.view import CaseView
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.conventions import Conventions
@@ -52,17 +52,17 @@ class Adapter:
             note_stand_in("emulator")
             try:
                 return self._run_in("float32", case, device, repeats)
-            except (InputError, BadKernelError):
+            except (InputError, BadKernelError, BackwardError):
                 raise
             except Exception as error:
                 reason = f"{limit}, and the kernel does not take float32 in its place: {error}"
                 raise UnavailableError(reason) from error
 
     def _run_in(self, dtype: str, case: Case, device: str, repeats: Repeats) -> Result:
-        guards = Guards(
-            torch.device(device), enabled=case.copies == 1
-        )  # they would double the memory
-        view = CaseView(case, device, dtype, guards, requires_grad=case.grad_out is not None)
+        # Round the copies of a case, guards would double the memory.
+        guards = Guards(torch.device(device), enabled=case.copies == 1)
+        first = repeats.after or case
+        view = CaseView(first, device, dtype, guards, requires_grad=case.grad_out is not None)
 
         def launch() -> dict[str, torch.Tensor]:
             with guards.allocations():
@@ -76,8 +76,11 @@ class Adapter:
             # numpy and DLPack reject such tensors. The kernel is forward-only, not broken.
             if case.grad_out is None or not _REJECTS_AUTOGRAD.search(str(error)):
                 raise
-            view = CaseView(case, device, dtype, guards, requires_grad=False)
+            view = CaseView(first, device, dtype, guards, requires_grad=False)
             tensors, deviating = launch(), 0
+        if repeats.after:
+            view.refill(CaseView(case, device, dtype, guards, requires_grad=False))
+            tensors = launch()
         tolerances = tolerances_for(tensors, case, repeats)
         if repeats.launches > 1:
             is_bitwise = case.conventions.repeats == "bitwise"

@@ -23,10 +23,9 @@ _FORWARD = Domain(
     counts="tensor",  # 0.6.2 ignores an int count in the forward
     pad=("-1", "length"),
     empty_rows=(False, True),
-    strided=(False, True),
     static="dtype,block_size,head_dim,value_dim,group,kv_heads,width,layout,counts,sequences",
 )
-_BACKWARD = Domain(queries="same", width=(1, 2, 4, 8, 16))
+_BACKWARD = Domain(queries="same", width=(1, 2, 4, 8, 16, 32))
 # Its window needs flash-attn, and its top-k a power of two of at most half a block.
 _FULL = Domain(
     op="nsa-full",

@@ -74,8 +74,6 @@ def _kernel() -> Callable[..., Any]:
 
 @functools.cache
 def _compiled() -> Callable[..., Any]:
-    # Past the limit, torch would quietly run the unfused form instead.
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10**6
     torch.fx.experimental._config.use_duck_shape = False
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 

@@ -1,24 +1,19 @@
 """Catch a kernel that writes where it should not, or leaves its output unwritten."""
 
-import functools
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsecheck.impls.allocators import allocations_reported_to
 from sparsecheck.spec.poison import POISON_BITS
 
 _POISON_WORD = POISON_BITS - 2**16  # as an int16
 _BAND_TOKENS = 128  # a band is as long as the overrun of one tile
 _BAND_BYTES = 4096, 2**22
-_ALLOCATORS = (
-    *((torch, name) for name in ("empty", "empty_like", "zeros", "zeros_like")),
-    *((Tensor, name) for name in ("new_empty", "new_zeros")),
-)
 
 
 class BadKernelError(Exception):
@@ -31,32 +26,28 @@ class Guards:
     def __init__(self, device: torch.device, enabled: bool) -> None:
         self._device = device
         self.enabled = enabled and not os.environ.get("SPARSECHECK_NO_GUARDS")
-        self._inputs: list[tuple[str, Tensor, Tensor]] = []
+        self._inputs: list[tuple[str, Tensor]] = []
+        self._remembered: list[Tensor] = []
         self._bands: list[tuple[str, Tensor]] = []
 
     def watch(self, name: str, buffer: Tensor) -> None:
         """`buffer` holds an input, and any margin round it."""
         if self.enabled and buffer.numel():
-            raw = buffer.view(-1).view(torch.uint8)
-            self._inputs.append((name, raw, raw.clone()))
+            self._inputs.append((name, buffer.view(-1).view(torch.uint8)))
 
-    @contextmanager
-    def allocations(self) -> Iterator[None]:
+    def remember(self) -> None:
+        """The inputs must stay as they are now."""
+        self._remembered = [raw.clone() for _, raw in self._inputs]
+
+    def allocations(self) -> AbstractContextManager[None]:
         """Put bands round new floating-point tensors, and fill the uninitialised ones with NaN."""
-        originals = [(owner, name, getattr(owner, name)) for owner, name in _ALLOCATORS]
-        for owner, name, allocate in originals:
-            setattr(owner, name, self._guarding(allocate, is_zeroed="zeros" in name))
-        try:
-            yield
-        finally:
-            for owner, name, allocate in originals:
-                setattr(owner, name, allocate)
+        return allocations_reported_to(self._guarded)
 
     def check(self) -> None:
         bands, self._bands = self._bands, []
         problems = [
             (f"input modified: the kernel wrote to {name} or next to it", (now != before).any())
-            for name, now, before in self._inputs
+            for (name, now), before in zip(self._inputs, self._remembered, strict=True)
         ] + [
             (f"out-of-bounds write: the kernel wrote {where}", (band != _POISON_WORD).any())
             for where, band in bands
@@ -66,17 +57,12 @@ class Guards:
             if any(found):
                 raise BadKernelError(problems[found.index(True)][0])
 
-    def _guarding(self, allocate: Callable[..., Tensor], is_zeroed: bool) -> Callable[..., Tensor]:
-        @functools.wraps(allocate)
-        def guarded(*args: Any, **kwargs: Any) -> Tensor:
-            tensor = allocate(*args, **kwargs)
-            if torch.compiler.is_compiling() or "out" in kwargs or not self._can_guard(tensor):
-                return tensor
-            with torch.no_grad():
-                tensor.set_(*self._banded_storage(tensor))
-                return tensor.zero_() if is_zeroed else tensor
-
-        return guarded
+    def _guarded(self, tensor: Tensor, is_zeroed: bool) -> Tensor:
+        if not self._can_guard(tensor):
+            return tensor
+        with torch.no_grad():
+            tensor.set_(*self._banded_storage(tensor))
+            return tensor.zero_() if is_zeroed else tensor
 
     def _can_guard(self, tensor: Tensor) -> bool:
         is_plain = type(tensor) is Tensor and tensor.layout is torch.strided

@@ -59,5 +59,4 @@ def _require_shape(name: str, tensor: Any, shape: tuple[int, ...]) -> None:
         raise invalid(f"the returned {name}", tensor, "a floating-point torch tensor")
     if tensor.shape != shape:
         error = invalid(f"the returned {name}.shape", tuple(tensor.shape), str(shape))
-        is_misread = tensor.ndim != len(shape) or sorted(tensor.shape) == sorted(shape)
-        raise error if is_misread else BadKernelError(f"wrong shape: {error}")
+        raise BadKernelError(f"wrong shape: {error}")

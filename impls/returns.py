@@ -16,11 +16,18 @@ from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
 Pair = tuple[str | None, str]  # the names of two returned values; None is not read
 
 
+class BackwardError(Exception):
+    """Its cause was raised while autograd ran the kernel's backward."""
+
+
 def collect(returned: Any, view: CaseView, case: Case) -> dict[str, Tensor]:
     """The kernel's tensors, still on its device, shaped as `Case.shape_of` says."""
     if not view.layout:
         raise InputError("the adapter returned without calling case.tensors(); expected one call")
-    tensors: dict[str, Tensor] = table("READERS").get(case.op, read_named)(returned, view, case)
+    try:
+        tensors: dict[str, Tensor] = table("READERS").get(case.op, read_named)(returned, view, case)
+    except InputError as error:  # it may be well formed on every other case
+        raise BadKernelError(f"bad return: {error}") from None
     return tensors
 
 
@@ -30,6 +37,8 @@ def read_named(
     tensors = _by_name(returned, case, pair)
     for name, tensor in tensors.items():
         _check(name, tensor, case, view.layout)
+    if "out" in tensors:
+        _check_dtype(tensors["out"], view, case)
     if "out" in tensors and not any(name in tensors for name in GRADIENTS):
         tensors |= _gradients(tensors["out"], view, case)
     return {name: _packed(name, t.detach(), case, view.layout) for name, t in tensors.items()}
@@ -75,8 +84,16 @@ def _check(name: str, tensor: Any, case: Case, layout: str) -> None:
         shape = tuple(arrange(whole, case, layout).shape)
     if tensor.shape != shape:
         error = invalid(f"the returned {name}.shape", tuple(tensor.shape), f"{shape} in {layout}")
-        is_misread = tensor.ndim != len(shape) or sorted(tensor.shape) == sorted(shape)
-        raise error if is_misread else BadKernelError(f"wrong shape: {error}")
+        raise BadKernelError(f"wrong shape: {error}")
+
+
+def _check_dtype(out: Tensor, view: CaseView, case: Case) -> None:
+    is_wide = case.conventions.out_dtype == "float32"
+    declared = torch.float32 if is_wide else getattr(torch, case.dtype)
+    if out.dtype is not declared and (is_wide or out.dtype is not view.dtype):  # a stand-in's
+        advice = ", or the convention out_dtype=float32" if out.dtype is torch.float32 else ""
+        error = invalid("the returned out.dtype", out.dtype, f"{declared}{advice}")
+        raise BadKernelError(f"wrong dtype: {error}")
 
 
 def _packed(name: str, tensor: Tensor, case: Case, layout: str) -> Tensor:
@@ -92,5 +109,8 @@ def _gradients(out: Tensor, view: CaseView, case: Case) -> dict[str, Tensor]:
         return {}
     leaves = {n: getattr(inputs, of) for n in case.results if (of := OUTPUTS[n].gradient_of)}
     grad_out = inputs.grad_out.to(out.device, out.dtype)
-    gradients = torch.autograd.grad(out, list(leaves.values()), grad_out, materialize_grads=True)
-    return dict(zip(leaves, gradients, strict=True))
+    try:
+        found = torch.autograd.grad(out, list(leaves.values()), grad_out, materialize_grads=True)
+    except Exception as error:
+        raise BackwardError from error
+    return dict(zip(leaves, found, strict=True))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sparsecheck.impls.guards import Guards
-from sparsecheck.spec.arrays import Floats
+from sparsecheck.impls.placing import Placer
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, require_choice
 from sparsecheck.spec.operators import GRADIENTS, INPUTS, OUTPUTS
@@ -19,7 +19,6 @@ from sparsecheck.spec.tables import tables_of
 
 Array = NDArray[Any]
 TENSOR_LAYOUTS = ("bthd", "bhtd", "thd")
-_CHANNEL_GAP = 8  # between the rows of a strided tensor; keeps them 16-byte aligned
 
 
 @dataclass(frozen=True)
@@ -80,6 +79,7 @@ class CaseView:
             self.cache, self.capacity, self.splits = cache.kind, cache.capacity, cache.splits
         self._case, self._guards, self._requires_grad = case, guards, requires_grad
         self.packed, self.layout = case.layout == "packed", ""  # the latter once it is asked for
+        self._placer = Placer(self.device, guards, case.strided, case.past_end)
         self._tensors: Tensors | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -93,21 +93,53 @@ class CaseView:
         require_choice("layout", layout, TENSOR_LAYOUTS)
         if self._tensors is None:
             self._tensors, self.layout = self._make_tensors(layout), layout
+            self._guards.remember()
         if self.layout != layout:
             raise InputError(f"layout is {layout!r}; expected {self.layout!r}, as before")
         return self._tensors
 
+    def refill(self, other: "CaseView") -> None:
+        """Give this view's tensors the values of another's, in place."""
+        if self._tensors is not None:
+            fresh = other.tensors(self.layout)
+            for old, new in zip(_every(self._tensors), _every(fresh), strict=True):
+                if isinstance(old, Tensor):
+                    old.detach().copy_(new.detach())
+                    old.grad = None
+        self._case = other._case
+        self._guards.remember()
+
+    def _floats(self, layout: str) -> dict[str, Tensor]:
+        """q, k, v unless it is a part of k, and any grad_out."""
+        case = self._case
+        is_fused = case.strided == "interleaved"
+        order = "bthd" if is_fused and layout == "bhtd" else layout
+
+        def arranged(name: str) -> Tensor:
+            if case.cache is None or name not in ("k", "v"):
+                return arrange(self._copied(getattr(case, name)), case, order)
+            cache = self._copied(
+                case.cache.holding(getattr(case, name), case.k_lens, case.past_end)
+            )
+            return cache.transpose(1, 2) if order == "bhtd" else cache
+
+        keys = ["k"] if case.operator.is_latent else ["k", "v"]
+        rows = ["q"] if case.grad_out is None else ["q", "grad_out"]
+        if not is_fused:
+            heads = dict.fromkeys(keys, case.kv_heads) | dict.fromkeys(rows, case.heads)
+            return {n: self._placer.alone(n, arranged(n), self.dtype, heads[n]) for n in heads}
+        placed = {}
+        for names in (keys, *([name] for name in rows)):
+            tensors = {name: arranged(name) for name in names}
+            # In a cache, a page of keys is followed by its values.
+            axes = 1 if case.cache and names is keys else tensors[names[0]].ndim - 2
+            placed |= dict(
+                zip(names, self._placer.interleaved(tensors, self.dtype, axes), strict=True)
+            )
+        return {name: t if order == layout else t.transpose(1, 2) for name, t in placed.items()}
+
     def _make_tensors(self, layout: str) -> Tensors:
         case = self._case
-
-        def values(name: str, array: Array) -> Tensor:
-            return self._place(name, arrange(self._copied(array), case, layout), layout)
-
-        def keys(name: str, array: Floats) -> Tensor:
-            if case.cache is None:
-                return values(name, array)
-            cache = self._copied(case.cache.holding(array, case.k_lens, case.past_end))
-            return self._place(name, cache.transpose(1, 2) if layout == "bhtd" else cache, layout)
 
         def ids(name: str, array: Array) -> Tensor:
             return self._integers(name, arrange(self._copied(array), case, layout))
@@ -118,14 +150,14 @@ class CaseView:
             bounds = list(itertools.accumulate(lengths * case.copies, initial=0))
             return torch.tensor(bounds, dtype=torch.int32, device=self.device)
 
-        counts = case.selection.counts
-        k = keys("k", case.k).requires_grad_(self._requires_grad)
-        v = k[..., : case.value_dim] if case.operator.is_latent else keys("v", case.v)
+        counts, floats = case.selection.counts, self._floats(layout)
+        for name in floats.keys() - {"grad_out"}:
+            floats[name].requires_grad_(self._requires_grad)
         return Tensors(
-            q=values("q", case.q).requires_grad_(self._requires_grad),
-            k=k,
-            v=v if case.operator.is_latent else v.requires_grad_(self._requires_grad),
-            grad_out=None if case.grad_out is None else values("grad_out", case.grad_out),
+            q=floats["q"],
+            k=floats["k"],
+            v=floats["k"][..., : case.value_dim] if case.operator.is_latent else floats["v"],
+            grad_out=floats.get("grad_out"),
             block_indices=ids("block_indices", case.selection.indices),
             block_counts=ids("block_counts", counts) if isinstance(counts, np.ndarray) else counts,
             cu_seqlens=offsets(case.q_lens),
@@ -141,7 +173,7 @@ class CaseView:
         if not tensor.is_floating_point():
             return self._integers(name, tensor)
         by_row = tensor.reshape(math.prod(tensor.shape[:-1]), 1, tensor.shape[-1])
-        placed = self._place(name, by_row, "thd", torch.float32 if is_float32 else None)
+        placed = self._placer.alone(name, by_row, torch.float32 if is_float32 else self.dtype, 1)
         is_leaf = any(OUTPUTS[gradient].gradient_of == name for gradient in GRADIENTS)
         return placed.view(tensor.shape).detach().requires_grad_(self._requires_grad and is_leaf)
 
@@ -168,28 +200,9 @@ class CaseView:
         self._guards.watch(name, tensor)
         return tensor
 
-    def _place(
-        self, name: str, values: Tensor, layout: str, dtype: torch.dtype | None = None
-    ) -> Tensor:
-        """Copy into the middle of a buffer, so that a read past either end meets known values."""
-        dtype = dtype or self.dtype
-        if not self._guards.enabled and not self._case.strided:
-            return values.to(self.device, dtype, copy=values.is_cpu).contiguous()
-        shape = list(values.shape)
-        if self._case.strided:
-            shape = [*shape[:-3], shape[-2], shape[-3], shape[-1] + _CHANNEL_GAP]
-        heads = values.shape[-3 if layout == "bhtd" else -2]
-        margin = 128 * heads * shape[-1]
-        size = int(np.prod(shape))
-        buffer = torch.full(
-            (size + 2 * margin,), self._case.past_end, dtype=dtype, device=self.device
-        )
-        placed = buffer[margin : margin + size].view(shape)
-        if self._case.strided:
-            placed = placed.transpose(-3, -2)[..., :-_CHANNEL_GAP]
-        placed.copy_(values.to(self.device))  # narrowing it here would take the host a copy
-        self._guards.watch(name, buffer)
-        return placed.detach()
+
+def _every(t: Tensors) -> list[Any]:
+    return [*vars(t).values(), *t._extras.values()]
 
 
 def cu_seqlens_argument(t: Tensors) -> Tensor | tuple[Tensor, Tensor] | None:

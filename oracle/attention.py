@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsecheck.spec.arrays import Floats
+from sparsecheck.oracle.logits import form_logits
+from sparsecheck.spec.arrays import Floats, row_dots
+from sparsecheck.spec.precision import Precision
+from sparsecheck.spec.styles import Style
 
 
 class Operands(NamedTuple):
@@ -16,7 +19,10 @@ class Operands(NamedTuple):
     v: Floats  # [m, Dv]
     copies: Floats  # [tokens, m], for all of a token's rows; 0 where the key is not visible
     scale: float
+    precision: Precision
+    style: Style | None  # None is any, and so the exact logits
     sinks: Floats | None = None  # [n], logits that have no value
+    k_doubt: Floats | None = None  # [m, D], of keys that the kernel has worked out itself
 
 
 class Forward(NamedTuple):
@@ -25,7 +31,8 @@ class Forward(NamedTuple):
     p: Floats  # [n, m]
     lse: Floats  # [n]
     out: Floats  # [n, Dv]
-    sink_p: Floats | None = None  # [n]
+    sink_p: Floats | None  # [n]
+    doubt: Floats | None  # [n, m], of the logits
 
 
 class Backward(NamedTuple):
@@ -38,8 +45,7 @@ class Backward(NamedTuple):
 
 
 def forward(x: Operands) -> Forward:
-    logits = x.q @ x.k.T
-    logits *= x.scale
+    logits, doubt = form_logits(x.q, x.k, x.scale, x.style or Style(), x.precision, x.k_doubt)
     copies = x.copies[:, None]
     by_token = logits.reshape(len(copies), -1, len(x.k))
     gap = by_token + np.where(copies > 0, 0.0, -np.inf)
@@ -56,14 +62,14 @@ def forward(x: Operands) -> Forward:
         of_keys, lse = lse, np.logaddexp(lse, x.sinks)
         p *= np.exp(of_keys - lse)[:, None]
         sink_p = np.exp(x.sinks - lse)
-    return Forward(logits, gap, p, lse, p @ x.v, sink_p)
+    return Forward(logits, gap, p, lse, p @ x.v, sink_p, doubt)
 
 
 def backward(x: Operands, y: Forward, grad_out: Floats) -> Backward:
     # out = p v gives dp = dO vᵀ. The softmax has dp_j/ds_l = p_j ([j = l] - p_l), and so
     # ds_l = p_l (dp_l - Σ_j p_j dp_j). That sum is delta, which equals dO · out.
     dp = grad_out @ x.v.T
-    delta = (grad_out * y.out).sum(axis=1)
+    delta = row_dots(y.p, dp)  # so ds is exactly 0 in a row with one key
     excess = dp - delta[:, None]
     ds = y.p * excess
     dq = ds @ x.k

@@ -35,8 +35,12 @@ class _Leftover(NamedTuple):
 class Head:
     """In a sampled case, its queries are the sampled ones alone."""
 
-    def __init__(self, case: Case, span: Span, kv_head: int, precision: Precision) -> None:
+    def __init__(
+        self, case: Case, span: Span, kv_head: int, precision: Precision, k_doubt: Floats | None
+    ) -> None:
         self._case, self._precision = case, precision
+        self._style = case.rounding.style_for(span.q_len)
+        self._k_doubt = None if k_doubt is None else k_doubt[span.keys, kv_head]
         queries: Flags | slice = slice(None)
         self._judged_keys: Flags | slice = slice(None)
         if case.sample:
@@ -90,7 +94,11 @@ class Head:
         q = _flat(self._q[rows]).astype(np.float64)
         sinks = None if self._sinks is None else np.tile(self._sinks[tile.heads], len(tile.tokens))
         x = attention.Operands(
-            q, self._k[keys], self._v[keys], tile.copies, float(self._case.scale), sinks
+            *(q, self._k[keys], self._v[keys], tile.copies, float(self._case.scale)),
+            precision=precision,
+            style=self._style,
+            sinks=sinks,
+            k_doubt=None if self._k_doubt is None else self._k_doubt[keys],
         )
         y, backward = attention.forward(x), None
         keys_seen = np.count_nonzero(tile.copies, axis=1).repeat(tile.members)[:, None]
@@ -98,7 +106,7 @@ class Head:
             z = attention.backward(x, y, _flat(self._grad_out[rows]).astype(np.float64))
             backward = z, Sharing(self._row_multiplicity[rows].reshape(-1, 1), self._readers[keys])
         among_keys = Sharing(self._key_multiplicity[keys], keys_seen)
-        errors = tile_errors(x, y, precision, among_keys, backward)
+        errors = tile_errors(x, y, among_keys, backward)
 
         def store(name: str, values: Floats, variance: Floats, underflow: float) -> None:
             growth = accumulation_growth(keys_seen, precision)

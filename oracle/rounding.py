@@ -1,7 +1,7 @@
 """The rounding error that a right kernel may make on one tile.
 
-The model kernel accumulates in float32 and may round any matrix-product operand to the case's
-dtype: q or k times the scale, the logits, p, dp, ds and out. docs/pass-rule.md explains each term.
+The model kernel forms its logits in one style, accumulates in float32, and may round p, dp, ds and
+out to the case's dtype. docs/pass-rule.md explains each term.
 n counts rows and m counts keys, as in `attention`.
 """
 
@@ -11,13 +11,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from sparsecheck.oracle.attention import Backward, Forward, Operands
+from sparsecheck.oracle.logits import FLOAT32_ERROR, running_sum_error
 from sparsecheck.spec.arrays import Floats, Integers, row_dots
 from sparsecheck.spec.precision import Precision
 
-FLOAT32_ERROR = 4 * 2.0**-23  # of a float32 dot product, exp or log, relative to its terms
 DRIFT_WEIGHT = 0.5  # of the error that results if every term of a sum errs the same way
 _CURVATURE = 3.0  # deviations of a logit at which exp() is linearised
 _EXPONENT_LIMIT = 100.0
+_SCALE_ERROR = 0.5  # in roundoffs: a rounded scale hardly shows in out, so its style may be missed
 _CANCELS = 200.0  # a logit's deviation, in roundoffs, from which float32 loses out's variance
 _Arrays = TypeVar("_Arrays", Operands, Forward, Backward)
 
@@ -62,14 +63,13 @@ class Errors(NamedTuple):
 def tile_errors(
     x: Operands,
     y: Forward,
-    precision: Precision,
     among_keys: Sharing,
     backward: tuple[Backward, Sharing] | None,
 ) -> Errors:
     """A budget needs few digits, so float32 serves unless some term leaves its range."""
 
     def worked_out_in(dtype: Any) -> Errors:
-        model = _Model(_cast(x, dtype), _cast(y, dtype), precision, among_keys.factors(dtype))
+        model = _Model(_cast(x, dtype), _cast(y, dtype), among_keys.factors(dtype))
         errors = model.out_variance(), model.lse, model.scale_slope()
         if backward is None:
             return Errors(*errors)
@@ -93,13 +93,14 @@ def _cast(arrays: _Arrays, dtype: Any) -> _Arrays:
 class _Model:
     """Works in the dtype of its arrays. Names such as `_p2` stand for squares."""
 
-    def __init__(self, x: Operands, y: Forward, precision: Precision, shared: Floats) -> None:
+    def __init__(self, x: Operands, y: Forward, shared: Floats) -> None:
+        precision = x.precision
         self._x, self._y, self._shared, self._precision = x, y, shared, precision
         self._u, self._tiny = precision.roundoff, _underflow_in(y.p.dtype, precision)
         self._p2, self._k2, self._v2 = y.p**2, x.k**2, x.v**2
         self._scaled_q2, self._rounded_out2 = (x.scale * x.q) ** 2, (self._u * y.out) ** 2
         self._mean_k2, self._mean_logit = (y.p @ x.k) ** 2, row_dots(y.p, y.logits)
-        self._logit_variance = _logit_variance(x, y, self._k2, precision)
+        self._logit_variance = _logit_variance(x, y, self._k2)
         if y.p.dtype == np.float32 and self._logit_variance.max() > (_CANCELS * self._u) ** 2:
             raise FloatingPointError
 
@@ -107,6 +108,7 @@ class _Model:
         self._p_rounding = _rounding(y.p, self._u, self._tiny)
         self._p_rounding2 = self._p_rounding**2
         self._rounded = shared * self._p_rounding2
+        self._logit_variance += _of_a_rounded_scale(x, y, self._mean_logit)
         self._inherited = _inherited_variance(y.p, self._logit_variance)
         self._inherited.clip(0.0, 1.0, out=self._inherited)
         self._inherited *= shared
@@ -137,16 +139,19 @@ class _Model:
 
     def _lse_variance(self) -> Floats:
         y, u = self._y, self._u
-        # All keys of a row meet the same rounded q, so its error passes through their mean.
-        shared_q = u**2 * row_dots(self._scaled_q2, self._mean_k2)
-        shared_q += self._tiny**2 * _row_sums(self._mean_k2)
         mean_size = np.sqrt(_row_sums(self._scaled_q2)) * (y.p @ np.sqrt(_row_sums(self._k2)))
-        shared_factor = (u * self._mean_logit) ** 2 + (FLOAT32_ERROR * mean_size) ** 2
+        shared = (FLOAT32_ERROR * mean_size) ** 2
+        if y.doubt is not None:  # a doubtful q moves all logits of its row
+            shared += row_dots(y.p, y.doubt) ** 2
+        if _is_noisy(self._x):
+            # All keys of a row meet the same rounded q, so its error passes through their mean.
+            shared += u**2 * row_dots(self._scaled_q2, self._mean_k2) + (u * self._mean_logit) ** 2
+            shared += self._tiny**2 * _row_sums(self._mean_k2)
         # Weights just below 1 all round the same way.
         is_near = (y.gap < 0) & (y.gap > -4 * u)
         near_ties = (u * row_dots(y.p, is_near.astype(y.p.dtype))) ** 2
         float32 = FLOAT32_ERROR**2 * (1 + y.lse**2)
-        variance: Floats = _row_sums(self._both) + shared_q + shared_factor + near_ties + float32
+        variance: Floats = _row_sums(self._both) + shared + near_ties + float32
         return variance
 
     def backward(self, z: Backward, row_shared: Floats) -> GradientErrors:
@@ -213,9 +218,10 @@ class _Model:
         return variance
 
 
-def weight_deviations(x: Operands, y: Forward, precision: Precision) -> Floats:
+def weight_deviations(x: Operands, y: Forward) -> Floats:
     """Of each normalised weight p [n, m], as a result of its own."""
-    variance = _logit_variance(x, y, x.k**2, precision)
+    precision, variance = x.precision, _logit_variance(x, y, x.k**2)
+    variance += _of_a_rounded_scale(x, y, row_dots(y.p, y.logits))
     # At worst all logits of a row err the same way, and the LSE with them.
     of_lse = row_dots(y.p, np.sqrt(variance)) ** 2 + FLOAT32_ERROR**2 * (1 + y.lse**2)
     variance += of_lse[:, None]
@@ -238,18 +244,33 @@ def _underflow_in(dtype: Any, precision: Precision) -> float:
     return precision.underflow if precision.underflow**2 >= float(np.finfo(dtype).tiny) else 0.0
 
 
-def _logit_variance(x: Operands, y: Forward, k2: Floats, precision: Precision) -> Floats:
-    u, tiny = precision.roundoff, _underflow_in(x.q.dtype, precision)
+def _is_noisy(x: Operands) -> bool:
+    """Whether the operands' rounding is left to chance. In float32 no style is told apart."""
+    return x.style is None or x.precision.roundoff <= FLOAT32_ERROR
+
+
+def _logit_variance(x: Operands, y: Forward, k2: Floats) -> Floats:
+    u, tiny = x.precision.roundoff, _underflow_in(x.q.dtype, x.precision)
     q2 = x.q**2
     q_norm2 = _row_sums(q2)
-    # Accumulation errs by |q| |k|, and a subnormal operand by the norm of the other.
-    per_k_norm2 = (FLOAT32_ERROR * x.scale) ** 2 * q_norm2 + tiny**2
-    q2 *= (u * x.scale) ** 2
-    q2 += per_k_norm2[:, None]
-    variance: Floats = q2 @ k2.T
-    variance += (tiny**2 * q_norm2 + FLOAT32_ERROR**2)[:, None]
-    variance += (u * y.logits) ** 2
+    accumulation = (FLOAT32_ERROR * x.scale) ** 2 * q_norm2  # it errs by |q| |k|
+    variance = _outer_plus(accumulation, _row_sums(k2), FLOAT32_ERROR**2)
+    variance += (running_sum_error(x.q.shape[1]) * y.logits) ** 2
+    if y.doubt is not None:
+        # If the largest logit falls by a step, all others gain as much.
+        variance += y.doubt**2 + row_dots(y.p, y.doubt**2)[:, None]
+    if _is_noisy(x):
+        # A subnormal operand errs by the norm of the other.
+        variance += ((u * x.scale) ** 2 * q2 + tiny**2) @ k2.T + (u * y.logits) ** 2
+        variance += (tiny**2 * q_norm2)[:, None]
     return variance
+
+
+def _of_a_rounded_scale(x: Operands, y: Forward, mean_logit: Floats) -> Floats:
+    """It moves a weight only by how far its logit lies from the row's mean."""
+    deviation: Floats = y.logits - mean_logit[:, None]
+    deviation *= _SCALE_ERROR * x.precision.roundoff
+    return np.square(deviation, out=deviation)
 
 
 def _inherited_variance(p: Floats, of_logit: Floats) -> Floats:

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from sparsecheck.oracle.head import Head, Part
-from sparsecheck.oracle.rounding import FLOAT32_ERROR
+from sparsecheck.oracle.logits import FLOAT32_ERROR
 from sparsecheck.oracle.truth import Truth
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case, Span
@@ -13,12 +13,16 @@ from sparsecheck.spec.operators import TENSORS
 from sparsecheck.spec.precision import Precision
 from sparsecheck.spec.threads import in_order
 
-_UNRELATED = 4.0  # the multiplicity that chance can reach
 _BY_KEY = "dk", "dv"
 
 
-def evaluate_attention(case: Case, threads: int, precision: Precision | None = None) -> Truth:
-    """out and lse. With a grad_out, also dq, dk and dv, and each row's term of dsinks."""
+def evaluate_attention(
+    case: Case, threads: int, precision: Precision | None = None, k_doubt: Floats | None = None
+) -> Truth:
+    """out and lse. With a grad_out, also dq, dk and dv, and each row's term of dsinks.
+
+    k_doubt: [key tokens, Hkv, D], how far the kernel's own keys may lie from the case's.
+    """
     names = TENSORS if case.grad_out is not None else TENSORS[:2]
     shapes = {name: case.judged_shape_of(name) for name in names}
     shapes |= {"dsinks": shapes["lse"]} if "dsinks" in case.results else {}
@@ -34,18 +38,18 @@ def evaluate_attention(case: Case, threads: int, precision: Precision | None = N
 
     @np.errstate(under="ignore")
     def fill(which: tuple[Span, int]) -> tuple[float, int, float]:
-        places = {name: _place(case, name, *which) for name in shapes}
+        places = {name: place_of(case, name, *which) for name in shapes}
         parts = {name: Part(values[name][at], sigmas[name][at]) for name, at in places.items()}
-        head = Head(case, *which, precision or case.precision)
+        head = Head(case, *which, precision or case.precision, k_doubt)
         head.fill(parts, slope[places["out"]], for_tiles)
         return head.multiplicity, head.most_keys, head.logit_range
 
     extremes = zip((1.0, 0, 0.0), *in_order(fill, heads, for_heads), strict=True)
     multiplicity, most_keys, logit_range = map(max, extremes)
-    return Truth(values, sigmas, slope, multiplicity < _UNRELATED, most_keys, logit_range)
+    return Truth(values, sigmas, slope, multiplicity, most_keys, logit_range)
 
 
-def _place(case: Case, name: str, span: Span, kv_head: int) -> tuple[slice, slice | int]:
+def place_of(case: Case, name: str, span: Span, kv_head: int) -> tuple[slice, slice | int]:
     """Where one KV head of one sequence lies in a tensor of the truth."""
     tokens = span.keys if name in _BY_KEY else span.queries
     if case.sample:

@@ -57,6 +57,10 @@ def tiles_of(sight: Sight) -> Iterator[Tile]:
         yield _tile(sight, tokens[start : start + step])
 
 
+def tile_of(sight: Sight, tokens: Integers) -> Tile:
+    return (_tile if sight.is_aligned else _loose_tile)(sight, tokens)
+
+
 def _cheapest_step(sight: Sight, tokens: Integers) -> int:
     """The tokens in a tile. More of them share its overhead, and hide more keys from each other."""
     starts, stops = sight.starts[tokens], sight.stops[tokens]

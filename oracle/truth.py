@@ -24,7 +24,7 @@ class Truth:
     values: dict[str, Floats]
     sigmas: dict[str, Floats]
     scale_slope: Floats = field(default_factory=lambda: np.zeros(0))  # of out, by log(scale)
-    independent: bool = False  # no tokens are so alike that their rounding errors agree
+    multiplicity: float = np.inf  # the most tokens so alike that their errors agree, if known
     most_keys: int = 0  # that one query sees
     logit_range: float = 0.0  # the widest within one row
     ranking: Ranking | None = None  # by which `indices` are judged
@@ -40,5 +40,7 @@ class Truth:
     @cached_property
     def response_to_scale(self) -> float:
         """The median over out's rows of the slope's norm, relative to the row's own."""
+        if not self.scale_slope.size:
+            return 0.0
         out, slope = (row_dots(rows, rows) for rows in (self.values["out"], self.scale_slope))
         return float(np.median(np.sqrt(slope[out > 0] / out[out > 0]))) if out.any() else 0.0

@@ -33,7 +33,7 @@ class Sight(NamedTuple):
         counts: Integers = (self.stops - self.starts).sum(axis=1)
         return counts
 
-    def of(self, tokens: Flags | slice) -> "Sight":
+    def of(self, tokens: Flags | Integers | slice) -> "Sight":
         return self._replace(starts=self.starts[tokens], stops=self.stops[tokens])
 
     def readers(self, k_len: int) -> Integers:

@@ -16,7 +16,7 @@ from sparsecheck.spec.operators import varies
 from sparsecheck.spec.verdict import Status
 
 # Only keys that reach the kernel through its tensors. An adapter need not pass the others on.
-KEYS = (
+_KEYS = (
     *("dtype", "head_dim", "value_dim", "group", "block_size", "width", "ragged", "queries"),
     *("pad", "order", "holes", "future_blocks", "empty_rows", "strided", "page_size", "page_order"),
 )
@@ -32,7 +32,7 @@ class Excursion(NamedTuple):
 def excursions(runner: Runner, seed: int) -> Iterator[Excursion]:
     """One value from each class that the domain leaves out."""
     domain, effort = runner.claims.forward, EFFORT[runner.device]
-    for key in (key for key in KEYS if varies(domain.op, key)):
+    for key in (key for key in _KEYS if varies(domain.op, key)):
         widest = OUR_DOMAINS[domain.op][key]
         for members in by_class(key, [value for value in widest if value != "same"]):
             if set(members) & set(domain[key]):

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from sparsecheck.properties.facts import Facts, NoMaskError
-from sparsecheck.properties.operators import PLANS
+from sparsecheck.properties.operators import HINTS
 from sparsecheck.properties.triggers import LISTS
 from sparsecheck.spec.case import Case
 
 GRID_LIMIT = 65_535  # of a CUDA grid's second and third axes
 OFFSET_LIMIT = 2**31
 _FULL_GPU = 2048  # (token, KV head) pairs
-TRIGGERS_OF = {op: plan.triggers for op, plan in PLANS.items()}
+TRIGGERS_OF = {op: hints.triggers for op, hints in HINTS.items()}
 # These need a GPU, and the first two the large tier.
 _AT_SCALE: dict[str, Callable[[Case, int], bool]] = {
     "batch × heads above 65,535": lambda c, _: c.copies * len(c.q_lens) * c.heads > GRID_LIMIT,

@@ -13,15 +13,15 @@ from sparsecheck.properties.signatures import (
 from sparsecheck.properties.sizes import EFFORT, allowed_lengths, at_most
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.spec.build import bytes_to_judge
-from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.domain import Domain
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.kernel import Claims
+from sparsecheck.spec.keys import KEYS
 from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.recipe import Recipe
 
-_USUAL_LENGTH = DIMENSIONS["length"].default[-1]
+_USUAL_LENGTH = KEYS["length"].default[-1]
 
 
 def is_of_large_tier(recipe: Recipe) -> bool:

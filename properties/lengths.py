@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hypothesis import strategies as st
 
-from sparsecheck.properties.operators import PLANS
+from sparsecheck.properties.operators import HINTS
 from sparsecheck.properties.signatures import Signature, least
 from sparsecheck.properties.sizes import MIN_BLOCKS, allowed_lengths, at_most
 from sparsecheck.spec.domain import Domain
@@ -55,7 +55,7 @@ def _sequence(
     k_len = at_most(allowed_lengths(domain, block_size), longest or wanted)[-1]
     relations = domain["queries"]
     relation = draw(st.sampled_from((relations[0], *relations)))
-    if relation == "fewer" and (most := PLANS[domain.op].most_queries):
+    if relation == "fewer" and (most := HINTS[domain.op].most_queries):
         return max(1, min(k_len - 1, draw(st.integers(1, most)))), k_len
     if relation == "fewer":
         gaps: tuple[int | None, ...] = block_size, 1, None, None
@@ -92,7 +92,7 @@ def _fixed_total(
     """The kernel is compiled for one token count. Packed sequences can still divide it unevenly."""
     k_len, count = signature["length"], signature["sequences"]
     q_lens = {"same": k_len, "one": 1, "fewer": max(1, k_len // 2), "more": k_len + 5}
-    q_lens["fewer"] = min(q_lens["fewer"], PLANS[domain.op].most_queries or k_len)
+    q_lens["fewer"] = min(q_lens["fewer"], HINTS[domain.op].most_queries or k_len)
     pairs = [(q_lens[signature["queries"]], k_len)] * count
     if layout == "packed" and count > 1 and signature["queries"] == "same":
         allowed = set(allowed_lengths(domain, block_size))

@@ -66,12 +66,14 @@ def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str,
     if case.sample and any(t.shape != truth.values[n].shape for n, t in result.tensors.items()):
         result = replace(read_result(case, result.tensors), lse_dtype=result.lse_dtype)
     names = [name for name in case.operator.tensors if name in result.tensors]
-    with one_blas_thread(), np.errstate(over="ignore", under="ignore"):
+    with one_blas_thread(), np.errstate(over="ignore", under="ignore", invalid="ignore"):
         comparisons = {name: _compare_tensor(case, name, truth, result) for name in names}
         if not any(comparison.failed for comparison in comparisons.values()):
-            for name in (name for name in names if OUTPUTS[name].columns):
-                found = systematic_error(name, result.tensors[name], truth, case.precision)
-                comparisons[name] = replace(comparisons[name], systematic=found)
+            for name in (n for n in names if OUTPUTS[n].columns and not case.operator.is_square):
+                gate = systematic_error(name, result.tensors[name], truth, case.precision)
+                comparisons[name] = replace(
+                    comparisons[name], systematic=gate.failure, gate=gate.least
+                )
     return comparisons
 
 
@@ -163,16 +165,23 @@ def _compare_tensor(case: Case, name: str, truth: Truth, result: Result) -> Comp
     got = result.tensors[name].ravel()
     expected, sigma = (array.ravel() for array in _as_declared(case, name, truth, result))
     tally, share, worst, failed = ClosenessTally(case.dtype), 0.0, 0, 0
+    fails_zeros, largest = False, 0.0
     for start in range(0, len(got), PIECE):
         piece = slice(start, start + PIECE)
         errors = errors_of(got[piece], expected[piece], SIGMAS * sigma[piece], _largest(case, name))
         tally.add(errors)
+        if not fails_zeros:
+            size = np.abs(truth.values[name].ravel()[piece])
+            fails_zeros = bool((size > SIGMAS * sigma[piece]).any())
+            largest = np.fmax.reduce(size, initial=largest)
         most = float(errors.shares.max())
         if most > share:
             share, worst = most, start + int(errors.shares.argmax())
         if most > 1:
             failed += int(np.count_nonzero(errors.shares > 1))
-    comparison = Comparison(share, failed, len(got), closeness=tally.closeness())
+    # Below the dtype's normal range, zero is the answer.
+    unjudged = not fails_zeros and bool(largest > case.precision.smallest)
+    comparison = Comparison(share, failed, len(got), closeness=tally.closeness(), unjudged=unjudged)
     if truth.on_indices and OUTPUTS[name].rows != "blocks":  # a ragged block's mean is always free
         comparison = replace(comparison, undecided=int(np.isinf(sigma).sum()))
     if not failed and (stray := result.strays.get(name)):

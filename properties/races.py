@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sparsecheck.properties.operators import PLANS
+from sparsecheck.properties.operators import HINTS
 from sparsecheck.properties.signatures import Signature, with_usual_options
 from sparsecheck.properties.sizes import allowed_lengths, at_most
 from sparsecheck.spec.kernel import Claims
@@ -23,12 +23,12 @@ def stress_recipe(claims: Claims, signature: Signature, plainest: Recipe) -> Rec
 
     picks = 4 * plainest.block_size // plainest.grain
     group, kv_heads, width = size("group", 16), size("kv_heads", 2), size("width", picks)
-    has_few = PLANS[plainest.op].most_queries and "fewer" in domain["queries"]
+    has_few = HINTS[plainest.op].most_queries and "fewer" in domain["queries"]
     is_decode = plainest.q_lens[0] == 1 and not has_few
     sequences = size("sequences", _LISTS if is_decode else 2)
     tokens = min(_LISTS, _ROWS // group) // (kv_heads * sequences)
     tokens = (
-        0 if plainest.operator.is_square else int(tokens * min(1, PLANS[plainest.op].keys_each))
+        0 if plainest.operator.is_square else int(tokens * min(1, HINTS[plainest.op].keys_each))
     )
     k_len = at_most(allowed_lengths(domain, plainest.block_size), max(512, tokens))[-1]
     q_len = 1 if is_decode else max(1, k_len + plainest.q_lens[0] - plainest.k_lens[0])

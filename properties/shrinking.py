@@ -11,9 +11,10 @@ from typing import Any
 from sparsecheck.properties.sizes import allowed_lengths, at_most
 from sparsecheck.properties.trial import Trial, run_trial
 from sparsecheck.spec.build import bytes_to_judge
-from sparsecheck.spec.domain import KNOB, Domain, compile_key, knob_keys
+from sparsecheck.spec.domain import KNOB, STORED_KEYS, Domain, compile_key, knob_keys
 from sparsecheck.spec.kernel import Runner
-from sparsecheck.spec.operators import CACHE_KEYS
+from sparsecheck.spec.keys import KEYS
+from sparsecheck.spec.operators import has_key
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 
@@ -79,16 +80,13 @@ def _simpler(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:
             replace(recipe, **{key: n}) for n in _smaller(domain, key, getattr(recipe, key))
         )
 
-    plain = Recipe()
-    for key in ("values", "pattern", "scale", "causal", "dtype"):
-        yield replace(recipe, **{key: getattr(plain, key)})
-    for key in ("empty_rows", "duplicates", "future_blocks", "varied_picks"):
-        yield replace(recipe, **{key: getattr(plain, key)})
-    yield replace(recipe, grad_values=recipe.grad_values and "normal")
-    for key in ("strided", "dead_memory", "holes", "order", "pad", "counts"):
-        yield recipe.stored(**{key: domain[key][0]})
-    for key in CACHE_KEYS if recipe.operator.is_cached else ():
-        yield recipe.stored(**{key: domain[key][0]})
+    yield replace(recipe, scale=None)
+    yield replace(recipe, varied_picks=False)
+    for key in STORED_KEYS:
+        if key != "layout" and not KEYS[key].has_sizes and has_key(recipe.op, key):
+            yield recipe.having(key, domain[key][0]) if recipe.value_of(key) is not None else recipe
+    if recipe.operator.is_cached:
+        yield recipe.stored(page_size=domain["page_size"][0])
     for splits in _smaller(domain, "splits", recipe.encoding.splits):
         yield recipe.stored(splits=splits)
     if len(set(zip(recipe.q_lens, recipe.k_lens, strict=True))) == 1:

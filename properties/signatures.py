@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from sparsecheck.properties.operators import PLANS
+from sparsecheck.properties.operators import HINTS
 from sparsecheck.properties.sizes import (
     MIN_BLOCKS,
     Effort,
@@ -48,7 +48,7 @@ def plan_signatures(domain: Domain, effort: Effort, seed: int) -> list[Signature
     enough = min(MIN_BLOCKS, max(_room(c, domain, effort) for c in candidates))
     candidates = [c for c in candidates if _room(c, domain, effort) >= enough]
     wishes = [
-        {**usual, **own} for usual, own in zip(_OPENERS, PLANS[domain.op].openers, strict=True)
+        {**usual, **own} for usual, own in zip(_OPENERS, HINTS[domain.op].openers, strict=True)
     ]
     openers = [
         {key: nearest(options_of(domain, key), wish.get(key)) for key in keys} for wish in wishes
@@ -138,7 +138,7 @@ def nearest(options: Sequence[Any], wish: Any) -> Any:
 
 def with_usual_options(recipe: Recipe, domain: Domain, signature: Signature) -> Recipe:
     """The plainest, such as a top-k of 1, would leave most of a kernel idle."""
-    wishes = PLANS[recipe.op].usual.items()
+    wishes = HINTS[recipe.op].usual.items()
     return recipe.opting(
         **{key: signature.get(key) or nearest(domain[key], n) for key, n in wishes}
     )

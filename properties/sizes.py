@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sparsecheck.properties.operators import PLANS
+from sparsecheck.properties.operators import HINTS
 from sparsecheck.spec.domain import Domain
 from sparsecheck.spec.errors import invalid
 
@@ -24,7 +24,7 @@ class Effort(NamedTuple):
         return int(self.keys_each * min(self.rows // group, self.lists)) // (block_size * kv_heads)
 
     def within(self, domain: Domain) -> "Effort":
-        return self._replace(keys_each=PLANS[domain.op].keys_each)
+        return self._replace(keys_each=HINTS[domain.op].keys_each)
 
 
 EFFORT = {"cpu": Effort(rows=6144, lists=600), "cuda": Effort(rows=16384, lists=4096)}

@@ -7,18 +7,16 @@ from hypothesis import strategies as st
 
 from sparsecheck.properties.drawing import draw_examples
 from sparsecheck.properties.lengths import lengths
-from sparsecheck.properties.operators import PLANS
+from sparsecheck.properties.operators import HINTS
 from sparsecheck.properties.signatures import SCALES, Signature, least
 from sparsecheck.properties.sizes import MIN_BLOCKS, Effort, allowed_block_sizes, at_most
-from sparsecheck.spec.dimensions import DIMENSIONS
-from sparsecheck.spec.domain import ENCODING_KEYS, KNOB, Domain, knob_keys
+from sparsecheck.spec.domain import KNOB, Domain, knob_keys
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.kernel import Claims
-from sparsecheck.spec.operators import CACHE_KEYS, OPERATORS
+from sparsecheck.spec.keys import KEYS
+from sparsecheck.spec.operators import OPERATORS, has_key
 from sparsecheck.spec.recipe import Recipe
 
-# Extra weight for a key's plainest value. Without it nearly every case would hold some extreme.
-_PLAIN_WEIGHT = {"values": 5, "grad_values": 2, "empty_rows": 2, "duplicates": 2, "strided": 1}
 _USUAL_ROWS = (512, 1024, 1024, 2048, 3072)
 _SPLURGE_ROWS = 6144
 _LONGEST_LIST = 640  # keys; the oracle's time grows with their square
@@ -31,14 +29,15 @@ def recipes(
     """Recipes with the signature's values. `gradients` draws from the backward's domain."""
     domain = claims.backward if gradients and claims.backward else claims.forward
     effort, operator = effort.within(domain), OPERATORS[domain.op]
-    plan = PLANS[domain.op]
+    hints = HINTS[domain.op]
 
     def pick(key: str, options: Any = None) -> Any:
         if key in signature:
             return signature[key]
         options = tuple(domain[key] if options is None else options)
-        again = tuple(value for value in plan.favourites.get(key, ()) if value in options)
-        return draw(st.sampled_from(options[:1] * _PLAIN_WEIGHT.get(key, 0) + options + again))
+        again = tuple(value for value in hints.favourites.get(key, ()) if value in options)
+        plain = options[:1] * (KEYS[key].weight if key in KEYS else 0)
+        return draw(st.sampled_from(plain + options + again))
 
     block_size = pick("block_size", allowed_block_sizes(domain))
     # Most faults show at any size, so most cases use only part of the effort.
@@ -57,13 +56,13 @@ def recipes(
     head_dim = pick("head_dim")
     value_dim = pick("value_dim", _half_same(domain))
 
-    keys = (*ENCODING_KEYS, *CACHE_KEYS) if operator.is_cached else ENCODING_KEYS
+    keys = (key for key in vars(Encoding()) if has_key(domain.op, key))
     encoding = Encoding(**{key: pick(key) for key in keys})
     grain = 1 if operator.by_token else block_size
     fills_lists = splurge == "lists" and encoding.width * grain <= _LONGEST_LIST
     filling = -(-encoding.width * grain // block_size) + 1
     wish = filling if fills_lists else draw(st.sampled_from((3, 4, 1, 2, 3, 5, 4, 7)))
-    stretch = draw(st.sampled_from(plan.stretches)) if plan.stretches else 1
+    stretch = draw(st.sampled_from(hints.stretches)) if hints.stretches else 1
     wish *= stretch
     room = (ample if fills_lists or stretch > 1 else part).room(block_size, kv_heads, group)
     is_full = pick("selection") == "full" if "full" in domain["selection"] else False
@@ -125,7 +124,7 @@ def _with_gradients_where_claimed(
     ):
         return forward_only
     both = recipes(claims, signature, effort, gradients=True)
-    is_narrower = any(claims.forward[key] != backward[key] for key in DIMENSIONS.keys() - signature)
+    is_narrower = any(claims.forward[key] != backward[key] for key in KEYS.keys() - signature)
     return st.one_of(both, forward_only) if is_narrower else both
 
 

@@ -1,20 +1,21 @@
 """One recipe, built, launched and judged."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from multiprocessing.pool import ThreadPool
 
-from sparsecheck.oracle import evaluate
-from sparsecheck.oracle.sampling import sampled_if_large
 from sparsecheck.properties.operators import RELATIONS
-from sparsecheck.properties.pass_rule import between_launches, disagreement, judge
+from sparsecheck.properties.pass_rule import (
+    disagreement,
+)
+from sparsecheck.properties.posing import NO_GRADIENTS, Posed, habits_of, signature_of
 from sparsecheck.properties.relations import Variation
-from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.domain import compile_key
-from sparsecheck.spec.kernel import ONCE, Claims, Launch, Repeats, Runner
+from sparsecheck.spec.case_file import SavedCase
+from sparsecheck.spec.kernel import Claims, Launch, Runner
+from sparsecheck.spec.operators import TENSORS
 from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.styles import ANY, Rounding
 from sparsecheck.spec.verdict import Result, Status, Verdict
 
 
@@ -50,28 +51,41 @@ def run_trial(
     runner: Runner, recipe: Recipe, launches: int = 1, relation: str | None = None
 ) -> Trial:
     """A `relation` is checked only if the whole case passes and its variants lie in the domain."""
-    case = sampled_if_large(build_case(recipe))
-    if relation is None or case.sample:
-        return _launched_on([runner], recipe, case, launches)[0]
-    launch, truth = runner.launch(case, signature_of(runner, recipe)), evaluate(case)
-    verdict = judge(case, launch, truth)
-    variation = variation_in_domain(runner.claims, relation, recipe, case)
-    if verdict.status is not Status.PASS or variation is None:
-        return _trial(recipe, verdict, launch)
+    posed = Posed(recipe)
+    trial, launch = _launched(posed, runner, launches if relation is None else 1)
+    if relation is None or posed.case.sample or trial.verdict.status is not Status.PASS:
+        return trial
+    variation = variation_in_domain(runner.claims, relation, recipe, posed.case)
+    if variation is None:
+        return trial
 
     assert isinstance(launch.outcome, Result)
-    results, compile_seconds = [], launch.compile_seconds
+    results, original = [], launch.outcome
     for sizes, variant in variation.variants:
         other = runner.launch(variant, signature_of(runner, sizes))
-        compile_seconds += other.compile_seconds
+        trial = replace(trial, compile_seconds=trial.compile_seconds + other.compile_seconds)
         if isinstance(other.outcome, Status):
             verdict = Verdict(other.outcome, other.backend, other.detail)
-            return Trial(recipe, verdict, compile_seconds, relation=relation)
+            return replace(trial, verdict=verdict, relation=relation)
+        if other.outcome.tensors.keys() != original.tensors.keys() & variant.results:
+            return trial  # the search meets that path by itself
         results.append(other.outcome.tensors)
-    combined = variation.combine(launch.outcome.tensors, results)
-    if difference := disagreement(case, truth, launch.outcome, combined):
-        verdict = replace(verdict, status=Status.WRONG, detail=f"breaks {relation}: {difference}")
-    return Trial(recipe, verdict, compile_seconds, relation=relation if combined else None)
+    combined = variation.combine(original.tensors, results)
+    # A variant may take a path of another style, so a difference must also exceed them all.
+    for rounding in (trial.recipe.rounding, ANY):
+        truth = posed.truth(Rounding.parse(rounding), original.tensors)
+        if not (difference := disagreement(posed.case, truth, original, combined)):
+            return replace(trial, relation=relation if combined else None)
+    verdict = replace(trial.verdict, status=Status.WRONG, detail=f"breaks {relation}: {difference}")
+    return replace(trial, verdict=verdict, relation=relation)
+
+
+def run_saved(runner: Runner, saved: SavedCase, launches: int | None = None) -> Trial:
+    """Under the kernel's present conventions."""
+    if saved.finding == NO_GRADIENTS:  # it gave them on another case
+        habits_of(runner).gradients.update(TENSORS[2:])
+    recipe = replace(saved.recipe, conventions=runner.claims.conventions)
+    return run_trial(runner, recipe, launches or saved.launches, saved.relation)
 
 
 def variation_in_domain(
@@ -85,38 +99,13 @@ def variation_in_domain(
 
 def cross_check(runners: Sequence[Runner], recipe: Recipe, launches: int = 1) -> list[Trial]:
     """One case on several kernels, which share one evaluation of the oracle."""
-    return _launched_on(runners, recipe, sampled_if_large(build_case(recipe)), launches)
+    posed = Posed(recipe)
+    return [_launched(posed, runner, launches)[0] for runner in runners]
 
 
-def _launched_on(
-    runners: Sequence[Runner], recipe: Recipe, case: Case, launches: int
-) -> list[Trial]:
-    is_repeated = launches > 1 or case.copies > 1
-    if case.sample and len(runners) == 1 and not is_repeated:
-        return [_overlapped(runners[0], recipe, case)]
-    truth = evaluate(case) if len(runners) > 1 or is_repeated else None
-    repeats = Repeats(launches, between_launches(case, truth)) if truth and is_repeated else ONCE
-    trials = []
-    for runner in runners:
-        launch = runner.launch(case, signature_of(runner, recipe), repeats)
-        verdict = judge(case, launch, truth, launches)
-        trials.append(_trial(recipe, verdict, launch))
-    return trials
-
-
-def _overlapped(runner: Runner, recipe: Recipe, case: Case) -> Trial:
-    """Sending a huge case takes long enough for much of its truth to be worked out meanwhile."""
-    with ThreadPool(1) as pool:  # its thread does not hold up Ctrl-C
-        pending = pool.apply_async(evaluate, (case,))
-        launch = runner.launch(case, signature_of(runner, recipe))
-        return _trial(recipe, judge(case, launch, pending.get()), launch)
-
-
-def _trial(recipe: Recipe, verdict: Verdict, launch: Launch) -> Trial:
-    is_kept = verdict.status is not Status.PASS and not verdict.sampled
+def _launched(posed: Posed, runner: Runner, launches: int) -> tuple[Trial, Launch]:
+    launch, rounding, verdict = posed.judged_on(runner, launches)
+    is_kept = verdict.status is not Status.PASS and verdict.comparisons and not verdict.sampled
     result = launch.outcome if is_kept and isinstance(launch.outcome, Result) else None
-    return Trial(recipe, verdict, launch.compile_seconds, result)
-
-
-def signature_of(runner: Runner, recipe: Recipe) -> Hashable:
-    return compile_key(runner.claims.forward, recipe), recipe.grad_values is not None
+    recipe = replace(posed.recipe, rounding=str(rounding))
+    return Trial(recipe, verdict, launch.compile_seconds, result), launch

@@ -1,5 +1,10 @@
 """A recipe in one line, with only what sets it apart."""
 
+from collections.abc import Iterator
+
+from sparsecheck.spec.domain import STORED_KEYS
+from sparsecheck.spec.key import format_options
+from sparsecheck.spec.keys import KEYS
 from sparsecheck.spec.recipe import Recipe
 
 _LISTED = 6
@@ -17,26 +22,21 @@ def describe_recipe(recipe: Recipe) -> str:
     spares_tokens = recipe.grad_tokens is not None and recipe.grad_tokens < sum(recipe.q_lens)
     has_sparse_gradient = spares_tokens and recipe.grad_values is not None
     notable = {
-        "not causal": not recipe.causal,
         f"scale {recipe.scale}": recipe.scale is not None,
-        f"{recipe.values} values": recipe.values != "normal",
         f"dO {recipe.grad_values}": recipe.grad_values is not None,
         f"dO at {recipe.grad_tokens} tokens and the boundaries": has_sparse_gradient,
-        f"counts as {encoding.counts}": encoding.counts != "none",
-        f"pad {encoding.pad}": encoding.pad != "-1" and recipe.has_lists,
-        f"{encoding.order} order": encoding.order != "ascending"
-        and (recipe.has_lists or recipe.operator.selects == "all"),
-        "holes": encoding.holes and recipe.has_lists,
-        f"{encoding.splits} splits": encoding.splits > 1,
-        "future blocks": recipe.future_blocks,
-        "duplicates": recipe.duplicates,
-        "empty rows": recipe.empty_rows,
-        f"{encoding.dead_memory} in dead memory": encoding.dead_memory != "plain",
-        "strided": encoding.strided,
+        **dict.fromkeys(_phrases(recipe), True),
         f"copied {recipe.copies:,} times": recipe.copies > 1,
         **{f"{name}={value}": True for name, value in recipe.knobs},
     }
     return ", ".join(parts + [text for text, applies in notable.items() if applies])
+
+
+def _phrases(recipe: Recipe) -> Iterator[str]:
+    for name in STORED_KEYS:
+        key, value = KEYS[name], recipe.value_of(name)
+        if key.phrase and value != (key.words or key.default)[0] and recipe.heeds(name):
+            yield key.phrase.format(format_options((value,)))
 
 
 def _sizes(recipe: Recipe) -> list[str]:

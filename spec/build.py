@@ -9,6 +9,7 @@ from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.sample import MAX_PAIRS, PAIRS_PER_CHANNEL
 from sparsecheck.spec.stored_tensors import case_held_by
+from sparsecheck.spec.styles import Rounding
 from sparsecheck.spec.values import MIXING_FAMILIES
 
 
@@ -42,6 +43,7 @@ def build_case(recipe: Recipe) -> Case:
         past_end=DEAD_FILL[recipe.encoding.dead_memory],
         knobs=dict(recipe.knobs),
         copies=recipe.copies,
+        rounding=Rounding.parse(recipe.rounding),
     )
 
 

@@ -12,11 +12,12 @@ from sparsecheck.spec.cache import Cache
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.errors import invalid, require_choice, require_flag, require_scale
 from sparsecheck.spec.nsa_arguments import read_nsa_arguments
-from sparsecheck.spec.operators import GRADIENTS, OPERATORS, OUTPUTS, Operator
+from sparsecheck.spec.operators import GRADIENTS, OPERATORS, OPTIONS, OUTPUTS, Operator
 from sparsecheck.spec.operators.base import Extras
 from sparsecheck.spec.precision import PRECISIONS, TF32, Precision
 from sparsecheck.spec.sample import Sample
 from sparsecheck.spec.selection import Selection
+from sparsecheck.spec.styles import PLAIN, Rounding
 
 LAYOUTS = ("batched", "packed")
 
@@ -69,10 +70,11 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)  # as `Recipe.option` gives them
     cache: Cache | None = None
     layout: str = "packed"
-    strided: bool = False
+    strided: bool | str = False
     past_end: float = 0.0  # fills the memory around each tensor
     knobs: dict[str, Any] = field(default_factory=dict)
     copies: int = 1
+    rounding: Rounding = PLAIN  # that of the kernel, which the oracle then follows
     sample: Sample | None = field(default=None, repr=False)  # None: all of it is judged
 
     @classmethod
@@ -121,6 +123,19 @@ class Case:
         if self.operator.fixed.get("queries") == "same" and self.q_lens != self.k_lens:
             raise invalid("q_lens", self.q_lens, f"the lengths of the keys in {self.op}")
         self._check_shapes()
+        self._check_options()
+
+    def _check_options(self) -> None:
+        for name, value in self.options.items():
+            if name not in self.operator.options:
+                its_own = ", ".join(self.operator.options) or "none"
+                raise invalid("an option", name, f"one that {self.op} has: {its_own}")
+            if value is not None:
+                OPTIONS[name].read_one(value)
+        for name in self.extras:
+            if name not in self.operator.inputs:
+                its_own = ", ".join(self.operator.inputs) or "none"
+                raise invalid("an extra input", name, f"one that {self.op} has: {its_own}")
 
     def _check_shapes(self) -> None:
         for name, array in (("q", self.q), ("k", self.k), ("v", self.v)):

@@ -17,7 +17,7 @@ from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.stored_tensors import recipe_holding
 
 FORMAT = "sparsecheck-case"
-VERSION = 1
+VERSION = 2
 _KEYS = ("format", "version", "op", "kernel", "finding", "launches", "relation", "sha256", "recipe")
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.domain import Domain
+from sparsecheck.spec.keys import KEYS
 from sparsecheck.spec.operators import OPERATORS, varies
 
 
@@ -46,7 +46,9 @@ BUILT_IN = {
 }
 DEFAULT_KERNELS = ("torch", "triton", "tilelang")
 
-_OUR_CHOICES: dict[str, Any] = {key: d.words for key, d in DIMENSIONS.items() if not d.sizes} | {
+_OUR_CHOICES: dict[str, Any] = {
+    name: key.words for name, key in KEYS.items() if not key.has_sizes
+} | {
     "dtype": "float16,bfloat16",
     "selection": "sparse",
     "head_dim": "16..256",

@@ -17,6 +17,7 @@ CONVENTION_CHOICES = {
     "float32_matmul": ("ieee", "tf32"),
     "slashes": ("tiled", "literal"),
     "out_of_range": ("-inf", "any"),
+    "out_dtype": ("input", "float32"),
 }
 
 
@@ -32,6 +33,7 @@ class Conventions:
     float32_matmul: str = "ieee"
     slashes: str = "tiled"  # a diagonal shows whole tiles, as in MInference, or only its own keys
     out_of_range: str = "-inf"  # an indexer's logits outside their row's range
+    out_dtype: str = "input"
 
     def __post_init__(self) -> None:
         for name, options in CONVENTION_CHOICES.items():

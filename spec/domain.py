@@ -4,14 +4,21 @@ import functools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-from sparsecheck.spec.dimension import Options, format_options, read_knob
-from sparsecheck.spec.dimensions import DIMENSIONS
+from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.errors import invalid, require_choice
+from sparsecheck.spec.key import Options, format_options, read_knob
+from sparsecheck.spec.keys import CASE_KEYS, KEYS
 from sparsecheck.spec.operators import CACHE_KEYS, OPERATORS, OPTIONS, has_key, read_op
 from sparsecheck.spec.recipe import Recipe
 
 KNOB = "knob."
-ENCODING_KEYS = ("layout", "width", "counts", "pad", "order", "holes", "dead_memory", "strided")
+# The other keys are worked out from several fields of a recipe.
+STORED_KEYS = tuple(
+    key
+    for key in CASE_KEYS
+    if key not in ("scale", "value_dim")
+    and (key in OPTIONS or hasattr(Encoding, key) or hasattr(Recipe, key))
+)
 _SHAPING = ("dtype", "kv_heads", "group", "layout", "queries", "causal")
 
 
@@ -57,14 +64,14 @@ def read_choices(choices: Mapping[str, Any]) -> dict[str, Options]:
         if key.startswith(KNOB):
             read[key] = read_knob(key, given)
         else:
-            require_choice("domain key", key, DIMENSIONS)
-            read[key] = DIMENSIONS[key].read(key, given)
+            require_choice("domain key", key, KEYS)
+            read[key] = KEYS[key].read(given)
     return read
 
 
 @functools.cache
 def _defaults(op: str) -> dict[str, Options]:
-    usual = {key: dimension.default for key, dimension in DIMENSIONS.items()}
+    usual = {name: key.default for name, key in KEYS.items()}
     return usual | read_choices({**OPERATORS[op].defaults, **OPERATORS[op].fixed})
 
 
@@ -116,27 +123,15 @@ def compile_key(domain: Domain, recipe: Recipe) -> Hashable:
         "length": (sum(recipe.q_lens), cache.capacity if cache else sum(recipe.k_lens)),
         "scale": recipe.effective_scale,
     }
-    static = (sizes[key] if key in sizes else _field(recipe, key) for key in domain["static"])
+    static = (sizes[key] if key in sizes else recipe.value_of(key) for key in domain["static"])
     return (*static, recipe.knobs, recipe.copies)
-
-
-def _field(recipe: Recipe, key: str) -> Any:
-    if key in OPTIONS:
-        return dict(recipe.options).get(key)
-    return getattr(recipe.encoding if key in (*ENCODING_KEYS, *CACHE_KEYS) else recipe, key)
 
 
 def _traits(recipe: Recipe) -> Iterator[tuple[str, Options]]:
     """Pairs of a key and the names that fit the recipe. A domain must allow one of each."""
-    for key in (
-        *("dtype", "head_dim", "group", "kv_heads", "block_size", "causal", "pattern", "values"),
-        *("duplicates", "future_blocks", "empty_rows", *ENCODING_KEYS),
-        *(CACHE_KEYS if recipe.operator.is_cached else ()),
-        *recipe.operator.options,
-    ):
-        yield key, (_field(recipe, key),)
-    if recipe.grad_values:
-        yield "grad_values", (recipe.grad_values,)
+    for key in STORED_KEYS:
+        if (value := recipe.value_of(key)) is not None:
+            yield key, (value,)
     same = ("same",) if recipe.value_dim == recipe.head_dim else ()
     yield "value_dim", (recipe.value_dim, *same)
     sign = "positive" if recipe.effective_scale > 0 else "negative"

@@ -14,6 +14,7 @@ COUNTS = ("none", "tensor", "int")
 PADS = ("-1", "negative", "block-count", "length", "int-max")
 ORDERS = ("ascending", "descending", "shuffled")
 DEAD_MEMORY = ("plain", "junk", "nan")
+STRIDES = (False, True, "interleaved", "grad")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,8 @@ class Encoding:
     order: str = "ascending"
     holes: bool = False  # padding between live slots
     dead_memory: str = "plain"  # what unselected blocks and the memory past the end hold
-    strided: bool = False
+    strided: bool | str = False
+    reused: bool = False  # the call before had other values in the same tensors
     # The rest matters only to an operator with a cache.
     cache: str = "right"
     blocks_as: str = "indices"
@@ -48,7 +50,8 @@ class Encoding:
         require_integer("page_size", self.page_size, 1)
         require_flag("slack", self.slack)
         require_flag("holes", self.holes)
-        require_flag("strided", self.strided)
+        require_choice("strided", self.strided, STRIDES)
+        require_flag("reused", self.reused)
 
     def pad_value(self, longest: int, block_size: int) -> int:
         """The id that stands for padding, given the longest key length."""

@@ -8,9 +8,9 @@ from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.catalogue import BUILT_IN, canonical_kernel
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.domain import Domain, narrow, override, violations
 from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.keys import KEYS
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Backend, Result, Status
@@ -62,7 +62,7 @@ class Claims:
         if self.backward and backward:
             limits = {
                 key: self.backward[key]
-                for key in domain.keys() & DIMENSIONS.keys()
+                for key in domain.keys() & KEYS.keys()
                 if self.backward[key] != self.forward[key]
             }
             backward = narrow(backward, override(Domain(op=backward.op), limits))
@@ -92,6 +92,7 @@ class Repeats:
 
     launches: int = 1
     tolerances: dict[str, Floats] = field(default_factory=dict)
+    after: Case | None = None  # of the same shapes; it is launched first, in the same tensors
 
 
 ONCE = Repeats()

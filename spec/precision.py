@@ -18,6 +18,11 @@ class Precision:
     bias: float = 1.0  # the systematic relative error of a right kernel, in roundoffs
     rounds_operands: bool = False  # v and dO reach a product rounded once more
 
+    @property
+    def smallest(self) -> float:
+        """Of its normal values."""
+        return 2.0**-14 if self.name == "float16" else 2.0**-126
+
     def round(self, values: Floats) -> Floats:
         """The nearest values of this format, ties to even, held exactly in float32."""
         single = np.ascontiguousarray(values, dtype=np.float32)

@@ -17,6 +17,7 @@ from sparsecheck.spec.errors import (
 from sparsecheck.spec.operators import OPERATORS, OPTIONS, Operator
 from sparsecheck.spec.patterns import PATTERNS
 from sparsecheck.spec.precision import PRECISIONS, canonical_dtype
+from sparsecheck.spec.styles import PLAIN, Rounding
 from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
 
 Knob = int | float | str | bool
@@ -50,6 +51,7 @@ class Recipe:
     knobs: tuple[tuple[str, Knob], ...] = ()  # the kernel's own settings, such as stages
     options: tuple[tuple[str, int | str], ...] = ()  # the domain keys of only some operators
     copies: int = 1  # of the whole case along the batch, made on the device
+    rounding: str = field(default=str(PLAIN), compare=False)  # of the kernel that it was judged on
     tensors: str | None = field(default=None, repr=False)  # a user's own, in place of built ones
 
     def __post_init__(self) -> None:
@@ -81,6 +83,7 @@ class Recipe:
         if self.grad_tokens is not None:
             require_integer("grad_tokens", self.grad_tokens, 0)
         require_integer("seed", self.seed, 0)
+        object.__setattr__(self, "rounding", str(Rounding.parse(self.rounding)))
         require_choice("pattern", self.pattern, PATTERNS)
         require_choice("values", self.values, VALUE_FAMILIES)
         require_choice("grad_values", self.grad_values, (None, *GRADIENT_FAMILIES))
@@ -95,7 +98,7 @@ class Recipe:
             its_own = ", ".join(self.operator.options) or "none"
             raise invalid("an option", name, f"one that {self.op} has: {its_own}")
         return tuple(
-            (name, OPTIONS[name].read_one(name, given.get(name, OPTIONS[name].default[0])))
+            (name, OPTIONS[name].read_one(given.get(name, OPTIONS[name].default[0])))
             for name in self.operator.options
         )
 
@@ -103,6 +106,30 @@ class Recipe:
         """None if it is "none", or not the operator's."""
         value = dict(self.options).get(name)
         return None if value == "none" else value
+
+    def value_of(self, key: str) -> Any:
+        """Of a domain key that is stored, not worked out from the lengths."""
+        if key in OPTIONS:
+            return dict(self.options).get(key)
+        return getattr(self.encoding if hasattr(self.encoding, key) else self, key)
+
+    def heeds(self, key: str) -> bool:
+        """Whether the kernel is handed anything that the key's value decides."""
+        if key in ("pad", "holes"):
+            return self.has_lists
+        if key == "order":
+            return self.has_lists or self.operator.selects == "all"
+        if key in ("page_size", "page_order"):
+            return self.encoding.cache == "paged"
+        return key != "lookahead" or not self.causal
+
+    def having(self, key: str, value: Any) -> "Recipe":
+        """With another value of such a key."""
+        if key in OPTIONS:
+            return self.opting(**{key: value})
+        if hasattr(self.encoding, key):
+            return self.stored(**{key: value})
+        return replace(self, **{key: value})
 
     def opting(self, **changes: int | str) -> "Recipe":
         return replace(self, options=tuple((dict(self.options) | changes).items()))

@@ -34,6 +34,11 @@ class Draft:
         self.q[..., 0] = strength
         self.k[..., 0] = shifts[:, None] / (strength * self.scale)
 
+    def lower_products(self, depth: float, by_q: float) -> None:
+        """Give channel 0 over to moving every q · k by `depth`, so that the logits fall."""
+        self.q[..., 0] = by_q
+        self.k[..., 0] = -math.copysign(depth / by_q, self.scale)
+
     def block_levels(self) -> Floats:
         return (self.key_positions // self.block_size % 4) * LOGIT_STEP
 
@@ -96,6 +101,17 @@ def _negative(draft: Draft) -> None:
     draft.add_to_logits(np.full(len(draft.k), -LOGIT_STEP))
 
 
+def _very_negative(draft: Draft) -> None:
+    """Both q · k and the logits lie as far below 0 as float16 can hold them."""
+    draft.lower_products(6e4 / max(1.0, abs(draft.scale)), by_q=128.0)
+
+
+def _bottomless(draft: Draft) -> None:
+    """Below any mask of a million. float32 errs by 1 there, so each row has a clear winner."""
+    draft.q *= 200.0
+    draft.lower_products(min(4e6 / abs(draft.scale), 2.0**28), by_q=8192.0)
+
+
 def _one_hot(draft: Draft) -> None:
     """Equal weights and one-hot values: the output spells out the attended keys."""
     draft.q[:] = 0.0
@@ -134,7 +150,11 @@ VALUE_FAMILIES: dict[str, Family] = {
     "negative": _negative,
     "one-hot": _one_hot,
     "subnormal": _subnormal,
+    "very-negative": _very_negative,
+    "bottomless": _bottomless,
 }
+_MILD = "normal", "peaked", "v-offset", "k-offset", "outliers", "tied"
+EXTREME_FAMILIES = tuple(name for name in VALUE_FAMILIES if name not in _MILD)
 MIXING_FAMILIES = ("repeated", "clustered")  # the others treat each token by itself
 OF_VALUES = ("v-offset", "one-hot")  # they shape v, and leave k alone
 GRADIENT_FAMILIES: dict[str, Family] = {

@@ -21,6 +21,10 @@ class Status(StrEnum):
     REFUSED = "refused"
     NOT_RUN = "not run"
 
+    @property
+    def is_judged(self) -> bool:
+        return self not in (Status.REFUSED, Status.NOT_RUN)
+
 
 def gravest(statuses: Iterable[Status]) -> Status:
     """The first in the order above: a wrong result says more than a refusal."""
@@ -90,6 +94,8 @@ class Comparison:
     outside_sample: bool = False  # the count and the element are then those of a `Stray`
     invalid: str = ""  # why the worst of some indices is no valid choice
     undecided: int = 0  # elements that a near-tie leaves free to have any finite value
+    gate: float | None = None  # the smallest relative error in all values that would fail
+    unjudged: bool = False  # zeros would pass too, although the truth is not zero
 
     @property
     def is_wrong(self) -> bool:
@@ -148,3 +154,4 @@ class Verdict:
     logit_range: float | None = None  # the widest within one row
     triggers: tuple[str, ...] = ()
     sampled: SampleSize | None = None  # None: all of it was judged
+    rounding: str = ""  # the kernel's style, where its results tell that

@@ -64,8 +64,8 @@ def no_tracing_is_left_on():
 
 
 @pytest.fixture(autouse=True)
-def a_quick_test_starts_no_process(request, monkeypatch):
-    if request.node.get_closest_marker("quick"):
+def the_quick_tier_starts_no_process(pytestconfig, monkeypatch):
+    if pytestconfig.option.markexpr == "quick":
         monkeypatch.setattr(
             subprocess.Popen, "__init__", lambda *_, **__: pytest.fail("it starts a process")
         )

@@ -17,10 +17,10 @@ from sparsecheck.display import print_finding
 from sparsecheck.plugin.run import Run
 from sparsecheck.session import Settings, Summary, check_kernel
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.dimension import Options, format_options
 from sparsecheck.spec.domain import KNOB, read_choices
 from sparsecheck.spec.errors import invalid
 from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.key import Options, format_options
 from sparsecheck.spec.operators import read_op
 from sparsecheck.spec.profiles import Shard
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sparsecheck.oracle.rounding import FLOAT32_ERROR
+from sparsecheck.oracle.logits import FLOAT32_ERROR
 from sparsecheck.oracle.tiling import TILE_PAIRS
 from sparsecheck.oracle.truth import SIGMAS, Truth
 from sparsecheck.oracle.visibility import in_range

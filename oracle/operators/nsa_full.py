@@ -1,13 +1,15 @@
 """All of NSA. Each branch is an attention case of its own, whose dO is the gated one."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from sparsecheck.oracle import attention
+from sparsecheck.oracle.logits import FLOAT32_ERROR
 from sparsecheck.oracle.ranking import Ranking
-from sparsecheck.oracle.rounding import FLOAT32_ERROR, weight_deviations
+from sparsecheck.oracle.rounding import weight_deviations
 from sparsecheck.oracle.selected import evaluate_attention
 from sparsecheck.oracle.tiling import tiles
 from sparsecheck.oracle.truth import SIGMAS, Truth
@@ -21,7 +23,7 @@ Estimate = tuple[Floats, Floats]  # values and their deviations
 
 def evaluate_full_nsa(case: Case, threads: int) -> Truth:
     """On the best blocks, with no bound where a near-tie matters. `given` has a kernel's own."""
-    stages = _Stages(case, threads)
+    stages = Stages(case, threads)
     truth = stages.on_blocks(stages.ranking.best(case.top_k))
     contested = stages.ranking.contested(case.top_k)
     rows = contested.any(axis=2).repeat(case.group, axis=1)
@@ -33,7 +35,7 @@ def evaluate_full_nsa(case: Case, threads: int) -> Truth:
     return replace(truth, sigmas=sigmas, on_indices=stages.on_blocks)
 
 
-class _Stages:
+class Stages:
     """Those before the choice of blocks are worked out once."""
 
     def __init__(self, case: Case, threads: int) -> None:
@@ -44,32 +46,52 @@ class _Stages:
         self._block_starts = np.concatenate(starts)
         self._block_lengths = np.diff(self._block_starts, append=case.keys)
         self._precision = replace(case.precision, rounds_operands=True)
-        # The pooled keys and values have been rounded once before any product.
-        self._coarse = replace(self._precision, roundoff=2**0.5 * self._precision.roundoff)
 
         self._means = {"k_cmp": self._pooled(case.k), "v_cmp": self._pooled(case.v)}
+        # A kernel may round the means or keep them in float32, so each lies between the two.
+        means, is_used = self._means["k_cmp"][0], np.isfinite(self._means["k_cmp"][1])
+        pooled_keys = (means + case.precision.round(means)) / 2
+        self._k_doubt = np.where(is_used, abs(pooled_keys - means), 0.0)
         blocks = np.arange(max(1, case.most_blocks))
         complete = np.where(blocks < (self._position[:, None] + 1) // self._size, blocks, -1)
-        compressed = self._branch(
+        self._compressed = self._branch(
             "cmp",
-            k=self._means["k_cmp"][0],
+            k=pooled_keys,
             v=self._means["v_cmp"][0],
             k_lens=case.rows_of("k_cmp"),
             selection=Selection(complete[:, None].repeat(case.kv_heads, axis=1), 1),
             causal=False,
         )
-        self.ranking = self._rank(compressed)
-        self._branches = {"cmp": evaluate_attention(compressed, threads, self._coarse)}
-        if window := case.options["window"]:
-            windowed = self._branch("swa", options={"window": window})
-            self._branches["swa"] = evaluate_attention(windowed, threads, self._precision)
         self._by_choice: dict[bytes, Truth] = {}
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        return self._rank(self._compressed)
+
+    def attention_of(self, branch: str, indices: Integers | None = None) -> Case:
+        """indices: [query tokens, Hkv, top_k], by default the best."""
+        if branch == "cmp":
+            return self._compressed
+        if branch == "swa":
+            return self._branch("swa", op="dense", options={"window": self._case.options["window"]})
+        indices = self.ranking.best(self._case.top_k) if indices is None else indices
+        return self._branch("slc", selection=Selection(indices, self._size))
+
+    @cached_property
+    def _branches(self) -> dict[str, Truth]:
+        # The pooled values have been rounded once before any product.
+        coarse = replace(self._precision, roundoff=2**0.5 * self._precision.roundoff)
+        truths = {"cmp": evaluate_attention(self._compressed, self._threads, coarse, self._k_doubt)}
+        if self._case.options["window"]:
+            windowed = self.attention_of("swa")
+            truths["swa"] = evaluate_attention(windowed, self._threads, self._precision)
+        return truths
 
     def on_blocks(self, indices: Integers) -> Truth:
         """indices: [query tokens, Hkv, top_k]. Their order does not matter."""
         key = np.sort(indices.clip(-1)).tobytes()
         if key not in self._by_choice:
-            selected = self._branch("slc", selection=Selection(indices, self._size))
+            selected = self.attention_of("slc", indices)
             truth = evaluate_attention(selected, self._threads, self._precision)
             self._by_choice[key] = self._joined(self._branches | {"slc": truth}, indices)
         return self._by_choice[key]
@@ -92,6 +114,7 @@ class _Stages:
             "extras": {},
             "options": {},
             "conventions": conventions,
+            "rounding": case.rounding.of_branch(name),
         }
         return replace(case, grad_out=grad_out, **plain | changes)
 
@@ -114,10 +137,15 @@ class _Stages:
                 for tile in tiles(compressed, span, kv_head):
                     its_q = q[tile.tokens].reshape(-1, case.head_dim).astype(np.float64)
                     k = compressed.k[span.keys, kv_head][tile.keys]
-                    x = attention.Operands(its_q, k, k[:, :0], tile.copies, case.scale)
+                    x = attention.Operands(
+                        *(its_q, k, k[:, :0], tile.copies, case.scale),
+                        precision=self._precision,
+                        style=compressed.rounding.style_for(span.q_len),
+                        k_doubt=self._k_doubt[span.keys, kv_head][tile.keys],
+                    )
                     y = attention.forward(x)
                     place = span.queries.start + tile.tokens[:, None], kv_head, tile.keys
-                    deviations = weight_deviations(x, y, self._coarse)
+                    deviations = weight_deviations(x, y)
                     for total, by_row in ((scores, y.p), (sigmas, deviations)):
                         total[place] = by_row.reshape(-1, case.group, len(k)).sum(axis=1)
         blocks, own = np.arange(compressed.width), self._position[:, None, None] // self._size
@@ -144,6 +172,7 @@ class _Stages:
         return Truth(
             {name: values for name, (values, _) in found.items()},
             {name: sigmas for name, (_, sigmas) in found.items()},
+            multiplicity=max(truth.multiplicity for truth in branches.values()),
             most_keys=max(truth.most_keys for truth in branches.values()),
             logit_range=max(truth.logit_range for truth in branches.values()),
             ranking=self.ranking,

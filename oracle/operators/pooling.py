@@ -40,11 +40,15 @@ def _by_key_block(case: Case) -> tuple[Floats, Floats, float]:
             q, k = case.q[rows].astype(np.float64), case.k[span.keys, kv_head].astype(np.float64)
             for tile in tiles(case, span, kv_head):
                 its_q, its_k = q[tile.tokens].reshape(-1, case.head_dim), k[tile.keys]
-                x = attention.Operands(its_q, its_k, its_k[:, :0], tile.copies, case.scale)
+                x = attention.Operands(
+                    *(its_q, its_k, its_k[:, :0], tile.copies, case.scale),
+                    precision=case.precision,
+                    style=case.rounding.style_for(span.q_len),
+                )
                 y = attention.forward(x)
                 logit_range = max(logit_range, -float(y.gap.min()))
                 starts = tile.keys[:: case.selection.block_size]
-                by_key = y.p, weight_deviations(x, y, case.precision)
+                by_key = y.p, weight_deviations(x, y)
                 for result, each in zip((pooled, deviations), by_key, strict=True):
                     maxima = np.maximum.reduceat(each, starts, axis=1)
                     result[rows][tile.tokens, :, : len(starts)] = maxima.reshape(

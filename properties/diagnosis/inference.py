@@ -12,7 +12,7 @@ from sparsecheck.properties.diagnosis.pairs import Pairs
 from sparsecheck.properties.diagnosis.rivals import IN_BACKWARD, causes_of
 from sparsecheck.properties.diagnosis.study import JUNK, NAN, STRIDED, VALUES, Study, grown
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.operators import PLANS
+from sparsecheck.properties.operators import HINTS
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.recipe import Recipe
 
@@ -121,7 +121,7 @@ def _by_nan(evidence: Evidence, needs: list[str]) -> str:
 def _by_stage(evidence: Evidence, name: str) -> str:
     """Only a kernel that returns its first stage shows that the fault lies in a later one."""
     case = evidence.case
-    cause = PLANS[case.op].stage_causes.get(name, "") * (case.results[0] in evidence.returned)
+    cause = HINTS[case.op].stage_causes.get(name, "") * (case.results[0] in evidence.returned)
     if name == "indices":
         return cause
     return plain_to_see(evidence, name) or (_IMPRECISE if is_slight(evidence, name) else cause)

@@ -2,7 +2,8 @@
 
 import time
 
-from sparsecheck.properties.trial import Trial, run_trial, signature_of
+from sparsecheck.properties.posing import signature_of
+from sparsecheck.properties.trial import Trial, run_trial
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.domain import compile_key

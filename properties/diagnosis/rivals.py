@@ -8,7 +8,7 @@ from sparsecheck.properties.diagnosis.evidence import Evidence, can_be_modelled,
 from sparsecheck.properties.faults import FAULTS, Fault
 from sparsecheck.properties.faults.model import BY_SLOT, Walk
 from sparsecheck.properties.faults.running import run_model
-from sparsecheck.properties.operators import PLANS
+from sparsecheck.properties.operators import HINTS
 from sparsecheck.properties.pass_rule import compare
 from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.build import build_case
@@ -96,7 +96,7 @@ def causes_of(evidence: Evidence, suspects: Iterable[Fault] = FAULTS.values()) -
 
 
 def _possible(faults: Iterable[Fault], case: Case) -> Iterator[Fault]:
-    has_common = PLANS[case.op].has_common_faults
+    has_common = HINTS[case.op].has_common_faults
     return (fault for fault in faults if case.op in fault.ops or (has_common and not fault.ops))
 
 

@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsecheck.oracle.logits import form_logits
 from sparsecheck.properties.faults.registry import Fault
 from sparsecheck.spec.arrays import Floats, Integers
 from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.styles import Style
 
 
 class Walk(NamedTuple):
@@ -85,9 +87,18 @@ class Head:
         self.k, self.v = (np.where(loaded, x[rows, source], 0) for x in (case.k, case.v))
         self.q = self.stage("q", case.q[span.queries][:, self.heads].swapaxes(0, 1))
         self.scale = np.float32(self.stage("scale", case.scale))
-        self.unmasked = self._narrow(self._narrow(self.q @ self.k.T) * self.scale)
+        self.unmasked = self.formed(case.rounding.style_for(span.q_len) or Style())
         masked = np.where(self.copies > 0, self.unmasked, np.float32(-np.inf))
         self.logits = self.stage("logits", masked)
+
+    def formed(self, style: Style) -> Floats:
+        """The logits [G, Tq, K] of a kernel of that style."""
+        if self._eager or style == Style():
+            return self._narrow(self._narrow(self.q @ self.k.T) * self.scale)
+        q, k = self.q.reshape(-1, self.q.shape[-1]).astype(np.float64), self.k.astype(np.float64)
+        scale = self.case.scale if self.scale == np.float32(self.case.scale) else float(self.scale)
+        logits = form_logits(q, k, scale, style, self.case.precision, None).values
+        return logits.astype(np.float32).reshape(*self.q.shape[:2], -1)
 
     def _narrow(self, values: Floats) -> Floats:
         """Eager PyTorch rounds every intermediate to the dtype."""

@@ -5,7 +5,7 @@ import numpy as np
 from sparsecheck.properties.faults.heads import Run, Tensors
 from sparsecheck.properties.faults.model import BY_SLOT, Walk
 from sparsecheck.properties.faults.registry import Fault
-from sparsecheck.properties.operators import PLANS
+from sparsecheck.properties.operators import HINTS
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.operators import OUTPUTS
 
@@ -20,7 +20,7 @@ def run_model(
 ) -> Tensors:
     """With gradients if the case has a grad_out. `backward_only` spares the forward."""
     with np.errstate(all="ignore"):
-        tensors = PLANS[case.op].model(case, Run(fault, walk, backward_only, eager))
+        tensors = HINTS[case.op].model(case, Run(fault, walk, backward_only, eager))
         return {
             name: tensors[name]
             if OUTPUTS[name].is_float32 or name == "indices"

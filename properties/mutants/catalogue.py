@@ -8,7 +8,7 @@ from sparsecheck.properties.diagnosis.rivals import UNWRITTEN
 from sparsecheck.properties.faults import FAULTS, Fault
 from sparsecheck.properties.faults.running import run_model
 from sparsecheck.properties.mutants.patches import PATCHES
-from sparsecheck.properties.operators import PLANS
+from sparsecheck.properties.operators import HINTS
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.catalogue import OUR_DOMAINS, our_conventions
 from sparsecheck.spec.domain import override
@@ -21,7 +21,7 @@ _SIZES = {"head_dim": "24,32", "value_dim": "same,136", "block_size": "16,24,32"
 
 def _claims(op: str) -> Claims:
     """One domain for all, so that no mutant's hints at its fault. Few sizes keep compiles few."""
-    wished = {**_SIZES, **PLANS[op].mutant_sizes}
+    wished = {**_SIZES, **HINTS[op].mutant_sizes}
     sizes = {key: given for key, given in wished.items() if varies(op, key)}
     domain = override(OUR_DOMAINS[op], sizes)
     return Claims(domain, domain, our_conventions(op))

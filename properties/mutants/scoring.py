@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from sparsecheck.properties.diagnosis import investigate
 from sparsecheck.properties.mutants.catalogue import CLAIMS_OF, Mutant
 from sparsecheck.properties.mutants.peers import RULES, rules_that_catch
-from sparsecheck.properties.operators import PLANS
+from sparsecheck.properties.operators import HINTS
 from sparsecheck.properties.search import Search
 from sparsecheck.properties.signatures import nearest
 from sparsecheck.properties.trial import Trial, run_trial
@@ -75,7 +75,7 @@ def _fixed(op: str) -> Recipe:
     sizes = {key: nearest(domain[key], getattr(FIXED, key)) for key in _FIXED_KEYS}
     sizes["value_dim"] = 1 if operator.is_square else FIXED.value_dim
     width = nearest(domain["width"], FIXED.picks * FIXED.block_size // replace(FIXED, op=op).grain)
-    wishes = {**_FIXED_OPTIONS, **PLANS[op].usual}
+    wishes = {**_FIXED_OPTIONS, **HINTS[op].usual}
     return replace(
         FIXED,
         **sizes,

@@ -1,13 +1,13 @@
-"""For each operator: its `Plan`, and the properties, triggers and faults that only it has."""
+"""For each operator: its `SearchHints`, and its own properties, triggers and faults."""
 
-from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.hints import SearchHints
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.registry import gathered
 
-_GATHERED = gathered(__name__, "PLANS")
-PLANS: dict[str, Plan] = {op: _GATHERED[op] for op in OPERATORS}
+_GATHERED = gathered(__name__, "HINTS")
+HINTS: dict[str, SearchHints] = {op: _GATHERED[op] for op in OPERATORS}
 RELATIONS_OF = {
-    op: {relation.__name__.replace("_", "-"): relation for relation in plan.relations}
-    for op, plan in PLANS.items()
+    op: {relation.__name__.replace("_", "-"): relation for relation in hints.relations}
+    for op, hints in HINTS.items()
 }
 RELATIONS = {name: relation for named in RELATIONS_OF.values() for name, relation in named.items()}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sparsecheck.properties import relations
-from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.hints import SearchHints
 from sparsecheck.properties.relations import Variation, plain_attention, stored_otherwise
 from sparsecheck.properties.triggers import ATTENDING, CACHES, COMMON, LISTS
 from sparsecheck.spec.case import Case
@@ -35,8 +35,8 @@ def prefill_row(recipe: Recipe, case: Case) -> Variation | None:
     return Variation([], lambda original, results: {"out": out})
 
 
-PLANS = {
-    "decode": Plan(
+HINTS = {
+    "decode": SearchHints(
         (
             *(relations.split_count, relations.page_order, prefill_row, relations.unselected_keys),
             *(mask_or_indices, relations.paging, relations.slot_order, relations.padding),

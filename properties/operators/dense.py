@@ -10,7 +10,7 @@ from sparsecheck.properties.facts import Facts
 from sparsecheck.properties.faults.heads import Run, run_heads
 from sparsecheck.properties.faults.model import Head
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.hints import SearchHints
 from sparsecheck.properties.relations import Tensors, Variation
 from sparsecheck.properties.triggers import (
     ATTENDING,
@@ -188,8 +188,8 @@ _TRIGGERS: Triggers = {
     "a sink far below": lambda f: (_sinks(f) < -100).any(),
     "a sink and no key": lambda f: _sinks(f).size and not f.mask.any(axis=1).all(),
 }
-PLANS = {
-    "dense": Plan(
+HINTS = {
+    "dense": SearchHints(
         (
             *(relations.separate_sequences, sinks_afterwards, relations.last_queries, wide_window),
             *(relations.future_keys, relations.repeated_kv, relations.strides),

@@ -8,7 +8,7 @@ import numpy as np
 from sparsecheck.properties import relations
 from sparsecheck.properties.faults.heads import Run
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.hints import SearchHints
 from sparsecheck.properties.ranges import OF_RANGES, modelled_ranges, range_lengths
 from sparsecheck.properties.relations import Tensors, Variation
 from sparsecheck.properties.triggers import COMMON, some_of
@@ -72,8 +72,8 @@ def moved_factor(recipe: Recipe, case: Case) -> Variation | None:
     return Variation([(recipe, replace(case, extras=case.extras | moved))])
 
 
-PLANS = {
-    "indexer": Plan(
+HINTS = {
+    "indexer": SearchHints(
         (head_order, moved_factor, relations.strides),
         some_of(COMMON, "ragged tail", "group is no power of two", "group above 16", "strided")
         | some_of(COMMON, "D is no power of two", "NaN past the end")

@@ -1,7 +1,7 @@
 """Attention under a block mask."""
 
 from sparsecheck.properties import relations
-from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.hints import SearchHints
 from sparsecheck.properties.triggers import PREFILL, Triggers
 
 _MASKS: Triggers = {
@@ -14,7 +14,7 @@ _TILES: Triggers = {
     "heads of a group differ": lambda f: (f.ids[:, : f.case.group] != f.ids[:, :1]).any(),
 }
 _RELATIONS = relations.separate_sequences, *relations.OF_SELECTIONS
-PLANS = {
-    "mask1d": Plan(_RELATIONS, PREFILL | _MASKS),
-    "mask2d": Plan(_RELATIONS, PREFILL | _MASKS | _TILES),
+HINTS = {
+    "mask1d": SearchHints(_RELATIONS, PREFILL | _MASKS),
+    "mask2d": SearchHints(_RELATIONS, PREFILL | _MASKS | _TILES),
 }

@@ -9,7 +9,7 @@ from sparsecheck.properties import relations
 from sparsecheck.properties.faults.heads import Run, run_heads
 from sparsecheck.properties.faults.model import Head
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.hints import SearchHints
 from sparsecheck.properties.relations import Tensors
 from sparsecheck.properties.triggers import CACHES, COMMON, LISTS, PREFILL, Triggers, without
 from sparsecheck.spec.case import Case
@@ -82,7 +82,7 @@ _SLOTS: Triggers = {
     "a key named twice": lambda f: f.neighbours(np.equal),
 }
 _BY_BLOCK = "block - 1", "block + 1", "exactly one block", "ragged tail", "an unaligned start"
-_PLAN = Plan(
+_HINTS = SearchHints(
     (),
     {},
     model=_model,
@@ -92,8 +92,8 @@ _PLAN = Plan(
     ),
     mutant_sizes={"value_dim": "24,512", "rope_dim": "none,8"},
 )
-PLANS = {
-    "sparse-mla": _PLAN._replace(
+HINTS = {
+    "sparse-mla": _HINTS._replace(
         relations=(
             *(relations.slot_order, relations.separate_sequences, relations.padding),
             *(relations.last_queries, relations.future_keys, relations.repeated_kv),
@@ -102,7 +102,7 @@ PLANS = {
         triggers=without(PREFILL | LISTS, *_BY_BLOCK, "a block that all select") | _LATENT | _SLOTS,
         keys_each=0.5,
     ),
-    "mla-decode": _PLAN._replace(
+    "mla-decode": _HINTS._replace(
         relations=(
             *(relations.split_count, relations.page_order, relations.unselected_keys),
             *(relations.paging, relations.separate_sequences, relations.strides),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sparsecheck.properties import relations
-from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.hints import SearchHints
 from sparsecheck.properties.triggers import LISTS, PREFILL, Triggers, not_a_power
 
 _COUNTS_AND_REPEATS: Triggers = {
@@ -21,4 +21,4 @@ _RELATIONS = (
     *(relations.slot_order, relations.separate_sequences, relations.padding),
     *relations.OF_SELECTIONS,
 )
-PLANS = {"nsa": Plan(_RELATIONS, PREFILL | LISTS | _COUNTS_AND_REPEATS)}
+HINTS = {"nsa": SearchHints(_RELATIONS, PREFILL | LISTS | _COUNTS_AND_REPEATS)}

@@ -9,7 +9,7 @@ from sparsecheck.properties import relations
 from sparsecheck.properties.faults.heads import Run, run_heads
 from sparsecheck.properties.faults.model import Head
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.hints import SearchHints
 from sparsecheck.properties.relations import Tensors, Variation
 from sparsecheck.properties.triggers import ATTENDING, COMMON, PACKED, TRAINING, Triggers, some_of
 from sparsecheck.spec.arrays import Floats, Integers
@@ -103,7 +103,9 @@ class _Model:
         if grad_out is not None:
             gate = self._stage("backward_gate", case.extras[f"g_{name}"])
             grad_out = case.precision.round(grad_out * gate[..., None])
-        branch = replace(case, op="nsa", grad_out=grad_out, **changes)
+        plain = {"extras": {}, "options": {}, "rounding": case.rounding.of_branch(name)}
+        op = "dense" if name == "swa" else "nsa"
+        branch = replace(case, op=op, grad_out=grad_out, **plain | changes)
         return run_heads(branch, Run(eager=self._run.eager), kind)
 
     def _gradients(self, branches: dict[str, Tensors]) -> Tensors:
@@ -209,8 +211,8 @@ _TRIGGERS: Triggers = {
     "a gate of 0": lambda f: not f.case.extras["g_slc"].all(),
     "a negative gate": lambda f: (f.case.extras["g_slc"] < 0).any(),
 }
-PLANS = {
-    "nsa-full": Plan(
+HINTS = {
+    "nsa-full": SearchHints(
         (
             *(relations.separate_sequences, one_gate_at_a_time, relations.future_keys),
             *(relations.last_queries, relations.strides),

@@ -2,11 +2,11 @@
 
 from sparsecheck.properties import relations
 from sparsecheck.properties.faults.heads import run_pooling
-from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.hints import SearchHints
 from sparsecheck.properties.triggers import COMMON, PACKED
 
-PLANS = {
-    "pooling": Plan(
+HINTS = {
+    "pooling": SearchHints(
         (
             relations.separate_sequences,
             relations.future_keys,

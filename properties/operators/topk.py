@@ -9,7 +9,7 @@ from sparsecheck.properties import relations
 from sparsecheck.properties.facts import Facts
 from sparsecheck.properties.faults.heads import Run
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.hints import SearchHints
 from sparsecheck.properties.ranges import OF_RANGES, modelled_ranges, range_lengths
 from sparsecheck.properties.relations import Tensors, Variation
 from sparsecheck.properties.triggers import COMMON, Triggers, some_of
@@ -106,8 +106,8 @@ _TRIGGERS: Triggers = {
     "an infinite score": lambda f: np.isinf(_last_row(f)).any(),
     "NaN outside a range": lambda f: np.isnan(f.case.extras["scores"]).any(),
 }
-PLANS = {
-    "topk": Plan(
+HINTS = {
+    "topk": SearchHints(
         (mirrored_columns, relations.unselected_keys, relations.strides),
         some_of(COMMON, "strided") | OF_RANGES | _TRIGGERS,
         model=_model,

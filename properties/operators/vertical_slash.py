@@ -9,7 +9,7 @@ from sparsecheck.properties.facts import Facts
 from sparsecheck.properties.faults.heads import run_heads
 from sparsecheck.properties.faults.model import Head
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.properties.plan import Plan
+from sparsecheck.properties.hints import SearchHints
 from sparsecheck.properties.relations import Variation, stored_otherwise
 from sparsecheck.properties.triggers import ATTENDING, COMMON, PACKED, Triggers, some_of, without
 from sparsecheck.spec.arrays import Flags, Integers
@@ -101,8 +101,8 @@ _TRIGGERS: Triggers = {
     "a column outside every tile": lambda f: (np.diff(f.mask[-1] * 1, n=2) == -2).any(),
     "more columns than a block": lambda f: f.case.extras["columns"].shape[2] > f.size,
 }
-PLANS = {
-    "vertical-slash": Plan(
+HINTS = {
+    "vertical-slash": SearchHints(
         (
             *(line_order, relations.separate_sequences, relations.future_keys),
             *(relations.repeated_kv, relations.strides),

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sparsecheck.spec.dimension import Dimension
 from sparsecheck.spec.errors import require_choice
+from sparsecheck.spec.key import Key
 from sparsecheck.spec.operators.base import CACHE_KEYS, TENSORS, Input, Operator, Output
 from sparsecheck.spec.operators.pooling import MAPS
 from sparsecheck.spec.registry import gathered
@@ -20,7 +20,7 @@ _MOST_COLUMNS = 8
 OPERATORS: dict[str, Operator] = gathered(__name__, "OPERATORS", _MODULES)
 INPUTS: dict[str, Input] = gathered(__name__, "INPUTS", _MODULES)
 OUTPUTS: dict[str, Output] = gathered(__name__, "OUTPUTS", _MODULES)
-OPTIONS: dict[str, Dimension] = gathered(__name__, "OPTIONS", _MODULES)
+OPTIONS: dict[str, Key] = gathered(__name__, "OPTIONS", _MODULES)
 GRADIENTS = tuple(name for name, output in OUTPUTS.items() if output.gradient_of)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsecheck.spec.arrays import Flags, Integers
-from sparsecheck.spec.dimension import sizes
+from sparsecheck.spec.key import by_name, counts, sizes
 from sparsecheck.spec.precision import WIDE_TYPES
 
 if TYPE_CHECKING:
@@ -57,7 +57,8 @@ class Operator(NamedTuple):
     derived: Mapping[str, Callable[["Recipe"], Any]] = {}  # those that follow from others
     ours: Mapping[str, Any] = {}  # where the built-in kernels claim other values than usual
     our_conventions: Mapping[str, str] = {}
-    extras: Callable[["Recipe", Sequence["Span"]], Extras] | None = None  # builds its INPUTS
+    inputs: tuple[str, ...] = ()  # those of the INPUTS that it may have
+    extras: Callable[["Recipe", Sequence["Span"]], Extras] | None = None  # builds them
     unread: Callable[["Recipe", "Span"], Flags] | None = None  # [Tk], without a selection
 
     @property
@@ -79,10 +80,10 @@ OUTPUTS = {
     "indices": Output("queries", "kv_heads", "top_k", column_word="slot"),
 }
 INPUTS = {"starts": Input(), "ends": Input()}
-OPTIONS = {
-    "window": sizes("keys that a query sees, up to its own", (), "none"),
-    "top_k": sizes("how many of the best are chosen", (1, 2, 3, 4, 5, 8, 16)),
-}
+OPTIONS = by_name(
+    sizes("window", "keys that a query sees, up to its own", (), "none"),
+    counts("top_k", "how many of the best are chosen", (1, 2, 3, 4, 5, 8, 16), usual=4),
+)
 WINDOWS = "1,2,7,15,16,17,31,32,33,48,63,64,65,100,128,129"
 
 NO_LISTS = {

@@ -3,7 +3,7 @@
 from sparsecheck.spec.operators.base import SHAPES, TENSORS, Operator
 
 ONE_TOKEN = {"queries": "one", "causal": True, "layout": "packed"}
-BATCHES = {"sequences": "1..8", "empty_sequences": False}
+BATCHES = {"empty_sequences": False}
 
 OPERATORS = {
     "decode": Operator(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sparsecheck.spec.arrays import Flags, Floats
-from sparsecheck.spec.dimension import sizes, words
+from sparsecheck.spec.key import by_name, sizes, words
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.operators.base import (
     NO_SELECTION,
@@ -46,10 +46,14 @@ def _before_every_window(recipe: "Recipe", span: "Span") -> Flags:
     return np.arange(span.k_len) < int(key_ranges(recipe, span)[0].min(initial=span.k_len))
 
 
-OPTIONS = {
-    "lookahead": sizes("keys that a query sees after its own, unless causal", (), "none"),
-    "sinks": words("family of the attention sinks", ("none", *SINKS), ("none",)),
-}
+OPTIONS = by_name(
+    sizes("lookahead", "keys that a query sees after its own, unless causal", (), "none"),
+    words(
+        *("sinks", "family of the attention sinks", ("none", *SINKS), ("none",)),
+        extremes=("above", "below"),
+        static=True,
+    ),
+)
 INPUTS = {"sinks": Input()}
 OUTPUTS = {"dsinks": Output("one", "heads", gradient_of="sinks", needs="sinks", row_word="")}
 OPERATORS = {
@@ -63,6 +67,7 @@ OPERATORS = {
         defaults={"static": "dtype,head_dim,value_dim,group,kv_heads,layout,causal"},
         ours={"window": f"none,{WINDOWS}", "lookahead": f"none,{LOOKAHEADS}"}
         | {"block_size": "16,32,64,128", "static": "dtype,head_dim,value_dim"},
+        inputs=("sinks",),
         extras=_sinks,
         unread=_before_every_window,
     )

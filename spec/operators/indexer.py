@@ -50,6 +50,7 @@ OPERATORS = {
         | {"values": "normal,flat,zero-q,peaked,sharp,k-offset,outliers,repeated,rising,negative"}
         | {"static": "head_dim,group"},
         ours={"block_size": ANY_RANGE["block_size"], "static": "head_dim"},
+        inputs=("starts", "ends", *INPUTS),
         extras=_inputs,
     )
 }

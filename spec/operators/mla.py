@@ -1,6 +1,6 @@
 """Attention over one latent tensor, whose first channels are also the values."""
 
-from sparsecheck.spec.dimension import sizes
+from sparsecheck.spec.key import by_name, sizes
 from sparsecheck.spec.operators.base import NO_SELECTION, TENSORS, Operator, Output
 from sparsecheck.spec.operators.decode import BATCHES, ONE_TOKEN
 from sparsecheck.spec.precision import WIDE_TYPES
@@ -22,7 +22,9 @@ _LATENT = Operator(
     derived={"head_dim": lambda recipe: recipe.value_dim + (recipe.option("rope_dim") or 0)},
 )
 
-OPTIONS = {"rope_dim": sizes("channels of the latent that are no values", (16, 32, 64), "none")}
+OPTIONS = by_name(
+    sizes("rope_dim", "channels of the latent that are no values", (16, 32, 64), "none")
+)
 OUTPUTS = {"dkv": Output("keys", "kv_heads", "head_dim", gradient_of="k")}
 OPERATORS = {
     "sparse-mla": _LATENT._replace(

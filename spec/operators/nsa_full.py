@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.dimension import words
+from sparsecheck.spec.key import by_name, words
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.operators.base import (
     NO_SELECTION,
@@ -41,7 +41,7 @@ def _gates(recipe: "Recipe", spans: Sequence["Span"]) -> Extras:
     return {f"g_{branch}": gate for branch, gate in zip(present, rounded, strict=False)}
 
 
-OPTIONS = {"gates": words("family of the gates", _GATES)}
+OPTIONS = by_name(words("gates", "family of the gates", _GATES, kind="family", static=True))
 INPUTS = {f"g_{branch}": Input("queries") for branch in BRANCHES}
 OUTPUTS = {
     "k_cmp": Output("blocks", "kv_heads", "head_dim", row_word="block"),
@@ -62,6 +62,7 @@ OPERATORS = {
         limits={"dtype": WIDE_TYPES, "queries": "same,fewer,one"},
         defaults={"block_size": "16,32,64", "static": f"{SHAPES},top_k,layout"},
         ours={"window": f"none,{WINDOWS}", "top_k": "1..16"},
+        inputs=tuple(INPUTS),
         extras=_gates,
     )
 }

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.dimension import words
+from sparsecheck.spec.key import by_name, words
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.operators.base import (
     NO_SELECTION,
@@ -49,7 +49,14 @@ def _scores(recipe: "Recipe", spans: Sequence["Span"]) -> Extras:
     return ranges | {"scores": PRECISIONS[recipe.dtype].round(scores)}
 
 
-OPTIONS = {"scores": words("family of the scores", _SCORES)}
+OPTIONS = by_name(
+    words(
+        *("scores", "family of the scores", _SCORES),
+        kind="family",
+        extremes=("equal", "signed-zeros", "ascending", "descending"),
+        static=True,
+    )
+)
 INPUTS = {"scores": Input()}
 OUTPUTS = {"top_scores": Output("queries", "kv_heads", "top_k", column_word="rank")}
 OPERATORS = {
@@ -65,6 +72,7 @@ OPERATORS = {
         | {"queries": "fewer,one", "static": "dtype,top_k"},
         ours={"dtype": "float16,bfloat16,float32", "queries": "fewer,one"}
         | {"block_size": ANY_RANGE["block_size"], "static": "dtype"},
+        inputs=("starts", "ends", *INPUTS),
         extras=_scores,
     )
 }

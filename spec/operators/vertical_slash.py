@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sparsecheck.spec.arrays import Integers
-from sparsecheck.spec.dimension import sizes
+from sparsecheck.spec.key import by_name, counts
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.operators.base import (
     NO_CHOICE,
@@ -40,10 +40,13 @@ def _lines(recipe: "Recipe", spans: Sequence["Span"]) -> Extras:
     return {"columns": listed("columns", length - 1, 0), "diagonals": listed("diagonals", 0, 1)}
 
 
-OPTIONS = {
-    "columns": sizes("keys that every query sees", (1, 2, 3, 5, 8, 16, 17, 33, 64)),
-    "diagonals": sizes("distances at which every query sees a key", (1, 2, 3, 4, 5, 8, 16, 64)),
-}
+OPTIONS = by_name(
+    counts("columns", "keys that every query sees", (1, 2, 3, 5, 8, 16, 17, 33, 64), usual=5),
+    counts(
+        *("diagonals", "distances at which every query sees a key", (1, 2, 3, 4, 5, 8, 16, 64)),
+        usual=2,
+    ),
+)
 INPUTS = dict.fromkeys(OPTIONS, Input("sequences"))
 OPERATORS = {
     "vertical-slash": Operator(
@@ -56,6 +59,7 @@ OPERATORS = {
         | NO_CHOICE
         | {"width": 1, "queries": "same", "causal": True, "layout": "batched"},
         defaults={"block_size": 64, "static": SHAPES},
+        inputs=tuple(INPUTS),
         extras=_lines,
     )
 }

@@ -4,8 +4,8 @@ import re
 import pytest
 
 from sparsecheck.spec.case_file import SavedCase, format_case
-from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.keys import KEYS
 from sparsecheck.spec.recipe import Recipe
 from support import ROOT, python
 from support.cli import QUICK, plain, results, run
@@ -103,7 +103,7 @@ def test_bad_usage_exits_2_with_the_cause(arguments, message):
 
 def test_list_shows_every_domain_key():
     output = run("list").output
-    assert all(key in output for key in (*DIMENSIONS, "tilelang", "lse_base"))
+    assert all(key in output for key in (*KEYS, "tilelang", "lse_base"))
 
 
 def test_a_finding_prints_on_a_terminal_that_is_not_utf_8(tmp_path):

@@ -1,9 +1,9 @@
 import pytest
 
 from sparsecheck import Conventions, Domain, InputError
-from sparsecheck.spec.dimension import format_options
-from sparsecheck.spec.dimensions import DIMENSIONS
 from sparsecheck.spec.domain import compile_key, violations
+from sparsecheck.spec.key import format_options
+from sparsecheck.spec.keys import KEYS
 from sparsecheck.spec.operators import OPERATORS, varies
 from sparsecheck.spec.recipe import Recipe
 
@@ -26,9 +26,9 @@ def test_values_can_be_written_as_python_or_as_text(key, given, options):
     assert Domain(**{key: given})[key] == options
 
 
-@pytest.mark.parametrize("key", DIMENSIONS)
+@pytest.mark.parametrize("key", KEYS)
 def test_what_is_printed_reads_back(key):
-    default = DIMENSIONS[key].default
+    default = KEYS[key].default
     op = next(op for op in OPERATORS if varies(op, key))
     assert Domain(op=op, **{key: format_options(default)})[key] == default
 

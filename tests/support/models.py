@@ -5,16 +5,53 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sparsecheck.properties.mutants.catalogue import CLAIMS
+from sparsecheck.spec.kernel import Launch
 from sparsecheck.spec.precision import TF32
-from sparsecheck.spec.verdict import Result
+from sparsecheck.spec.verdict import Backend, Result
+
+LOG2_E = np.float32(math.log2(math.e))
+
+
+def _root(scale):
+    return np.sqrt(abs(scale))
+
+
+def _terms(r, q, k, s):
+    return np.stack([r(row[:, None] * k).sum(axis=2) for row in q]) * s
+
+
+# (round, q [G, Tq, D], k [Tk, D], scale) -> logits, all in float32 and without the oracle's help
+LOGITS = {
+    "float32": lambda r, q, k, s: q @ k.T * s,
+    "round(scale)": lambda r, q, k, s: q @ k.T * r(s),
+    "round(scale*log2e)": lambda r, q, k, s: q @ k.T * r(s * LOG2_E) / LOG2_E,
+    "round(q*scale)": lambda r, q, k, s: r(q * s) @ k.T,
+    "round(q*scale*log2e)": lambda r, q, k, s: r(q * s * LOG2_E) @ k.T / LOG2_E,
+    "round(k*scale)": lambda r, q, k, s: q @ r(k / (1 / s)).T,
+    "round(k*scale*log2e)": lambda r, q, k, s: q @ r(k * (s * LOG2_E)).T / LOG2_E,
+    "round(q*round(scale))": lambda r, q, k, s: r(q * r(s)) @ k.T,
+    "round(q*round(scale*log2e))": lambda r, q, k, s: r(q * r(s * LOG2_E)) @ k.T / LOG2_E,
+    "round(q*sqrt(scale)).round(k*sqrt(scale))": lambda r, q, k, s: (
+        r(q * _root(s)) @ r(k * _root(s)).T * np.sign(s)
+    ),
+    "sum(round(q*k))": _terms,
+    "round(q.k)": lambda r, q, k, s: r(q @ k.T) * s,
+    "round(round(q.k)*scale)": lambda r, q, k, s: r(r(q @ k.T) * s),
+    "round(round(q.k)/round(1/scale))": lambda r, q, k, s: r(r(q @ k.T) / r(1 / s)),
+    "round(q.k*scale)": lambda r, q, k, s: r(q @ k.T * s),
+    "round(round(q*scale).k)": lambda r, q, k, s: r(r(q * s) @ k.T),
+    "round(q.round(k*scale))": lambda r, q, k, s: r(q @ r(k * s).T),
+    "round(round(q*sqrt(scale)).round(k*sqrt(scale)))": lambda r, q, k, s: (
+        r(r(q * _root(s)) @ r(k * _root(s)).T) * np.sign(s)
+    ),
+}
 
 
 @dataclass(frozen=True)
-class Style:
-    folds_into_q: float | None = None  # rounds q × scale × this
-    backward_folds_into_k: bool = False
-    rounds_scale: bool = False
-    rounds_logits: bool = False
+class Model:
+    logits: str = "float32"
+    backward_logits: str | None = None  # a fault, if they differ
     sums_rounded_weights: bool = False
     normalises_first: bool = False
     rounds_dp: bool = False
@@ -22,13 +59,14 @@ class Style:
     rounds_each_head: bool = False
 
 
-STYLES = {
-    "flash": Style(rounds_each_head=True),
-    "fla": Style(folds_into_q=1.0),
-    "base 2": Style(folds_into_q=math.log2(math.e), sums_rounded_weights=True),
-    "tutorial": Style(backward_folds_into_k=True, scales_ds_first=True),
-    "narrow scale": Style(rounds_scale=True),
-    "eager": Style(rounds_logits=True, normalises_first=True, rounds_dp=True),
+EAGER = Model("round(round(q.k)*scale)", normalises_first=True, rounds_dp=True)
+MODELS = {
+    "flash": Model(rounds_each_head=True),
+    "fla": Model("round(q*scale)"),
+    "base 2": Model("round(q*scale*log2e)", sums_rounded_weights=True),
+    "folds into k": Model("round(k*scale)", scales_ds_first=True),
+    "narrow scale": Model("round(scale)"),
+    "eager": EAGER,
 }
 
 
@@ -45,7 +83,7 @@ def visible(case, span, kv_head):
     return mask
 
 
-def simulate(case, style=STYLES["flash"], mask_of=visible):
+def simulate(case, style=MODELS["flash"], mask_of=visible):
     tensors = {n: np.zeros(case.shape_of(n), np.float32) for n in ("out", "lse", "dq", "dk", "dv")}
     upstream = np.zeros_like(tensors["out"]) if case.grad_out is None else case.grad_out
     for span in case.sequences():
@@ -60,6 +98,19 @@ def simulate(case, style=STYLES["flash"], mask_of=visible):
             tensors["out"][rows], tensors["dq"][rows] = out.swapaxes(0, 1), dq.swapaxes(0, 1)
             tensors["lse"][rows], tensors["dk"][keys], tensors["dv"][keys] = lse.T, dk, dv
     return Result(tensors)
+
+
+class Simulated:
+    """A runner. `model` may be a function of the case."""
+
+    device = "cpu"
+
+    def __init__(self, model, claims=CLAIMS):
+        self._model, self.claims = model, claims
+
+    def launch(self, case, signature=None, repeats=None):
+        model = self._model(case) if callable(self._model) else self._model
+        return Launch(simulate(case, model), Backend("cpu"))
 
 
 def _cut_to_tf32(values):
@@ -77,12 +128,9 @@ def _group(case, style, q, k, v, grad_out, mask):
     def maybe(wanted, values):
         return rounded(values) if wanted else values
 
-    scale = maybe(style.rounds_scale, np.full(1, scale))[0]
-    scaled_q = q * scale
-    if style.folds_into_q:
-        factor = np.float32(style.folds_into_q)
-        scaled_q = rounded(scaled_q * factor) / factor
-    logits = np.where(mask, maybe(style.rounds_logits, scaled_q @ k.T), -np.inf)
+    scale = np.full(1, scale)
+    logits = np.where(mask, LOGITS[style.logits](rounded, q, k, scale), -np.inf)
+    scaled_q = maybe("round(q*scale)" in style.logits, q * scale)
     largest = np.maximum(logits.max(axis=2, keepdims=True, initial=-np.inf), np.float32(-1e30))
     weights = np.exp(logits - largest)
     total = maybe(style.sums_rounded_weights, weights).sum(axis=2, keepdims=True)
@@ -92,8 +140,8 @@ def _group(case, style, q, k, v, grad_out, mask):
     else:
         out = rounded(rounded(weights) @ v / total)
 
-    if style.backward_folds_into_k:
-        logits = q @ rounded(k * scale).T
+    if style.backward_logits:
+        logits = LOGITS[style.backward_logits](rounded, q, k, scale)
     p = np.where(mask, np.exp(logits - lse), 0)
     dp = maybe(style.rounds_dp, grad_out @ v.T)
     ds = p * (dp - (grad_out * out).sum(axis=2, keepdims=True))

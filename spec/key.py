@@ -1,10 +1,10 @@
-"""One key of a domain, and how its values are read and written."""
+"""One key of a domain: what it means to a plan and a search, and how its values are read."""
 
 import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from sparsecheck.spec.errors import invalid, one_of
 from sparsecheck.spec.precision import PRECISIONS, canonical_dtype
@@ -16,55 +16,80 @@ _RANGE = re.compile(r"(\d+)\.\.(\d+)(?::([1-9]\d*))?")
 
 
 @dataclass(frozen=True)
-class Dimension:
+class Key:
+    """A feature picks a kernel's path, and a family only its numbers. Kernels tile a count."""
+
+    name: str
     meaning: str
     default: Options
-    words: Options = ()  # the legal values that are not sizes, simplest first
-    sizes: bool = False
+    words: Options = ()  # the legal values that are not sizes, plainest first
+    kind: Literal["feature", "family", "size", "count"] = "feature"
+    usual: Any = None  # in a case that is about other keys; by default the plainest
+    extremes: Options = ()  # values under which another key's fault may not show
+    weight: int = 0  # more draws of the plainest value, or nearly every case would be extreme
+    static: bool = False  # a kernel may be compiled for one value
+    phrase: str = ""  # for a case in one line, where "{}" is a value other than the plainest
 
-    def read(self, key: str, given: Any) -> Options:
+    @property
+    def has_sizes(self) -> bool:
+        return self.kind in ("size", "count")
+
+    def read(self, given: Any) -> Options:
         """Accept one value, a collection, or text such as "16,32" and "16..128:16"."""
         if isinstance(given, str):
             given = [part for part in given.split(",") if part.strip()]
         items = list(given) if isinstance(given, Iterable) else [given]
-        values = {value for item in items for value in self._read_item(key, item)}
-        if not values and key != "static":
-            raise invalid(key, given, "at least one value")
+        values = {value for item in items for value in self._read_item(item)}
+        if not values and self.name != "static":
+            raise invalid(self.name, given, "at least one value")
         words = [word for word in self.words if word in values]
         return (*words, *sorted(values.difference(words)))
 
-    def read_one(self, key: str, given: Any) -> Any:
-        first, *others = self.read(key, [given])
+    def read_one(self, given: Any) -> Any:
+        first, *others = self.read([given])
         if others:
-            raise invalid(key, given, "one value")
+            raise invalid(self.name, given, "one value")
         return first
 
-    def _read_item(self, key: str, item: Any) -> Iterable[Any]:
+    def _read_item(self, item: Any) -> Iterable[Any]:
         text = str(item).strip().lower()
-        if key == "dtype":
+        if self.name == "dtype":
             return [canonical_dtype(item, allowed=PRECISIONS)]
-        if set(self.words) == {False, True}:
-            if text not in _FLAG_WORDS:
-                raise invalid(key, item, "true or false")
+        if True in self.words and text in _FLAG_WORDS:
             return [_FLAG_WORDS[text]]
         if text in self.words:
             return [text]
-        if not self.sizes:
-            raise invalid(key, item, one_of(self.words, text))
+        if set(self.words) == {False, True}:
+            raise invalid(self.name, item, "true or false")
+        if not self.has_sizes:
+            raise invalid(self.name, item, one_of(format_options(self.words).split(","), text))
         bounds = _RANGE.fullmatch(f"{text}..{text}" if text.isdecimal() else text)
         if not bounds or not 1 <= int(bounds[1]) <= int(bounds[2]) <= LARGEST:
             words = "".join(f"{word}, " for word in self.words)
-            raise invalid(key, item, f"{words}a size from 1 to {LARGEST} or a range like 16..128")
+            expected = f"{words}a size from 1 to {LARGEST} or a range like 16..128"
+            raise invalid(self.name, item, expected)
         return range(int(bounds[1]), int(bounds[2]) + 1, int(bounds[3] or 1))
 
 
-def sizes(meaning: str, default: Iterable[Any], *names: str) -> Dimension:
-    return Dimension(meaning, (*names, *default), names, sizes=True)
+def sizes(name: str, meaning: str, default: Iterable[Any], *names: str, **traits: Any) -> Key:
+    return Key(
+        name, meaning, (*names, *default), names, **{"kind": "size", "static": True} | traits
+    )
 
 
-def words(meaning: str, names: Iterable[Any], default: Options | None = None) -> Dimension:
+def counts(name: str, meaning: str, default: Iterable[Any], **traits: Any) -> Key:
+    return sizes(name, meaning, default, kind="count", **traits)
+
+
+def words(
+    name: str, meaning: str, names: Iterable[Any], default: Options | None = None, **traits: Any
+) -> Key:
     names = tuple(names)
-    return Dimension(meaning, default or names, names)
+    return Key(name, meaning, default or names, names, **traits)
+
+
+def by_name(*keys: Key) -> dict[str, Key]:
+    return {key.name: key for key in keys}
 
 
 def read_knob(key: str, given: Any) -> Options:
@@ -85,7 +110,7 @@ def _literal(text: str) -> Any:
 
 
 def format_options(options: Options) -> str:
-    """The text that `Dimension.read` would read back."""
+    """The text that `Key.read` would read back."""
     sizes = [option for option in options if type(option) is int]
     parts = [str(option).lower() for option in options if type(option) is not int]
     step = sizes[1] - sizes[0] if len(sizes) > 3 else 0

@@ -9,7 +9,7 @@ from sparsecheck.properties.triggers import Triggers
 from sparsecheck.spec.case import Case
 
 
-class Plan(NamedTuple):
+class SearchHints(NamedTuple):
     relations: tuple[Relation, ...]
     triggers: Triggers
     model: Callable[[Case, Run], Tensors] = run_heads
