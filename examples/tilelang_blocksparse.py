@@ -35,6 +35,7 @@ PAGED = Domain(
     block_size=(32, 64),
     order="descending",
     holes=False,
+    strided=False,
     dtype="fp16",
     scale="default",
     head_dim=(64, 128),

@@ -21,6 +21,7 @@ DOMAIN = Domain(
     group=(8, 16, 24, 64),
     width=(64, 128),
     pad="length",
+    strided=False,
     static="value_dim,group,kv_heads,width,scale",
 )
 

@@ -21,6 +21,7 @@ LIMITS = {
     "group": 16,
     "block_size": (32, 64),
     "scale": "default",
+    "strided": False,
     "static": "block_size,head_dim,kv_heads,width,length",
 }
 

@@ -2,8 +2,9 @@
 
 import io
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -34,16 +35,19 @@ from sparsecheck.options import (
     flag,
     for_each_op,
     option,
+    read_deadline,
     read_package,
     read_reference,
     read_settings,
 )
 from sparsecheck.printable import printable
+from sparsecheck.recording import recorded_run
 from sparsecheck.spec.errors import InputError, UnavailableError
+from sparsecheck.stopping import INTERRUPTED_STATUS, interrupt_on_termination
 
 app = typer.Typer(
     help="Differential testing for block-sparse attention kernels.",
-    epilog="Exit status: 0 all passed, 1 a finding, 2 bad usage or input, 3 nothing was checked.",
+    epilog="Exit status: 0 all passed, 1 a finding, 2 bad usage or input, 3 partial or unchecked.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -77,6 +81,9 @@ def check(
     op: Ops = None,
     device: Device = None,
     budget: Budget = 30.0,
+    max_time: Annotated[
+        float | None, option("SECONDS", "Stop by then, with the reports written.")
+    ] = None,
     seed: Seed = 0,
     timeout: Timeout = None,
     compile_timeout: CompileTimeout = 120.0,
@@ -94,16 +101,22 @@ def check(
         bool, flag("--require-gpu/--no-require-gpu", "Exit 3 unless all ran on one.")
     ] = False,
 ) -> None:
-    """Check kernels against the float64 oracle on generated cases."""
-    from sparsecheck import commands
-    from sparsecheck.spec.catalogue import DEFAULT_KERNELS
-    from sparsecheck.spec.known_failures import read_known_failures
-    from sparsecheck.spec.profiles import Shard
+    """Check kernels against the float64 oracle: on a fixed plan, then on generated cases."""
+    began, names = time.monotonic(), kernels or context.obj.get("kernels")
+    subject = repr((names, op, shard, beyond_domain))
+    with _clear_errors(), recorded_run(out, subject, max_time and began + max_time) as started:
+        from sparsecheck import commands
+        from sparsecheck.results import OutputFolder
+        from sparsecheck.spec.catalogue import DEFAULT_KERNELS
+        from sparsecheck.spec.known_failures import read_known_failures
+        from sparsecheck.spec.profiles import Shard
 
-    with _clear_errors():
-        names = dict.fromkeys(kernels or context.obj.get("kernels") or DEFAULT_KERNELS)
-        refs = [read_reference(name, like, domain, convention, context.obj) for name in names]
-        refs = [each for ref in refs for each in for_each_op(ref, op)]
+        deadline = read_deadline(began, max_time)
+        refs = [
+            each
+            for name in dict.fromkeys(names or DEFAULT_KERNELS)
+            for each in for_each_op(read_reference(name, like, domain, convention, context.obj), op)
+        ]
         profile = chosen_profile(context, profile)
         settings = read_settings(op, device, budget, seed, timeout, compile_timeout, profile)
         known = read_known_failures(known_failures) if known_failures else ()
@@ -114,9 +127,12 @@ def check(
             large=large,
             shard=Shard.parse(shard),
         )
+        folder = OutputFolder(out, seed, started)
         if beyond_domain:
-            raise typer.Exit(commands.beyond_domain(refs, settings, out))
-        raise typer.Exit(commands.check(refs, settings, out, requires_gpu=require_gpu))
+            status = commands.beyond_domain(refs, settings, folder, deadline)
+        else:
+            status = commands.check(refs, settings, folder, deadline, requires_gpu=require_gpu)
+    raise typer.Exit(status)
 
 
 @app.command()
@@ -141,6 +157,7 @@ def replay(
     from sparsecheck import commands
     from sparsecheck.bisecting.checkout import judge_commit
     from sparsecheck.bisecting.subjects import GIT_ABORT, replay_of
+    from sparsecheck.results import OutputFolder
 
     with _clear_errors(GIT_ABORT if git_bisect else 2):
         changes = read_reference(kernel, like, domain, convention)
@@ -149,7 +166,10 @@ def replay(
         if git_bisect or compile_only:
             subject = replay_of(saved, settings, 1, compile_only=compile_only)
             raise typer.Exit(judge_commit(subject, compile_only, for_git=git_bisect))
-        raise typer.Exit(commands.replay(saved, settings, out, sanitized=sanitize))
+        with recorded_run(out, str(case_file)) if out else nullcontext("") as started:
+            folder = OutputFolder(out, seed, started) if out else None
+            status = commands.replay(saved, settings, folder, sanitized=sanitize)
+    raise typer.Exit(status)
 
 
 @app.command()
@@ -286,6 +306,7 @@ def list_names() -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # findings hold ±, × and σ
+    interrupt_on_termination()
     app(prog_name="sparsecheck")
 
 
@@ -299,3 +320,6 @@ def _clear_errors(bad_input: int = 2) -> Iterator[None]:
     except UnavailableError as error:
         print(printable(f"not run: {error}"), file=sys.stderr)
         raise typer.Exit(3) from None
+    except KeyboardInterrupt:
+        print("Interrupted. The results so far are kept.")
+        raise typer.Exit(INTERRUPTED_STATUS) from None

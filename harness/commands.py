@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,46 +12,60 @@ from rich.table import Column, Table
 
 from sparsecheck import display
 from sparsecheck.folders import MERGED_OUT
+from sparsecheck.progress import progress_shown
 from sparsecheck.properties.beyond import excursions
 from sparsecheck.properties.diagnosis import Diagnosis, diagnose
 from sparsecheck.properties.findings import Finding
 from sparsecheck.properties.operators import RELATIONS
-from sparsecheck.properties.trial import run_trial
+from sparsecheck.properties.trial import run_saved
 from sparsecheck.results import OutputFolder
 from sparsecheck.sanitizer import sanitize
-from sparsecheck.session import INTERRUPTED, Settings, Summary, check_kernel, exit_status
+from sparsecheck.session import OUT_OF_TIME, Settings, check_kernel
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case_file import SavedCase, read_case
 from sparsecheck.spec.catalogue import BUILT_IN
 from sparsecheck.spec.conventions import CONVENTION_CHOICES
+from sparsecheck.spec.coverage import Coverage
 from sparsecheck.spec.errors import InputError, UnavailableError, require_choice
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.key import format_options
 from sparsecheck.spec.keys import KEYS
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.verdict import Status
+from sparsecheck.stopping import TimeLimit, stopping_at
+from sparsecheck.summary import Summary, exit_status
 
 _HARMLESS = {Status.PASS, Status.REFUSED, Status.NOT_RUN}
 
 
-def check(refs: list[KernelRef], settings: Settings, out: Path, *, requires_gpu: bool) -> int:
-    console, folder = Console(), OutputFolder(out, settings.seed)
-    summaries: list[Summary] = []
-    seconds = None if settings.profile else settings.budget
+def check(
+    refs: list[KernelRef],
+    settings: Settings,
+    folder: OutputFolder,
+    deadline: float | None,
+    *,
+    requires_gpu: bool,
+) -> int:
+    """`deadline` is on the monotonic clock."""
+    console, summaries = Console(), [Summary(ref) for ref in refs]
     try:
-        for ref in refs:
-            summaries.append(Summary(ref))
-            on_finding = functools.partial(display.print_finding, console, ref.label)
-            with display.progress_bar(console, summaries[-1], seconds) as redraw:
-                check_kernel(summaries[-1], settings, folder, redraw, on_finding)
-    except KeyboardInterrupt:
-        console.print("Interrupted. The results so far are kept.")
-        return INTERRUPTED
+        with stopping_at(deadline):
+            for place, summary in enumerate(summaries):
+                if deadline:
+                    fair_share = (deadline - time.monotonic()) / (len(summaries) - place)
+                    settings = replace(settings, searches_until=time.monotonic() + fair_share)
+                on_finding = functools.partial(display.print_finding, console, summary.ref.label)
+                with progress_shown(console, summary) as redraw:
+                    check_kernel(summary, settings, folder, redraw, on_finding)
+    except TimeLimit:
+        for summary in summaries:
+            if not summary.coverage.forward and not summary.gaps:  # it had not loaded
+                summary.coverage = Coverage(gaps=(OUT_OF_TIME,))
+                folder.record_coverage(summary.ref, summary.coverage)
     finally:
         # Also after a later kernel's bad input: what was checked before it still counts.
-        if any(summary.statuses or summary.gaps for summary in summaries):
+        if any(s.statuses or s.gaps or OUT_OF_TIME in s.coverage.gaps for s in summaries):
             display.print_summaries(console, summaries)
-            _report_on(folder)
     for summary in summaries:
         if requires_gpu and summary.off_the_gpu:
             display.print_text(
@@ -75,37 +90,38 @@ def open_case(case_file: Path, changes: KernelRef) -> SavedCase:
     return replace(saved, kernel=ref, finding=saved.finding * (ref.name == saved.kernel.name))
 
 
-def replay(saved: SavedCase, settings: Settings, out: Path | None, *, sanitized: bool) -> int:
+def replay(
+    saved: SavedCase, settings: Settings, folder: OutputFolder | None, *, sanitized: bool
+) -> int:
     ref = saved.kernel
     console = Console()
     with settings.open(ref) as runner:
-        recipe = replace(saved.recipe, conventions=runner.claims.conventions)
-        trial = run_trial(runner, recipe, saved.launches, saved.relation)
+        trial = run_saved(runner, saved)
         display.print_trial(console, saved.kernel.label, trial)
         display.print_diagnosis(console, diagnosis := diagnose(runner, [trial]))
-    if out is not None:
-        folder = OutputFolder(out, settings.seed)
+    if folder is not None:
         folder.record(ref, trial)
         if trial.is_finding(runner.claims):
             folder.record_finding(ref, Finding(trial, folder.save_case(ref, trial), diagnosis))
-        _report_on(folder)
     errors = []
     if sanitized:
         if runner.device != "cuda":
             raise UnavailableError("--sanitize needs a GPU")
-        errors = sanitize(ref, build_case(recipe))
+        errors = sanitize(ref, build_case(trial.recipe))
         display.print_lines(console, "memcheck", errors or ["no invalid access"])
     if errors or trial.is_finding(runner.claims):
         return 1
     return 0 if trial.verdict.status is Status.PASS else 3
 
 
-def beyond_domain(refs: list[KernelRef], settings: Settings, out: Path) -> int:
+def beyond_domain(
+    refs: list[KernelRef], settings: Settings, folder: OutputFolder, deadline: float | None
+) -> int:
     words = {Status.PASS: "handles it", Status.REFUSED: "refuses", Status.WRONG: "silently wrong"}
-    folder, statuses = OutputFolder(out, settings.seed), set()
+    statuses = set()
     for ref in refs:
         table = _table("beyond the domain", "the kernel", "case file")
-        with settings.open(ref) as runner:
+        with stopping_at(deadline), settings.open(ref) as runner:
             for key, value, trial in excursions(runner, settings.seed):
                 status = trial.verdict.status
                 statuses.add(status)
@@ -119,7 +135,6 @@ def beyond_domain(refs: list[KernelRef], settings: Settings, out: Path) -> int:
                 cells = f"{key}={str(value).lower()}", words.get(status, status), file
                 table.add_row(*map(display.plain, cells))
         Console().print(display.plain(ref.label, "bold"), table)
-    _report_on(folder)
     if statuses - _HARMLESS:
         return 1
     return 0 if statuses - {Status.NOT_RUN} else 3
@@ -132,12 +147,6 @@ def report(sources: list[Path], baseline: Path | None, out: Path | None) -> int:
     written = report_on_folders(sources, baseline, out)
     display.print_report(Console(), written, out)
     return written.exit_status
-
-
-def _report_on(folder: OutputFolder) -> None:
-    from sparsecheck.reports.writing import report_on_run  # matplotlib is slow to import
-
-    display.print_whereabouts(Console(), report_on_run(folder.path, folder.started), folder.path)
 
 
 def list_names() -> int:

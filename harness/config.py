@@ -99,8 +99,8 @@ def _pairs(key: str, value: Any) -> list[str]:
         return _texts(key, value)
     pairs = []
     for name, given in value.items():
-        if isinstance(given, dict) and name.lower() in ("knob", "knobs"):
-            pairs += [f"knob.{pair}" for pair in _pairs(key, given)]
+        if isinstance(given, dict) and name.lower() in ("knob", "knobs", "backward"):
+            pairs += [f"{name.lower().removesuffix('s')}.{pair}" for pair in _pairs(key, given)]
         else:
             pairs.append(
                 f"{name}={','.join(map(str, given if isinstance(given, list) else [given]))}"
@@ -113,7 +113,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("domain", "convention"), _pairs),
     **dict.fromkeys(("like", "device", "profile", "package"), _word),
     **dict.fromkeys(_PATHS, _text),
-    **dict.fromkeys(("budget", "timeout", "compile_timeout", "confidence"), _number),
+    **dict.fromkeys(("budget", "max_time", "timeout", "compile_timeout", "confidence"), _number),
     **dict.fromkeys(("seed", "jobs"), _integer),
     **dict.fromkeys(("large", "require_gpu"), _flag),
 }

@@ -2,13 +2,11 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -19,9 +17,11 @@ from sparsecheck.properties.findings import Finding
 from sparsecheck.properties.trial import Trial
 from sparsecheck.properties.wording import describe_recipe
 from sparsecheck.reports.report import Report, count, format_share
-from sparsecheck.session import Summary
+from sparsecheck.spec.coverage import PARTIAL
 from sparsecheck.spec.operators import table_columns
-from sparsecheck.spec.verdict import UNDECIDED, Status, gravest
+from sparsecheck.spec.styles import PLAIN
+from sparsecheck.spec.verdict import UNDECIDED, Status
+from sparsecheck.summary import Summary
 
 _MOST_LISTED = 20
 
@@ -35,25 +35,6 @@ def print_text(console: Console, text: str, style: str = "") -> None:
     _line(console, plain(text, style))
 
 
-@contextmanager
-def progress_bar(
-    console: Console, summary: Summary, budget: float | None
-) -> Iterator[Callable[[], None]]:
-    """Yields a function that redraws the bar from the summary."""
-    name = TextColumn("{task.description}", markup=False)
-    state = TextColumn("{task.fields[state]}", markup=False)
-    columns = name, BarColumn(), TimeElapsedColumn(), state
-    hidden = not console.is_terminal
-    with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
-        task = bar.add_task(plain(summary.ref.label).plain, total=budget, state="starting")
-
-        def redraw() -> None:
-            cases = count(summary.statuses.total(), "case")
-            bar.update(task, completed=summary.spent, state=f"{cases}, {summary.activity}")
-
-        yield redraw
-
-
 def print_trial(console: Console, kernel: str, trial: Trial) -> None:
     style = {Status.PASS: "green", Status.NOT_RUN: "yellow"}.get(trial.verdict.status, "red")
     _line(
@@ -61,6 +42,8 @@ def print_trial(console: Console, kernel: str, trial: Trial) -> None:
     )
     _field(console, "case", describe_recipe(trial.recipe))
     _field(console, "ran on", str(trial.verdict.backend))
+    if trial.verdict.rounding not in ("", str(PLAIN)):
+        _field(console, "logits", trial.verdict.rounding)
     if trial.verdict.sampled:
         _field(console, "sampled", str(trial.verdict.sampled))
     print_lines(console, "detail", trial.verdict.detail.splitlines())
@@ -107,6 +90,12 @@ def print_summaries(console: Console, summaries: list[Summary]) -> None:
     for summary in summaries:
         for note in _notes(summary):
             _line(console, Text.assemble(plain(summary.ref.label, "bold"), ": ", plain(note)))
+        print_coverage(console, summary)
+
+
+def print_coverage(console: Console, summary: Summary) -> None:
+    for label, text in summary.coverage.lines(summary.verdict):
+        _line(console, Text.assemble((f"  {label:<13}", "dim"), plain(text)))
 
 
 def _summary_table(summaries: list[Summary], tensors: tuple[str, ...]) -> Table:
@@ -131,6 +120,9 @@ def print_report(console: Console, report: Report, out: Path) -> None:
         print_text(
             console, f"  {finding.kernel}: {finding.symptom}{' (known)' * bool(finding.known)}"
         )
+    for kernel, verdict in list(report.verdicts.items())[:_MOST_LISTED]:
+        for label, text in report.coverage_lines(kernel) if verdict == PARTIAL else ():
+            print_text(console, f"  {kernel}: {label}: {text}")
     if report.changes:
         print_text(console, report.changes.headline, "bold")
         for kind, kernel, text in report.changes.rows:
@@ -146,13 +138,10 @@ def print_whereabouts(console: Console, report: Report, out: Path) -> None:
 
 
 def _verdict(summary: Summary) -> Text:
-    if unexpected := [finding for finding in summary.findings if not finding.expected]:
-        return Text(gravest(finding.trial.verdict.status for finding in unexpected), "bold red")
-    if summary.findings:
-        return Text("known", "yellow")
-    if summary.judged:
-        return Text(Status.PASS, "green")
-    return Text(Status.REFUSED if summary.statuses[Status.REFUSED] else Status.NOT_RUN, "yellow")
+    verdict = summary.verdict
+    if verdict == Status.PASS:
+        return Text(summary.coverage.qualified_pass, "green")
+    return Text(verdict, "bold red" if summary.unexpected else "yellow")
 
 
 def _share(share: float | None) -> Text:
@@ -165,6 +154,8 @@ def _notes(summary: Summary) -> Iterator[str]:
     if summary.judged:
         ran = "; ".join(f"{cases:,} on {backend}" for backend, cases in summary.backends.items())
         yield f"{count(len(summary.signatures), 'signature')}; {ran}"
+    if styles := str(summary.styles):
+        yield f"logits are formed as {styles}"
     for sample, cases in Counter(summary.samples).items():
         yield f"{count(cases, 'case')} judged on a sample: {sample}"
     if summary.undecided:
@@ -176,7 +167,7 @@ def _notes(summary: Summary) -> Iterator[str]:
         yield f"{name} in {count(finding.cases, 'case')}: {finding.case_file}"
     for entry in summary.stale:
         yield f"known failure no longer fails: {entry.symptom} {entry.cause}".rstrip()
-    for status, reason in summary.gaps.items():
+    for status, reason in summary.gaps.items() if summary.verdict != PARTIAL else ():
         cases, total = summary.statuses[status], summary.statuses.total()
         share = (
             f" {cases:,} of {count(total, 'case')} ({cases / total:.0%}), first" if cases else ""

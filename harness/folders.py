@@ -6,7 +6,8 @@ from pathlib import Path
 from sparsecheck.spec.errors import InputError, invalid
 
 DEFAULT_OUT, MERGED_OUT = Path("sparsecheck-out"), Path("sparsecheck-report")
-RESULTS, FINDINGS, PAGE = "results.jsonl", "findings.jsonl", "report.html"
+RESULTS, FINDINGS, RUNS = "results.jsonl", "findings.jsonl", "runs.jsonl"
+PAGE, SUMMARY, JUNIT = "report.html", "report.md", "junit.xml"
 
 
 def make_folder(path: Path) -> Path:
@@ -22,6 +23,12 @@ def write_whole(path: Path, text: str) -> Path:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     partial.write_text(text, encoding="utf-8")
     return partial.replace(path)
+
+
+def append_line(path: Path, line: str) -> None:
+    # Unbuffered, it is one write, which another process's cannot split.
+    with path.open("ab", buffering=0) as file:
+        file.write(f"{line}\n".encode())
 
 
 def end_cut_line(path: Path) -> None:

@@ -20,6 +20,7 @@ def flag(name: str, text: str) -> Any:
     return typer.Option(name, help=text)
 
 
+_LEAST_TIME = 5  # seconds; starting and reporting take about half of that
 KERNEL = "torch, triton, tilelang, another from `list`, path.py:name or module:name."
 OUT = option("DIR", "Receives results and case files. Earlier contents stay.")
 
@@ -32,7 +33,7 @@ Ops = Annotated[
     list[str] | None, option("NAME", "One from `list`, or all. Default: nsa, or an adapter's own.")
 ]
 Device = Annotated[str | None, option("cpu|cuda", "Default: the GPU if there is one.")]
-Budget = Annotated[float, option("SECONDS", "Search time for each kernel, without compiling.")]
+Budget = Annotated[float, option("SECONDS", "Random search after the plan, without compiling.")]
 Seed = Annotated[int, option("N", "Another seed draws other cases.")]
 Timeout = Annotated[float | None, option("SECONDS", "For one launch. Default: 60, CPU 300.")]
 CompileTimeout = Annotated[float, option("SECONDS", "For a signature's first launch.")]
@@ -56,7 +57,7 @@ def read_reference(
     """A key on the command line replaces that key of the `config`, and leaves the others."""
     from sparsecheck.spec.conventions import Conventions
     from sparsecheck.spec.domain import read_choices
-    from sparsecheck.spec.kernel import KernelRef
+    from sparsecheck.spec.kernel import KernelRef, split_backward
 
     config = config or {}
     like = like or config.get("like")
@@ -67,7 +68,8 @@ def read_reference(
         _pairs("convention", config.get("convention")) | _pairs("--convention", conventions),
     )
     # A mistake should not have to wait for a kernel to be imported.
-    read_choices(ref.domain)
+    for choices in split_backward(ref.domain)[1:]:
+        read_choices(choices)
     Conventions().override(ref.conventions)
     return ref
 
@@ -137,6 +139,15 @@ def read_settings(
     return Settings(
         device and device.lower(), budget, seed, timeout, compile_timeout, profile=counts
     )
+
+
+def read_deadline(began: float, max_time: float | None) -> float | None:
+    """When checking must stop, on the monotonic clock, for the reports to be written in time."""
+    if max_time is None:
+        return None
+    if not _LEAST_TIME <= max_time <= 10**8:
+        raise invalid("--max-time", max_time, f"seconds, from {_LEAST_TIME}")
+    return began + max_time - (_LEAST_TIME / 2 + max_time / 40)
 
 
 def read_package(name: str) -> str:

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ from sparsecheck.environment import describe_environment
 from sparsecheck.folders import (
     FINDINGS,
     RESULTS,
+    RUNS,
+    append_line,
     end_cut_line,
     read_case_files,
     unwritable,
@@ -23,12 +24,14 @@ from sparsecheck.properties.diagnosis.pictures import error_map
 from sparsecheck.properties.findings import Finding
 from sparsecheck.properties.trial import Trial
 from sparsecheck.properties.wording import describe_recipe
+from sparsecheck.runs import now, run_line
 from sparsecheck.spec.case_file import SavedCase, format_case, parse_case
+from sparsecheck.spec.coverage import Coverage
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.verdict import Status
 
 VERSION = 1  # of both files
-_COPIED = "launches", "deviating", "most_keys", "logit_range", "triggers"
+_COPIED = "launches", "deviating", "most_keys", "logit_range", "triggers", "rounding"
 
 
 class OutputFolder:
@@ -42,12 +45,13 @@ class OutputFolder:
         earlier_cases: Mapping[str, bytes] | None = None,
     ) -> None:
         self.path, self.cases = path, path / "cases"
-        self.started = started or datetime.now(UTC).isoformat(timespec="milliseconds")
+        self.started = started or now()
         self._run = {"started": self.started, "seed": seed, "environment": describe_environment()}
         self._prepare()
         self._earlier_cases = read_case_files(path) if earlier_cases is None else earlier_cases
 
-    def record(self, ref: KernelRef, trial: Trial) -> None:
+    def record(self, ref: KernelRef, trial: Trial, *, of_a_check: bool = False) -> None:
+        """The results of a check pass only together with its coverage."""
         verdict, stored = trial.verdict, trial.recipe.tensors
         details = {
             "symptom": None if verdict.status is Status.PASS else trial.symptom,
@@ -55,6 +59,7 @@ class OutputFolder:
             "recipe": asdict(replace(trial.recipe, tensors=stored and "stored")),
             "stored": stored and hashlib.sha256(stored.encode()).hexdigest()[:16],
             "relation": trial.relation,
+            "of_a_check": of_a_check,
             **{name: getattr(verdict, name) for name in _COPIED},
             "sampled": verdict.sampled and asdict(verdict.sampled),
             "tensors": {name: asdict(found) for name, found in verdict.comparisons.items()},
@@ -74,6 +79,7 @@ class OutputFolder:
             "ran_on": str(trial.verdict.backend),
             "sampled": trial.verdict.sampled and asdict(trial.verdict.sampled),
             "detail": trial.verdict.detail,
+            "rounding": trial.verdict.rounding,
             "case_file": finding.case_file.name,
             "script": finding.script and finding.script.name,
             "pattern": diagnosis.pattern,
@@ -88,6 +94,11 @@ class OutputFolder:
             "mask": diagnosis.mask and asdict(diagnosis.mask),
         }
         self._add(FINDINGS, replace(ref, op=trial.recipe.op), line)
+
+    def record_coverage(self, ref: KernelRef, coverage: Coverage) -> None:
+        """It replaces what was recorded earlier for that share of that plan."""
+        details = {"kernel": ref.name, "op": _op_of(ref), "coverage": asdict(coverage)}
+        self.append(RUNS, run_line(self.started, "covered", **details))
 
     def record_gap(self, ref: KernelRef, reason: str) -> None:
         self._record(ref, Status.NOT_RUN, reason, {"backend": None, "recipe": None, "tensors": {}})
@@ -116,16 +127,13 @@ class OutputFolder:
         return (saved for saved in every if saved.kernel.name == ref.name)
 
     def append(self, name: str, line: str) -> None:
-        # Unbuffered, it is one write, which another process's cannot split.
-        with (self.path / name).open("ab", buffering=0) as file:
-            file.write(f"{line}\n".encode())
+        append_line(self.path / name, line)
 
     def _record(self, ref: KernelRef, status: Status, detail: str, rest: dict[str, Any]) -> None:
         self._add(RESULTS, ref, {"verdict": status, "detail": detail, **rest})
 
     def _add(self, name: str, ref: KernelRef, body: dict[str, Any]) -> None:
-        op = ref.op or (ref.like or "nsa").partition("-")[0]  # a guess only if it did not load
-        line = {"version": VERSION, "kernel": ref.name, "op": op, **body, "run": self._run}
+        line = {"version": VERSION, "kernel": ref.name, "op": _op_of(ref), **body, "run": self._run}
         self.append(name, json.dumps(_spelled_out(line), allow_nan=False))
 
     def _prepare(self) -> None:
@@ -136,6 +144,10 @@ class OutputFolder:
                 end_cut_line(self.path / FINDINGS)
         except OSError as error:
             raise unwritable(self.path, error) from None
+
+
+def _op_of(ref: KernelRef) -> str:
+    return ref.op or (ref.like or "nsa").partition("-")[0]  # a guess only if it did not load
 
 
 def _spelled_out(value: Any) -> Any:

@@ -1,28 +1,35 @@
-"""Check one kernel: search, record every trial, and shrink and save what fails."""
+"""Check one kernel: run its plan, search, record every trial, and shrink and save what fails."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+import math
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from sparsecheck.isolation import COMPILE_TIMEOUT, IsolatedRunner, Sandbox
 from sparsecheck.properties.diagnosis import investigate
 from sparsecheck.properties.findings import Finding, same_finding
 from sparsecheck.properties.large import is_of_large_tier, large_recipes, long_context_within
+from sparsecheck.properties.planning.examination import Examination
+from sparsecheck.properties.planning.forecast import Forecast
+from sparsecheck.properties.posing import NO_GRADIENTS
 from sparsecheck.properties.quota import profile_trials
 from sparsecheck.properties.search import Search
 from sparsecheck.properties.shrinking import SHRINK_SECONDS
-from sparsecheck.properties.trial import Trial, run_trial
+from sparsecheck.properties.trial import Trial, run_saved, run_trial
 from sparsecheck.reproducer import reproducer
 from sparsecheck.results import OutputFolder
-from sparsecheck.spec.domain import compile_key
+from sparsecheck.spec.coverage import Coverage
 from sparsecheck.spec.errors import UnavailableError
-from sparsecheck.spec.kernel import Claims, KernelRef
+from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.known_failures import KnownFailure
 from sparsecheck.spec.profiles import WHOLE, Profile, Shard
-from sparsecheck.spec.verdict import Backend, SampleSize, Status, Verdict
+from sparsecheck.spec.verdict import Status, Verdict
+from sparsecheck.stopping import TimeLimit
+from sparsecheck.summary import Summary
 
-INTERRUPTED = 130  # the exit status after Ctrl-C
+OUT_OF_TIME = "--max-time ended the run"
+_UNFINISHED = "the check did not finish"
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Settings:
     profile: Profile | None = None  # fixed counts, in place of the budget
     shard: Shard = WHOLE
     sandbox: Sandbox | None = None  # one that outlives this check
+    searches_until: float = math.inf  # on the monotonic clock; later kernels need their plans
 
     @contextmanager
     def open(self, ref: KernelRef) -> Iterator[IsolatedRunner]:
@@ -48,52 +56,6 @@ class Settings:
             yield sandbox.runner(ref)
 
 
-@dataclass
-class Summary:
-    """What is known of one kernel so far."""
-
-    ref: KernelRef
-    statuses: Counter[Status] = field(default_factory=Counter)
-    backends: Counter[Backend] = field(default_factory=Counter)
-    worst: dict[str, float] = field(default_factory=dict)
-    signatures: set[Hashable] = field(default_factory=set)
-    findings: list[Finding] = field(default_factory=list)
-    stale: list[KnownFailure] = field(default_factory=list)  # listed, and no longer failing
-    relations: Counter[str] = field(default_factory=Counter)
-    gaps: dict[Status, str] = field(default_factory=dict)  # the first reason for each
-    samples: list[SampleSize] = field(default_factory=list)
-    undecided: int = 0  # cases in which a near-tie left elements without a budget
-    ops: set[str] = field(default_factory=set)
-    spent: float = 0.0
-    activity: str = "starting"
-
-    @property
-    def judged(self) -> int:
-        return self.statuses.total() - self.statuses[Status.REFUSED] - self.statuses[Status.NOT_RUN]
-
-    @property
-    def off_the_gpu(self) -> str:
-        """Why some case did not run on a GPU, if any did not."""
-        emulated = (f"it ran on {b}" for b in self.backends if b.emulator or b.device == "cpu")
-        nothing = "" if self.judged else "no case was judged"
-        return self.gaps.get(Status.NOT_RUN) or next(emulated, nothing)
-
-    def add(self, trial: Trial, claims: Claims) -> None:
-        verdict = trial.verdict
-        self.statuses[verdict.status] += 1
-        self.ops.add(trial.recipe.op)
-        if verdict.status in (Status.REFUSED, Status.NOT_RUN):
-            self.gaps.setdefault(verdict.status, verdict.detail)
-            return
-        self.backends[verdict.backend] += 1
-        self.samples += [verdict.sampled] if verdict.sampled else []
-        self.undecided += any(comparison.undecided for comparison in verdict.comparisons.values())
-        self.relations.update([trial.relation] if trial.relation else [])
-        self.signatures.add(compile_key(claims.forward, trial.recipe))
-        for name, comparison in verdict.comparisons.items():
-            self.worst[name] = max(comparison.share, self.worst.get(name, 0.0))
-
-
 def check_kernel(
     summary: Summary,
     settings: Settings,
@@ -101,24 +63,12 @@ def check_kernel(
     on_progress: Callable[[], None] = lambda: None,
     on_finding: Callable[[Finding], None] = lambda finding: None,
 ) -> None:
-    """Fills in `summary` as it goes, so that an interrupted run can still be reported."""
+    """Fills in `summary` as it goes, so that a run that is stopped can still be reported."""
     ref = summary.ref
+    summary.coverage = Coverage(gaps=(_UNFINISHED,))
     try:
         with settings.open(ref) as runner:
-            summary.activity = "compiling"
-            on_progress()
-            for trial in _trials(runner, settings, folder, summary):
-                folder.record(ref, trial)
-                summary.add(trial, runner.claims)
-                if trial.is_finding(runner.claims):
-                    if earlier := same_finding(summary.findings, trial):
-                        earlier.cases += 1
-                    else:
-                        summary.activity = f"shrinking: {trial.symptom}"
-                        on_progress()
-                        _investigate(runner, trial, summary, settings, folder, on_finding)
-                summary.activity = "searching"
-                on_progress()
+            _Check(runner, summary, settings, folder, on_progress, on_finding).run()
     except UnavailableError as error:
         summary.gaps[Status.NOT_RUN] = str(error)
         folder.record_gap(ref, str(error))
@@ -127,68 +77,143 @@ def check_kernel(
         summary.stale = [k for k in settings.known if k.kernel == ref.label and k not in met]
 
 
-def _trials(
-    runner: IsolatedRunner, settings: Settings, folder: OutputFolder, summary: Summary
-) -> Iterator[Trial]:
-    """Saved cases first, since they have failed before, then new ones."""
-    is_first_shard, profile = settings.shard.number == 1, settings.profile
-    is_large = settings.large or bool(profile and profile.large and runner.device == "cuda")
-    for saved in list(folder.saved_cases(runner.ref)) if is_first_shard else ():
-        recipe = replace(saved.recipe, conventions=runner.claims.conventions)
-        if not runner.claims.violations(recipe) and (is_large or not is_of_large_tier(recipe)):
-            yield run_trial(runner, recipe, saved.launches, saved.relation)
-    if profile:
-        yield from profile_trials(runner, profile, settings.seed, settings.shard)
-    else:
-        search = Search(runner, settings.budget, settings.seed, settings.shard)
-        for trial in search:
-            summary.spent = search.spent
-            yield trial
-    if is_large and is_first_shard:
-        yield from (run_trial(runner, recipe) for recipe in large_recipes(runner.claims))
-        yield from _long_context(runner, summary)
+@dataclass
+class _Check:
+    runner: IsolatedRunner
+    summary: Summary
+    settings: Settings
+    folder: OutputFolder
+    on_progress: Callable[[], None]
+    on_finding: Callable[[Finding], None]
 
+    def __post_init__(self) -> None:
+        self._examination = Examination(self.runner, self.settings.profile, self.settings.shard)
+        self._owes_more = True  # than the random search, which a pass can do without
+        self._seconds_after_finding = 0.0
 
-def _long_context(runner: IsolatedRunner, summary: Summary) -> Iterator[Trial]:
-    if recipe := long_context_within(runner.claims):
-        if emulated := next((backend for backend in summary.backends if backend.emulator), None):
-            yield Trial(recipe, Verdict(Status.NOT_RUN, emulated, "a long context needs a GPU"))
+    def run(self) -> None:
+        self._cover(cut_short := _UNFINISHED)  # in case the process is killed
+        try:
+            self._take(self._examination.watched(self._saved()))
+            cut_short = self._plan() or self._search()
+        except TimeLimit:
+            cut_short = OUT_OF_TIME if self._owes_more else ""
+            raise
+        finally:
+            self._cover(cut_short)
+
+    def _cover(self, cut_short: str) -> None:
+        self.summary.coverage = self._examination.coverage(cut_short)
+        ref = replace(self.summary.ref, op=self.runner.claims.forward.op)
+        self.folder.record_coverage(ref, self.summary.coverage)
+
+    @property
+    def _is_large(self) -> bool:
+        profile, is_first_shard = self.settings.profile, self.settings.shard.number == 1
+        of_profile = bool(profile and profile.large and self.runner.device == "cuda")
+        return is_first_shard and (self.settings.large or of_profile)
+
+    def _saved(self) -> Iterator[Trial]:
+        """They have failed before. Missing gradients show only beside other cases."""
+        claims, is_first_shard = self.runner.claims, self.settings.shard.number == 1
+        for saved in list(self.folder.saved_cases(self.runner.ref)) if is_first_shard else ():
+            recipe = replace(saved.recipe, conventions=claims.conventions)
+            is_due = self._is_large or not is_of_large_tier(recipe)
+            if is_due and not claims.violations(recipe) and saved.finding != NO_GRADIENTS:
+                yield run_saved(self.runner, saved)
+
+    def _plan(self) -> str:
+        """Says why, if it is left unfinished."""
+        examination, progress, settings = self._examination, self.summary.progress, self.settings
+        forecast, resumed = Forecast(self.runner.claims), time.monotonic()
+        self._show("plan", planned=len(examination.queue))
+        for trial in examination.planned():
+            seconds = time.monotonic() - resumed
+            # With a finding the verdict stands, and more are sought only for the search's time.
+            self._seconds_after_finding += seconds * bool(self.summary.unexpected)
+            forecast.add(trial, seconds)
+            self._add(trial)
+            if self.summary.unexpected and self._is_spent:
+                return "the plan was left after a finding"
+            progress.done += 1
+            progress.seconds_left = forecast.seconds_for(examination.queue) + settings.budget
+            self._show("plan", planned=progress.done + len(examination.queue) - 1)
+            resumed = time.monotonic()
+        if self._is_large:
+            self._show("large cases")
+            self._run_large()
+        return ""
+
+    @property
+    def _is_spent(self) -> bool:
+        return not self.settings.profile and self._seconds_after_finding >= self.settings.budget
+
+    def _run_large(self) -> None:
+        recipes = list(large_recipes(self._examination.claims))
+        emulated = next((backend for backend in self.summary.backends if backend.emulator), None)
+        if (long := long_context_within(self._examination.claims)) and emulated:
+            self._add(Trial(long, Verdict(Status.NOT_RUN, emulated, "a long context needs a GPU")))
+        elif long:
+            recipes.append(long)
+        self._take(self._examination.watched(run_trial(self.runner, r) for r in recipes))
+
+    def _search(self) -> str:
+        settings, claims, progress = self.settings, self._examination.claims, self.summary.progress
+        budget = settings.budget - self._seconds_after_finding
+        self._show("searching")
+        if settings.profile:
+            progress.seconds_left = None
+            trials = profile_trials(
+                self.runner, settings.profile, settings.seed, settings.shard, claims
+            )
+            self._take(self._examination.watched(trials))
+        self._owes_more = False
+        if budget > 0 and not settings.profile:
+            search = Search(self.runner, budget, settings.seed, settings.shard, claims)
+            for trial in self._examination.watched(search):
+                self._add(trial)
+                progress.seconds_left = max(0.0, budget - search.spent)
+                self._show("searching")
+                if time.monotonic() > settings.searches_until:
+                    break
+        return ""
+
+    def _take(self, trials: Iterator[Trial]) -> None:
+        for trial in trials:
+            self._add(trial)
+            self.on_progress()
+
+    def _show(self, activity: str, planned: int | None = None) -> None:
+        self.summary.progress.activity = activity
+        self.summary.progress.planned = planned or self.summary.progress.planned
+        self.on_progress()
+
+    def _add(self, trial: Trial) -> None:
+        self.folder.record(self.summary.ref, trial, of_a_check=True)
+        self.summary.add(trial, self.runner.claims)
+        if not trial.is_finding(self.runner.claims):
+            return
+        if earlier := same_finding(self.summary.findings, trial):
+            earlier.cases += 1
         else:
-            yield run_trial(runner, recipe)
+            self._show(f"shrinking: {trial.symptom}")
+            self._investigate(trial)
 
-
-def _investigate(
-    runner: IsolatedRunner,
-    found: Trial,
-    summary: Summary,
-    settings: Settings,
-    folder: OutputFolder,
-    on_finding: Callable[[Finding], None],
-) -> None:
-    ref = summary.ref
-    # Saved at once, in case shrinking is interrupted.
-    finding = Finding(found, folder.save_case(ref, found))
-    summary.findings.append(finding)
-    seconds = min(SHRINK_SECONDS, max(5.0, settings.budget))
-    finding.trial, finding.diagnosis = investigate(runner, found, seconds)
-    unshrunk, finding.case_file = finding.case_file, folder.save_case(ref, finding.trial)
-    if unshrunk not in [other.case_file for other in summary.findings]:
-        folder.discard(unshrunk)
-    if script := reproducer(ref, finding.trial, is_adapter=runner.claims.declared):
-        finding.script = folder.write(f"{finding.case_file.stem}.py", script)
-    known = (
-        k
-        for k in settings.known
-        if k.matches(ref.label, found.symptom, finding.diagnosis.explanations)
-    )
-    finding.expected = next(known, None)
-    folder.record_finding(ref, finding, found)
-    on_finding(finding)
-
-
-def exit_status(summaries: list[Summary], *, requires_gpu: bool = False) -> int:
-    if any(not finding.expected for summary in summaries for finding in summary.findings):
-        return 1
-    if requires_gpu and any(summary.off_the_gpu for summary in summaries):
-        return 3
-    return 0 if any(summary.judged for summary in summaries) else 3
+    def _investigate(self, found: Trial) -> None:
+        ref, folder, findings = self.summary.ref, self.folder, self.summary.findings
+        finding = Finding(found, folder.save_case(ref, found))
+        findings.append(finding)
+        try:
+            seconds = min(SHRINK_SECONDS, max(5.0, self.settings.budget))
+            finding.trial, finding.diagnosis = investigate(self.runner, found, seconds)
+            unshrunk, finding.case_file = finding.case_file, folder.save_case(ref, finding.trial)
+            if unshrunk not in [other.case_file for other in findings]:
+                folder.discard(unshrunk)
+            if script := reproducer(ref, finding.trial, is_adapter=self.runner.claims.declared):
+                finding.script = folder.write(f"{finding.case_file.stem}.py", script)
+        finally:  # as it was found, if the run is stopped meanwhile
+            causes = finding.diagnosis.explanations
+            known = (k for k in self.settings.known if k.matches(ref.label, found.symptom, causes))
+            finding.expected = next(known, None)
+            folder.record_finding(ref, finding, found)
+            self.on_finding(finding)

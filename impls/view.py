@@ -128,7 +128,7 @@ class CaseView:
         if not is_fused:
             heads = dict.fromkeys(keys, case.kv_heads) | dict.fromkeys(rows, case.heads)
             return {n: self._placer.alone(n, arranged(n), self.dtype, heads[n]) for n in heads}
-        placed = {}
+        placed: dict[str, Tensor] = {}
         for names in (keys, *([name] for name in rows)):
             tensors = {name: arranged(name) for name in names}
             # In a cache, a page of keys is followed by its values.

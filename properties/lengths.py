@@ -1,16 +1,16 @@
 """Strategies for the sequence lengths of a case."""
 
-from collections.abc import Sequence
-
 from hypothesis import strategies as st
 
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.properties.signatures import Signature, least
 from sparsecheck.properties.sizes import MIN_BLOCKS, allowed_lengths, at_most
 from sparsecheck.spec.domain import Domain
+from sparsecheck.spec.key import LARGEST
 from sparsecheck.spec.operators import OPERATORS
 
 Lengths = list[tuple[int, int]]  # (Tq, Tk) of each sequence
+_MOST_SEQUENCES = (5,) * 6 + (8, LARGEST)  # the plan has the large counts
 
 
 @st.composite
@@ -30,7 +30,7 @@ def lengths(
     blocks = min(wish, max(MIN_BLOCKS, room // fewest))
     main = draw(_sequence(domain, block_size, blocks))
 
-    counts: Sequence[int] = domain["sequences"]
+    counts = at_most(domain["sequences"], draw(st.sampled_from(_MOST_SEQUENCES)))
     if layout == "batched":
         counts = at_most(counts, max(draw(st.integers(1, 2)), room // blocks))
     count = signature.get("sequences") or draw(st.sampled_from(counts))

@@ -32,6 +32,7 @@ NO_GRADIENTS = "no gradients"
 class Habits:
     styles: StyleBook = field(default_factory=StyleBook)
     gradients: set[str] = field(default_factory=set)  # that it has given on some case
+    symptoms: set[str] = field(default_factory=set)  # that have been seen to repeat
 
 
 _HABITS: WeakKeyDictionary[Runner, Habits] = WeakKeyDictionary()

@@ -7,16 +7,18 @@ from sparsecheck.properties.search import Search
 from sparsecheck.properties.signatures import Signature, plan_signatures
 from sparsecheck.properties.sizes import EFFORT
 from sparsecheck.properties.trial import Trial
-from sparsecheck.spec.kernel import Runner
+from sparsecheck.spec.kernel import Claims, Runner
 from sparsecheck.spec.profiles import Profile, Shard
 
 
-def profile_trials(runner: Runner, profile: Profile, seed: int, shard: Shard) -> Iterator[Trial]:
+def profile_trials(
+    runner: Runner, profile: Profile, seed: int, shard: Shard, claims: Claims
+) -> Iterator[Trial]:
     """No visit depends on another or on the clock, so the shards add up to the whole."""
-    plan = plan_signatures(runner.claims.forward, EFFORT[runner.device], seed * 1000)
+    plan = plan_signatures(claims.forward, EFFORT[runner.device], seed * 1000)
     visits = max(profile.parts, len(plan) * profile.all_signatures)
     for position in shard.positions(visits):
-        visit = _Visit(runner, math.inf, seed * 1000 + position)
+        visit = _Visit(runner, math.inf, seed * 1000 + position, claims=claims)
         visit.signature, visit.cases = plan[position % len(plan)], profile.cases[runner.device]
         visit.is_stressed = position < profile.stressed
         yield from visit

@@ -7,17 +7,16 @@ from dataclasses import replace
 
 from sparsecheck.impls.emulation.provenance import INTERPRETER
 from sparsecheck.properties.operators import RELATIONS_OF
-from sparsecheck.properties.races import CONFIRMING_LAUNCHES, STRESS_LAUNCHES, stress_recipe
+from sparsecheck.properties.races import STRESS_LAUNCHES, stress_recipe
 from sparsecheck.properties.signatures import Signature, plan_signatures
 from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
 from sparsecheck.properties.strategies import draw_recipes
-from sparsecheck.properties.trial import Trial, run_trial
+from sparsecheck.properties.trial import Trial, confirmed, run_trial
 from sparsecheck.spec.kernel import Claims, Runner
 from sparsecheck.spec.profiles import WHOLE, Shard
 from sparsecheck.spec.recipe import Recipe
-from sparsecheck.spec.verdict import Status
 
-COMPILE_RATIO = 4  # seconds of compiling that a second of searching pays for
+COMPILE_RATIO = 2  # seconds of compiling that a second of searching pays for
 _FIRST_VISIT = 8  # cases for each signature in the first pass over a plan
 _VISITS = 12  # a slow kernel gets about this many signatures
 _BATCH = 24
@@ -25,14 +24,21 @@ _RELATION_EVERY = 4
 _STRESS_AFTER = 2  # cases of a visit; small ones find most faults sooner
 _STRESSED_FIRST = 2
 _STRESS_EVERY = 20.0  # seconds
-_UNSUPPORTED = Status.REFUSED, Status.NOT_RUN
 
 
 class Search:
     """Iterate for trials. Compiling, and whatever the caller does between trials, is not timed."""
 
-    def __init__(self, runner: Runner, budget: float, seed: int, shard: Shard = WHOLE) -> None:
-        self.spent = 0.0
+    def __init__(
+        self,
+        runner: Runner,
+        budget: float,
+        seed: int,
+        shard: Shard = WHOLE,
+        claims: Claims | None = None,
+    ) -> None:
+        """`claims` may be narrower than the kernel's own."""
+        self.spent, self._claims = 0.0, claims or runner.claims
         self._runner, self._budget, self._seed, self._shard = runner, budget, seed, shard
         self._effort = EFFORT[runner.device]
         self._seen: set[Recipe] = set()
@@ -41,14 +47,13 @@ class Search:
         self._compiling = 0.0
         self._judged = self._stressed = 0
         self._relations = itertools.cycle(RELATIONS_OF[runner.claims.forward.op])
-        self._symptoms: set[str] = set()
 
     def __iter__(self) -> Iterator[Trial]:
         resumed = time.monotonic()
         for trial in self._trials():
             self.spent += time.monotonic() - resumed - trial.compile_seconds
             self._compiling += trial.compile_seconds
-            self._judged += trial.verdict.status not in _UNSUPPORTED
+            self._judged += trial.verdict.status.is_judged
             if trial.verdict.backend.emulator == INTERPRETER:
                 self._effort = INTERPRETED_EFFORT
             yield trial
@@ -60,7 +65,7 @@ class Search:
         for lap in itertools.count():
             before = len(self._seen)
             seed = self._seed * 1000 + lap
-            plan = plan_signatures(self._runner.claims.forward, self._effort, seed)
+            plan = plan_signatures(self._claims.forward, self._effort, seed)
             for position in self._shard.positions(max(len(plan), self._shard.shards)):
                 signature = plan[position % len(plan)]
                 if _key(signature) not in self._unsupported:
@@ -70,16 +75,17 @@ class Search:
 
     def _visit(self, signature: Signature, cases: int, seed: int) -> Iterator[Trial]:
         started, compiled_before = self.spent, self._compiling
-        claims, accepted = self._runner.claims, False
+        claims, accepted = self._claims, False
         if _key(signature) in self._forward_only:
             claims = replace(claims, backward=None)
         for done, (recipe, plainest) in enumerate(self._fresh(claims, signature, seed), start=1):
             if _key(signature) in self._forward_only:
                 recipe = replace(recipe, grad_values=None)
-            trial = run_trial(self._runner, recipe, relation=self._next_relation())
-            trial = self._confirmed(trial)
+            trial = confirmed(
+                self._runner, run_trial(self._runner, recipe, 1, self._next_relation())
+            )
             yield trial
-            if trial.verdict.status in _UNSUPPORTED and not accepted:
+            if not (trial.verdict.status.is_judged or accepted):
                 yield from self._probe(signature, plainest)
                 if _key(signature) in self._unsupported:
                     return
@@ -105,28 +111,12 @@ class Search:
         is_affordable = self._pays_for(self.spent, self._compiling)
         return next(self._relations) if is_due and is_affordable else None
 
-    def _confirmed(self, trial: Trial) -> Trial:
-        """Launch a wrong result again: it may be a race."""
-        is_costly = self._runner.device == "cpu" and trial.symptom in self._symptoms
-        if trial.verdict.status is not Status.WRONG or trial.result is None or is_costly:
-            return trial
-        self._symptoms.add(trial.symptom)
-        again = run_trial(self._runner, trial.recipe, CONFIRMING_LAUNCHES[self._runner.device])
-        if again.verdict.status is Status.PASS:
-            launches = again.verdict.launches + 1
-            detail = f"1 of {launches} launches differs from the rest\n{trial.verdict.detail}"
-            flaky = replace(trial.verdict, status=Status.FLAKY, detail=detail)
-            return replace(trial, verdict=replace(flaky, launches=launches, deviating=1))
-        if again.verdict.status is Status.FLAKY:
-            return replace(again, compile_seconds=trial.compile_seconds)
-        return trial
-
     def _stress(self, signature: Signature, plainest: Recipe) -> Iterator[Trial]:
         if self._runner.device != "cuda" or not self._is_stress_due():
             return
         if _key(signature) in self._forward_only:
             plainest = replace(plainest, grad_values=None)
-        recipe = stress_recipe(self._runner.claims, signature, plainest)
+        recipe = stress_recipe(self._claims, signature, plainest)
         if recipe not in self._seen:
             self._seen.add(recipe)
             self._stressed += 1
@@ -139,7 +129,7 @@ class Search:
             if recipe not in self._seen:
                 self._seen.add(recipe)
                 yield trial
-            if trial.verdict.status not in _UNSUPPORTED:
+            if trial.verdict.status.is_judged:
                 if recipe != plainest:
                     self._forward_only.add(_key(signature))
                 return

@@ -40,7 +40,7 @@ _OPENERS: tuple[dict[str, Any], ...] = (
 def plan_signatures(domain: Domain, effort: Effort, seed: int) -> list[Signature]:
     """Each signature covers as many new pairs as any other would, so a short prefix goes far."""
     rng, effort = random.Random(seed), effort.within(domain)
-    keys = _pinned_keys(domain)
+    keys = pinned_keys(domain)
     classes = {key: by_class(key, options_of(domain, key)) for key in keys}
     candidates = [
         {key: _sample(rng.choice(classes[key]), rng) for key in keys} for _ in range(_CANDIDATES)
@@ -83,7 +83,7 @@ def pairs_of(signature: Signature) -> set[Hashable]:
     return set(itertools.combinations_with_replacement(features, 2))
 
 
-def _pinned_keys(domain: Domain) -> list[str]:
+def pinned_keys(domain: Domain) -> list[str]:
     operator = OPERATORS[domain.op]
     keys = [key for key in domain["static"] if key != "length" and varies(domain.op, key)]
     keys += knob_keys(domain)

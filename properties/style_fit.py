@@ -134,10 +134,10 @@ def _telling_rows(case: Case, span: Span, tensors: Mapping[str, Floats]) -> _Row
         name: tensor[place_of(case, name, span, 0)][tile.tokens[tokens], heads][kept]
         for name, tensor in tensors.items()
     }
-    has_gradient = "dq" in tensors and case.grad_out is not None
+    grad_out = case.grad_out if "dq" in tensors else None
     return _Rows(
         x._replace(sinks=None if sinks is None else sinks[kept]),
-        case.grad_out[at][kept].astype(np.float64) if has_gradient else None,
+        None if grad_out is None else grad_out[at][kept].astype(np.float64),
         results,
     )
 

@@ -9,6 +9,7 @@ from sparsecheck.properties.pass_rule import (
     disagreement,
 )
 from sparsecheck.properties.posing import NO_GRADIENTS, Posed, habits_of, signature_of
+from sparsecheck.properties.races import CONFIRMING_LAUNCHES
 from sparsecheck.properties.relations import Variation
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.case_file import SavedCase
@@ -78,6 +79,24 @@ def run_trial(
             return replace(trial, relation=relation if combined else None)
     verdict = replace(trial.verdict, status=Status.WRONG, detail=f"breaks {relation}: {difference}")
     return replace(trial, verdict=verdict, relation=relation)
+
+
+def confirmed(runner: Runner, trial: Trial) -> Trial:
+    """Launch a wrong result again: it may be a race."""
+    seen = habits_of(runner).symptoms
+    is_costly = runner.device == "cpu" and trial.symptom in seen
+    if trial.verdict.status is not Status.WRONG or trial.result is None or is_costly:
+        return trial
+    seen.add(trial.symptom)
+    again = run_trial(runner, trial.recipe, CONFIRMING_LAUNCHES[runner.device])
+    if again.verdict.status is Status.PASS:
+        launches = again.verdict.launches + 1
+        detail = f"1 of {launches} launches differs from the rest\n{trial.verdict.detail}"
+        flaky = replace(trial.verdict, status=Status.FLAKY, detail=detail)
+        return replace(trial, verdict=replace(flaky, launches=launches, deviating=1))
+    if again.verdict.status is Status.FLAKY:
+        return replace(again, compile_seconds=trial.compile_seconds)
+    return trial
 
 
 def run_saved(runner: Runner, saved: SavedCase, launches: int | None = None) -> Trial:

@@ -8,7 +8,7 @@ from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.errors import invalid, require_choice
 from sparsecheck.spec.key import Options, format_options, read_knob
 from sparsecheck.spec.keys import CASE_KEYS, KEYS
-from sparsecheck.spec.operators import CACHE_KEYS, OPERATORS, OPTIONS, has_key, read_op
+from sparsecheck.spec.operators import CACHE_KEYS, OPERATORS, OPTIONS, has_key, read_op, varies
 from sparsecheck.spec.recipe import Recipe
 
 KNOB = "knob."
@@ -52,9 +52,20 @@ class Domain:
     def __getitem__(self, key: str) -> Options:
         return self._declared[key] if key in self._declared else _defaults(self.op)[key]
 
+    def describe(self, unlike: "Domain | None" = None) -> str:
+        """Every key that the operator lets vary, or only those in which another domain differs."""
+        keys = [key for key in CASE_KEYS if varies(self.op, key)] + knob_keys(self)
+        keys = [key for key in keys if unlike is None or self[key] != unlike[key]]
+        return " ".join(f"{key}={_in_brief(key, self[key])}" for key in keys)
+
     def __repr__(self) -> str:
         pairs = [f"{key}={format_options(options)!r}" for key, options in self._declared.items()]
         return f"Domain({', '.join([f'op={self.op!r}'] * (self.op != 'nsa') + pairs)})"
+
+
+def _in_brief(key: str, options: Options) -> str:
+    is_all = key in KEYS and len(options) > 2 and options == KEYS[key].words
+    return "all" if is_all else format_options(options)
 
 
 def read_choices(choices: Mapping[str, Any]) -> dict[str, Options]:

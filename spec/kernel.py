@@ -10,10 +10,13 @@ from sparsecheck.spec.catalogue import BUILT_IN, canonical_kernel
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.domain import Domain, narrow, override, violations
 from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.key import words
 from sparsecheck.spec.keys import KEYS
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Backend, Result, Status
+
+BACKWARD = "backward"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,15 @@ def kernel_label(name: str, op: str | None) -> str:
     return f"{name} {op}" if has_several and op not in (None, "nsa") else name
 
 
+def split_backward(domain: Mapping[str, Any]) -> tuple[bool, dict[str, Any], dict[str, Any]]:
+    """`backward=false`, the keys that are written `backward.KEY`, and the rest."""
+    prefix = f"{BACKWARD}."
+    has_backward = words(BACKWARD, "", (False, True)).read_one(domain.get(BACKWARD, True))
+    own = {key.removeprefix(prefix): v for key, v in domain.items() if key.startswith(prefix)}
+    rest = {key: v for key, v in domain.items() if key != BACKWARD and not key.startswith(prefix)}
+    return has_backward, own, rest
+
+
 @dataclass(frozen=True)
 class Claims:
     """What a kernel says of itself."""
@@ -58,15 +70,19 @@ class Claims:
 
     def override(self, domain: Mapping[str, Any], conventions: Mapping[str, Any]) -> "Claims":
         """In a key where the backward is narrower than the forward, it stays so."""
-        backward = self.backward and override(self.backward, domain)
-        if self.backward and backward:
+        has_backward, of_backward, domain = split_backward(domain)
+        forward, backward = override(self.forward, domain), None
+        if self.backward and has_backward:
             limits = {
                 key: self.backward[key]
                 for key in domain.keys() & KEYS.keys()
                 if self.backward[key] != self.forward[key]
             }
-            backward = narrow(backward, override(Domain(op=backward.op), limits))
-        forward = override(self.forward, domain)
+            backward = override(self.backward, domain)
+            for narrower in (limits, of_backward):
+                backward = backward and narrow(backward, override(Domain(op=forward.op), narrower))
+            if of_backward and backward is None:
+                raise invalid("the backward's domain", of_backward, "a part of the forward's")
         return Claims(forward, backward, self.conventions.override(conventions), self.declared)
 
     def violations(self, recipe: Recipe) -> list[str]:

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sparsecheck.spec.errors import invalid, one_of
@@ -25,6 +25,8 @@ class Key:
     words: Options = ()  # the legal values that are not sizes, plainest first
     kind: Literal["feature", "family", "size", "count"] = "feature"
     usual: Any = None  # in a case that is about other keys; by default the plainest
+    paired: bool = False  # a plan pairs two kinds of its sizes, like a feature's values
+    needs: Mapping[str, Any] = field(default_factory=dict)  # other keys' values, for it to matter
     extremes: Options = ()  # values under which another key's fault may not show
     weight: int = 0  # more draws of the plainest value, or nearly every case would be extreme
     static: bool = False  # a kernel may be compiled for one value
@@ -59,6 +61,8 @@ class Key:
             return [_FLAG_WORDS[text]]
         if text in self.words:
             return [text]
+        if text == "all" and not self.has_sizes:
+            return self.words
         if set(self.words) == {False, True}:
             raise invalid(self.name, item, "true or false")
         if not self.has_sizes:
@@ -72,9 +76,8 @@ class Key:
 
 
 def sizes(name: str, meaning: str, default: Iterable[Any], *names: str, **traits: Any) -> Key:
-    return Key(
-        name, meaning, (*names, *default), names, **{"kind": "size", "static": True} | traits
-    )
+    traits.setdefault("kind", "size")
+    return Key(name, meaning, (*names, *default), names, static=True, **traits)
 
 
 def counts(name: str, meaning: str, default: Iterable[Any], **traits: Any) -> Key:
@@ -113,7 +116,11 @@ def format_options(options: Options) -> str:
     """The text that `Key.read` would read back."""
     sizes = [option for option in options if type(option) is int]
     parts = [str(option).lower() for option in options if type(option) is not int]
-    step = sizes[1] - sizes[0] if len(sizes) > 3 else 0
-    if step and sizes == list(range(sizes[0], sizes[-1] + 1, step)):
-        return ",".join([*parts, f"{sizes[0]}..{sizes[-1]}" + (f":{step}" if step > 1 else "")])
-    return ",".join([*parts, *map(str, sizes)])
+    while sizes:
+        step = sizes[1] - sizes[0] if len(sizes) > 1 else 0
+        run = next((n for n, size in enumerate(sizes) if size != sizes[0] + n * step), len(sizes))
+        run = run if run > 3 and step > 0 else 1
+        last = f"..{sizes[run - 1]}" + (f":{step}" if step > 1 else "")
+        parts.append(f"{sizes[0]}{last * (run > 1)}")
+        sizes = sizes[run:]
+    return ",".join(parts)

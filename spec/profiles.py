@@ -9,17 +9,22 @@ from sparsecheck.spec.errors import invalid, require_choice
 class Profile(NamedTuple):
     """Counts, not seconds: a run then draws the same cases on any number of workers."""
 
+    name: str
     parts: int  # tests into which a kernel's check is split
     all_signatures: bool  # or one for each part
     cases: dict[str, int]  # for each signature, by device
     stressed: int  # signatures that also get a case that fills the GPU
     large: bool = False
 
+    @property
+    def has_plan(self) -> bool:
+        return self.all_signatures
+
 
 PROFILES = {
-    "smoke": Profile(2, False, {"cuda": 20, "cpu": 3}, stressed=1),
-    "ci": Profile(16, True, {"cuda": 150, "cpu": 8}, stressed=2),
-    "nightly": Profile(16, True, {"cuda": 900, "cpu": 48}, stressed=16, large=True),
+    "smoke": Profile("smoke", 2, False, {"cuda": 20, "cpu": 3}, stressed=1),
+    "ci": Profile("ci", 16, True, {"cuda": 150, "cpu": 8}, stressed=2),
+    "nightly": Profile("nightly", 16, True, {"cuda": 900, "cpu": 48}, stressed=16, large=True),
 }
 
 

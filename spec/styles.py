@@ -5,6 +5,7 @@ In a name, `round` is to the case's dtype, and everything else is float32.
 
 import math
 import re
+from collections import Counter, defaultdict
 from typing import Literal, NamedTuple
 
 from sparsecheck.spec.errors import invalid, one_of, require_choice
@@ -110,3 +111,20 @@ PLAIN = Rounding()
 def tells_styles_apart(scale: float) -> bool:
     """A power of two multiplies exactly, so several styles then give the same logits."""
     return abs(math.frexp(scale)[0]) != 0.5
+
+
+class StyleTally:
+    """The styles of a kernel's cases, without those that another style would have looked like."""
+
+    def __init__(self) -> None:
+        self._by_clarity: dict[tuple[bool, bool], Counter[str]] = defaultdict(Counter)
+
+    def add(self, rounding: str, scale: float, is_stand_in: bool) -> None:
+        if rounding:
+            self._by_clarity[not is_stand_in, tells_styles_apart(scale)][rounding] += 1
+
+    def __str__(self) -> str:
+        styles = self._by_clarity[max(self._by_clarity)] if self._by_clarity else Counter()
+        if len(styles) == 1:
+            return next(iter(styles))
+        return ", or ".join(f"{name} ({cases:,})" for name, cases in styles.most_common())

@@ -15,9 +15,9 @@ from sparsecheck.bisecting.subjects import Command, Hunt, Replay, Subject
 from sparsecheck.bisecting.workspace import Workspace, open_workspace
 from sparsecheck.display import print_text
 from sparsecheck.folders import make_folder
-from sparsecheck.session import INTERRUPTED
 from sparsecheck.spec.case_file import read_case
 from sparsecheck.spec.errors import InputError
+from sparsecheck.stopping import INTERRUPTED_STATUS
 
 _STYLES = {Mark.GOOD: "green", Mark.BAD: "red", Mark.SKIP: "yellow"}
 _NOT_EXECUTABLE = ("exit status 126", "exit status 127")
@@ -47,7 +47,7 @@ class Bisect:
                 return _Run(self, workspace, console).run(subject)
         except KeyboardInterrupt:
             print_text(console, "Interrupted. The same command resumes from here.")
-            return INTERRUPTED
+            return INTERRUPTED_STATUS
 
 
 @dataclass(frozen=True)

@@ -16,21 +16,23 @@ from sparsecheck.bisecting.repetition import survey, until_failure
 from sparsecheck.impls.emulation.provenance import COMPILE_ONLY, compiles_only
 from sparsecheck.isolation import IsolatedRunner
 from sparsecheck.properties.diagnosis import find_causes
+from sparsecheck.properties.posing import signature_of
 from sparsecheck.properties.races import CONFIRMING_LAUNCHES
 from sparsecheck.properties.search import COMPILE_RATIO
 from sparsecheck.properties.signatures import plan_signatures
 from sparsecheck.properties.sizes import EFFORT
 from sparsecheck.properties.strategies import draw_recipes
-from sparsecheck.properties.trial import Trial, run_trial, signature_of
+from sparsecheck.properties.trial import Trial, run_saved
 from sparsecheck.reproducer import reproducer
 from sparsecheck.results import OutputFolder
-from sparsecheck.session import Settings, Summary, check_kernel
+from sparsecheck.session import Settings, check_kernel
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case_file import SavedCase
 from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status, Verdict
+from sparsecheck.summary import Summary
 
 GIT_SKIP, GIT_ABORT = 125, 128  # exit statuses, as `git bisect run` reads them
 _OUTPUT_TAIL = 1500  # bytes
@@ -56,7 +58,7 @@ class Replay:
             batch = max(self.saved.launches, self.repeats, on_gpu)
 
             def attempt() -> Observation:
-                return _observed(runner, run_trial(runner, recipe, batch, self.saved.relation))
+                return _observed(runner, run_saved(runner, self.saved, batch))
 
             if launches is not None:
                 return until_failure(attempt, launches)

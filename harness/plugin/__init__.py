@@ -25,6 +25,7 @@ from sparsecheck.plugin.run import RUN, Run
 from sparsecheck.plugin.selection import RequireGpu, Sharding
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.profiles import Shard
+from sparsecheck.stopping import interrupt_on_termination
 
 __all__ = [
     "check_kernel",
@@ -76,6 +77,7 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
     if has_opted_in(config) or config.option.sparsecheck_out:
         config.pluginmanager.register(AssertionRecorder(config.stash[RUN]))
+        config.add_cleanup(interrupt_on_termination())
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Reporter(config.stash[RUN]))
     if config.option.sparsecheck_require_gpu:

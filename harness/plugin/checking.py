@@ -15,14 +15,19 @@ from rich.console import Console
 from sparsecheck.compile_lock import machine_lock
 from sparsecheck.display import print_finding
 from sparsecheck.plugin.run import Run
-from sparsecheck.session import Settings, Summary, check_kernel
+from sparsecheck.printable import printable
+from sparsecheck.reports.report import coverage_text
+from sparsecheck.session import Settings, check_kernel
 from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.coverage import PARTIAL
 from sparsecheck.spec.domain import KNOB, read_choices
 from sparsecheck.spec.errors import invalid
-from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.spec.kernel import BACKWARD, KernelRef, split_backward
 from sparsecheck.spec.key import Options, format_options
 from sparsecheck.spec.operators import read_op
 from sparsecheck.spec.profiles import Shard
+from sparsecheck.spec.verdict import Status
+from sparsecheck.summary import Summary
 
 
 def check_part(
@@ -38,6 +43,7 @@ def check_part(
     __tracebackhide__ = True
     ref = _reference(kernel, like, domain or {}, conventions or {})
     summary = Summary(replace(ref, op=op and read_op("op", op)))
+    folder = run.folder  # at once: it voids the reports of an earlier run
     is_large = run.profile.large and part.number == 1 and run.sandbox.device == "cuda"
     settings = Settings(
         seed=run.seed,
@@ -50,13 +56,16 @@ def check_part(
         if is_large:  # it takes most of a GPU's memory
             stack.enter_context(machine_lock("large"))
             stack.callback(run.sandbox.close)
-        check_kernel(summary, settings, run.folder)
+        check_kernel(summary, settings, folder)
 
     console = Console(file=(text := io.StringIO()), color_system=None)
     for finding in summary.findings:
         print_finding(console, summary.ref.label, finding)
-    if any(not finding.expected for finding in summary.findings):
+    if summary.unexpected:
         pytest.fail(text.getvalue(), pytrace=False)
+    if summary.verdict in (PARTIAL, Status.REFUSED):  # a skip would leave the suite green
+        lines = coverage_text(summary.coverage.lines(PARTIAL))
+        pytest.fail(printable(f"{summary.ref.label}: {summary.verdict}\n{lines}"), pytrace=False)
     if summary.findings:
         pytest.xfail("; ".join(f"known: {finding.trial.symptom}" for finding in summary.findings))
     if not summary.judged or (run.requires_gpu and summary.off_the_gpu):
@@ -68,12 +77,14 @@ def _reference(
     kernel: Any, like: str | None, domain: Mapping[str, Any], conventions: Mapping[str, Any]
 ) -> KernelRef:
     """Everything as the command line would have it, since the case file records that."""
-    declared = read_choices(domain)
+    has_backward, of_backward, forward = split_backward(domain)
+    declared = read_choices(forward) | ({} if has_backward else {BACKWARD: (False,)})
+    declared |= {f"{BACKWARD}.{key}": values for key, values in read_choices(of_backward).items()}
     Conventions().override(conventions)
     return KernelRef(
         kernel if isinstance(kernel, str) else _name_of(kernel),
         like and like.lower(),
-        {key: _as_typed(key, declared[key]) for key in domain},
+        {key: _as_typed(key, options) for key, options in declared.items()},
         {key: str(value) for key, value in conventions.items()},
     )
 

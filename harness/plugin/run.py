@@ -1,7 +1,6 @@
 """One pytest run's settings, kernel process and results, on the controller or on a worker."""
 
 from collections.abc import Generator
-from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,9 +10,11 @@ import pytest
 from sparsecheck.config import read_config
 from sparsecheck.folders import DEFAULT_OUT, read_case_files
 from sparsecheck.plugin.placement import take_place
+from sparsecheck.runs import begin_run, now
 from sparsecheck.spec.errors import require_integer
 from sparsecheck.spec.known_failures import KnownFailure, read_known_failures
 from sparsecheck.spec.profiles import read_profile
+from sparsecheck.stopping import interrupt_on_termination
 
 if TYPE_CHECKING:
     from sparsecheck.isolation import Sandbox
@@ -57,7 +58,7 @@ class Run:
             ),
             "out": str(out),
             "cases": read_case_files(out),  # now, before any worker has added one
-            "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "started": now(),
             "known": [vars(entry) for entry in read_known_failures(here / known)] if known else [],
         }
 
@@ -68,6 +69,7 @@ class Run:
         take_place()
         sandbox = Sandbox(*self._shared["sandbox"], takes_turns=True)
         self._config.add_cleanup(sandbox.close)
+        self._config.add_cleanup(interrupt_on_termination())
         return sandbox
 
     @cached_property
@@ -75,6 +77,8 @@ class Run:
         from sparsecheck.results import OutputFolder
         from sparsecheck.shipping import RemoteFolder
 
+        if not self._is_remote:
+            begin_run(self.out, self.started, f"pytest {self._config.option.sparsecheck_shard}")
         kind = RemoteFolder if self._is_remote else OutputFolder
         return kind(self.out, self.seed, self.started, self._shared["cases"])
 

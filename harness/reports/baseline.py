@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sparsecheck.reports.reading import FAILURES, Row
+from sparsecheck.spec.styles import Rounding
 from sparsecheck.spec.verdict import Status
 
 _FLOOR = 0.002  # of the budget: errors far below it may double without meaning anything
@@ -24,6 +25,7 @@ class Outcome(NamedTuple):
     symptom: str
     dtype: str
     arithmetic: tuple[str, bool]  # the emulator, and whether float32 stood in
+    rounding: str
     errors: dict[str, tuple[float, float | None, int]]  # the worst and RMS share, and the size
 
 
@@ -45,7 +47,9 @@ class Outcomes:
             name: (f.share, f.rms_share if f.sketch else None, f.size)
             for name, f in row.tensors.items()
         }
-        outcome = Outcome(row.started, row.status, row.symptom, row.dtype, arithmetic, errors)
+        outcome = Outcome(
+            row.started, row.status, row.symptom, row.dtype, arithmetic, row.rounding, errors
+        )
         cases[row.case] = max(cases.get(row.case, outcome), outcome, key=_precedence)
 
 
@@ -59,18 +63,22 @@ class Changes:
     shared: int = 0
     new_failures: list[Change] = field(default_factory=list)
     grown: list[Change] = field(default_factory=list)
+    coarser: list[Change] = field(default_factory=list)
+    unchecked: list[Change] = field(default_factory=list)  # where the baseline was
     fixed: list[Change] = field(default_factory=list)
     notes: list[Change] = field(default_factory=list)
 
     @property
     def regressions(self) -> list[Change]:
-        return self.new_failures + self.grown
+        return self.new_failures + self.grown + self.coarser
 
     @property
     def headline(self) -> str:
-        if not self.shared:
-            return "Nothing was compared: the baseline has none of these cases"
+        if not self.shared and not self.regressions:
+            return "Nothing was compared: no case was judged in both runs"
         number = len(self.regressions)
+        if self.unchecked and not number:
+            return "Not compared in full: less was judged than in the baseline"
         count = f"{number or 'No'} regression{'s' * (number > 1)}"
         return f"{count} in {self.shared:,} case{'s' * (self.shared > 1)} shared with the baseline"
 
@@ -79,6 +87,8 @@ class Changes:
         kinds = (
             ("new failure", self.new_failures),
             ("error grew", self.grown),
+            ("coarser logits", self.coarser),
+            ("not checked", self.unchecked),
             ("fixed", self.fixed),
             ("note", self.notes),
         )
@@ -96,7 +106,11 @@ def compare_runs(before: Outcomes, after: Outcomes, known: Collection[tuple[str,
         old, new = before.cases.get(earlier_name, {}), after.cases[kernel]
         pairs = [(old[case], outcome) for case, outcome in new.items() if case in old]
         pairs = [pair for pair in pairs if Status.NOT_RUN not in (pair[0].status, pair[1].status)]
-        changes.shared += len(pairs)
+        judged = sum(old.status.is_judged and new.status.is_judged for old, new in pairs)
+        changes.shared += judged
+        if any(outcome.status.is_judged for outcome in old.values()) and not judged:
+            changes.unchecked.append(Change(kernel, "none of the baseline's cases was judged"))
+        changes.coarser += [Change(kernel, text) for text in _coarsening(pairs)]
         races = earlier_name in before.flaky, kernel in after.flaky
         _compare_verdicts(changes, kernel, pairs, races, known)
         changes.grown += [Change(kernel, text) for text in _growth(pairs)]
@@ -133,6 +147,21 @@ def _compare_verdicts(
         (changes.notes if is_known else changes.new_failures).append(Change(kernel, text))
     for symptom, count in fixed.items():
         changes.fixed.append(Change(kernel, f"{symptom} no longer shows in {_cases(count)}"))
+
+
+def _coarsening(pairs: list[tuple[Outcome, Outcome]]) -> list[str]:
+    """The budget follows the style, so a coarser one would otherwise pass unnoticed."""
+    changed = Counter(
+        (old.rounding, new.rounding)
+        for old, new in pairs
+        if old.status is new.status is Status.PASS and old.arithmetic == new.arithmetic
+        if old.rounding and new.rounding and old.rounding != new.rounding
+    )
+    return [
+        f"logits are formed as {new}, and were as {old}, in {_cases(count)}"
+        for (old, new), count in changed.items()
+        if Rounding.parse(new).coarseness > Rounding.parse(old).coarseness
+    ]
 
 
 def _growth(pairs: list[tuple[Outcome, Outcome]]) -> list[str]:

@@ -1,13 +1,15 @@
-"""junit.xml: a test for each kernel, operator and dtype, and for each finding and regression."""
+"""junit.xml: a test for each kernel's plan, operator and dtype, and each finding and regression."""
 
 from collections import defaultdict
 from xml.etree import ElementTree
 
 from sparsecheck.printable import printable
-from sparsecheck.reports.report import Report, count, diagnosis_text
+from sparsecheck.reports.report import Report, count, coverage_text, diagnosis_text
+from sparsecheck.spec.coverage import PARTIAL
 from sparsecheck.spec.verdict import Status
 
 Element = ElementTree.Element
+_COUNTED = {"tests": "testcase", "failures": "failure", "skipped": "skipped", "errors": "error"}
 
 
 def render_junit(report: Report) -> str:
@@ -28,6 +30,17 @@ def render_junit(report: Report) -> str:
             reasons = report.tally.kernels[kernel].reasons.items()
             texts = (f"{status}: {next(iter(counts))}" for status, counts in reasons)
             _add(test, "skipped", "; ".join(texts) or "only known failures")
+    for kernel, verdict in report.verdicts.items():
+        if kernel in report.coverages and verdict in (Status.PASS, PARTIAL, Status.REFUSED):
+            tests[kernel].append(test := _test(kernel, "the plan"))
+            tag = "system-out" if verdict == Status.PASS else "error"
+            text = coverage_text(
+                [("verdict", report.verdict_in_full(kernel)), *report.coverage_lines(kernel)]
+            )
+            _add(test, tag, "" if verdict == Status.PASS else verdict, text)
+    for how in report.ledger.unfinished:
+        tests["sparsecheck"].append(test := _test("sparsecheck", "the run"))
+        _add(test, "error", f"No verdict: the run {how}")
     for finding in report.findings:
         name = ": ".join([f"{finding.op} {finding.symptom}", *finding.causes[:1]])
         tests[finding.kernel].append(test := _test(finding.kernel, name))
@@ -43,9 +56,8 @@ def render_junit(report: Report) -> str:
     for kernel, its_tests in tests.items():
         ElementTree.SubElement(root, "testsuite", name=printable(kernel)).extend(its_tests)
     for suite in (root, *root):
-        for key, tag in (("tests", "testcase"), ("failures", "failure"), ("skipped", "skipped")):
+        for key, tag in _COUNTED.items():
             suite.set(key, str(sum(1 for _ in suite.iter(tag))))
-        suite.set("errors", "0")
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 

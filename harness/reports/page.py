@@ -1,5 +1,6 @@
 """report.html: one file that needs no network and no script."""
 
+import importlib
 import math
 import statistics
 from decimal import ROUND_CEILING, Context
@@ -12,7 +13,7 @@ from markupsafe import Markup
 
 from sparsecheck.printable import printable
 from sparsecheck.properties.coverage import trigger_names
-from sparsecheck.reports import plots
+from sparsecheck.reports.colours import KERNEL_COLOURS, MASK_COLOURS, SHARE_COLOURS
 from sparsecheck.reports.report import Report, count, diagnosis_lines, format_share, replay_command
 from sparsecheck.reports.tally import TensorTally
 from sparsecheck.spec.precision import ASSERT_CLOSE_RTOL
@@ -25,9 +26,11 @@ _SHARE_WORDS = "exact", "≤ 0.25", "≤ 1", "≤ 10", "≤ 100", "more", "not f
 _MASK_WORDS = "not attended", "rightly attended", "missed", "wrongly attended"
 
 
-def render_page(report: Report) -> str:
+def render_page(report: Report, has_plots: bool = True) -> str:
     tally = report.tally
-    palette = dict(zip(tally.compared, plots.KERNEL_COLOURS, strict=False))
+    # matplotlib takes seconds to import and to draw.
+    plots = importlib.import_module(f"{__package__}.plots") if has_plots and report.judged else None
+    palette = dict(zip(tally.compared, KERNEL_COLOURS, strict=False))
     colours = {label: palette[k.name] for label, k in tally.kernels.items() if k.name in palette}
     by_tensor: dict[str, dict[str, list[TensorTally]]] = {name: {} for name in tally.tensors}
     for (kernel, _, _), group in tally.groups.items():
@@ -52,8 +55,10 @@ def render_page(report: Report) -> str:
         distributions=[
             plots.distributions(dict(panels[start : start + _PANELS]))
             for start in range(0, len(panels), _PANELS)
+            if plots
         ],
-        trends=by_tensor and plots.trends(points),
+        trends=by_tensor and plots and plots.trends(points),
+        plots=plots,
     )
 
 
@@ -77,15 +82,15 @@ def _template() -> jinja2.Template:
     style = resources.files(__package__).joinpath("templates/style.css").read_text("utf-8")
     environment.globals |= {
         "style": Markup(style),
-        "plots": plots,
+        "most_colours": len(KERNEL_COLOURS),
         "limits": LIMITS,
         "trigger_names": trigger_names,
         "undecided": UNDECIDED,
         "default_rtol": {**ASSERT_CLOSE_RTOL, "tf32": ASSERT_CLOSE_RTOL["float32"]},
         "diagnosis_lines": diagnosis_lines,
         "replay_command": replay_command,
-        "share_legend": list(zip(_SHARE_WORDS, plots.SHARE_COLOURS, strict=True)),
-        "mask_legend": list(zip(_MASK_WORDS, plots.MASK_COLOURS, strict=True)),
+        "share_legend": list(zip(_SHARE_WORDS, SHARE_COLOURS, strict=True)),
+        "mask_legend": list(zip(_MASK_WORDS, MASK_COLOURS, strict=True)),
     }
     return environment.get_template("page.html")
 

@@ -55,13 +55,16 @@ class Row(NamedTuple):
     sampled: str  # how much was judged, if not all
     is_undecided: bool  # a near-tie left some elements without a budget
     relation: str
+    rounding: str  # empty if the kernel's style was not told
+    of_a_check: bool
+    is_unjudged: bool  # zeros would have passed some tensor
     started: str
     seed: str
     environment: tuple[tuple[str, str], ...]
 
     @property
     def is_judged(self) -> bool:
-        return self.status not in (Status.REFUSED, Status.NOT_RUN)
+        return self.status.is_judged
 
 
 @dataclass
@@ -74,6 +77,7 @@ class FindingRecord:
     case: str = ""
     ran_on: str = ""
     detail: str = ""
+    rounding: str = ""
     sampled: str = ""
     case_file: str = ""
     script: str = ""
@@ -152,6 +156,9 @@ def parse_row(line: dict[str, Any]) -> Row:
         sampled=_sampled(line),
         is_undecided=any(one.get("undecided") for one in tensors.values()),
         relation=str(line.get("relation") or ""),
+        rounding=str(line.get("rounding") or ""),
+        of_a_check=bool(line.get("of_a_check")),
+        is_unjudged=any(one.get("unjudged") for one in tensors.values()),
         started=str(run.get("started", "")),
         seed=str(run.get("seed", "")),
         environment=tuple((k, str(v)) for k, v in run.get("environment", {}).items()),
@@ -167,7 +174,7 @@ def parse_finding(line: dict[str, Any]) -> FindingRecord:
 
     texts = "op", "case", "ran_on", "detail", "case_file", "script", "pattern", "probe", "suggests"
     record = FindingRecord(kernel_label(str(line["kernel"]), line.get("op")), str(line["symptom"]))
-    for name in (*texts, "known"):
+    for name in (*texts, "known", "rounding"):
         setattr(record, name, str(line.get(name) or ""))
     record.causes, record.needs = (list(map(str, line[name])) for name in ("causes", "needs"))
     record.error_maps = list(map(picture, line["error_maps"]))
@@ -196,7 +203,9 @@ def _whole(recipe: dict[str, Any] | None) -> dict[str, Any]:
         whole[key] = tuple(map(int, whole[key]))
     for key in ("knobs", "options"):
         whole[key] = tuple(map(tuple, whole[key]))
-    whole["block_size"] = int(whole["block_size"])
+    whole["block_size"], whole["head_dim"] = int(whole["block_size"]), int(whole["head_dim"])
+    whole["scale"] = _number(whole["scale"])
+    del whole["rounding"]  # it is the kernel's, and the case is the same without it
     return whole
 
 

@@ -9,13 +9,16 @@ from pathlib import Path
 
 from sparsecheck.properties.wording import describe_recipe
 from sparsecheck.reports.baseline import Changes
+from sparsecheck.reports.ledger import Event, Ledger
 from sparsecheck.reports.reading import FindingRecord, Row
-from sparsecheck.reports.tally import Tally
+from sparsecheck.reports.tally import KernelTally, Tally
 from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.coverage import PARTIAL, Coverage, exit_status_of, kernel_verdict
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.recipe import Recipe
-from sparsecheck.spec.verdict import Status, gravest
+from sparsecheck.spec.styles import PLAIN
+from sparsecheck.spec.verdict import Status
 
 
 @dataclass
@@ -25,6 +28,13 @@ class Report:
     earlier: list[FindingRecord] = field(default_factory=list)  # in the folder, from other runs
     warnings: list[str] = field(default_factory=list)
     changes: Changes | None = None
+    ledger: Ledger = field(default_factory=Ledger)
+
+    def add_event(self, event: Event) -> None:
+        """A kernel may have been stopped before its first result."""
+        self.ledger.add(event)
+        for label, (name, op) in self.ledger.kernels.items():
+            self.tally.kernels.setdefault(label, KernelTally(name, op))
 
     @cached_property
     def findings(self) -> list[FindingRecord]:
@@ -53,29 +63,61 @@ class Report:
         return sum(kernel.judged for kernel in self.tally.kernels.values())
 
     @cached_property
+    def coverages(self) -> dict[str, list[Coverage]]:
+        """Single cases, such as those of `assert_correct` and of earlier releases, have none."""
+        return {
+            name: self.ledger.coverages(name)
+            for name, kernel in self.tally.kernels.items()
+            if kernel.has_a_check or name in self.ledger.kernels
+        }
+
+    @cached_property
     def verdicts(self) -> dict[str, str]:
         """By kernel, those with findings first."""
-        found = {finding.kernel: "known" for finding in self.findings}
-        statuses = defaultdict(list)
+        found, failures = {finding.kernel for finding in self.findings}, defaultdict(list)
         for finding in self.unexpected:
             failure = self.tally.failures.get((finding.kernel, finding.symptom))
-            statuses[finding.kernel].append(failure.first.status if failure else Status.WRONG)
-        found |= {kernel: gravest(its) for kernel, its in statuses.items()}
+            failures[finding.kernel].append(failure.first.status if failure else Status.WRONG)
         verdicts = {}
         for name, kernel in self.tally.kernels.items():
-            unjudged = Status.REFUSED if kernel.statuses[Status.REFUSED] else Status.NOT_RUN
-            verdicts[name] = found.get(name) or (Status.PASS if kernel.judged else unjudged)
+            is_whole = all(coverage.is_whole for coverage in self.coverages.get(name, ()))
+            verdicts[name] = kernel_verdict(
+                failures[name], name in found, kernel.statuses, is_whole
+            )
         return dict(sorted(verdicts.items(), key=lambda item: item[0] not in found))
+
+    def verdict_in_full(self, kernel: str) -> str:
+        passes = {coverage.qualified_pass for coverage in self.coverages.get(kernel, ())}
+        is_pass = self.verdicts[kernel] == Status.PASS
+        return min(passes, key=len, default=Status.PASS) if is_pass else self.verdicts[kernel]
+
+    def coverage_lines(self, kernel: str) -> list[tuple[str, str]]:
+        verdict, coverages = self.verdicts[kernel], self.coverages.get(kernel, [])
+        shown = (c for c in coverages if verdict != PARTIAL or not c.is_whole)
+        return [line for coverage in shown for line in coverage.lines(verdict)]
+
+    @property
+    def partial(self) -> list[str]:
+        return [kernel for kernel, verdict in self.verdicts.items() if verdict == PARTIAL]
 
     @property
     def headline(self) -> str:
+        if unfinished := self.ledger.unfinished:
+            findings = f", after {count(len(self.unexpected), 'finding')}" * bool(self.unexpected)
+            return f"No verdict{findings}: the run {'; another '.join(unfinished)}"
         kernels = len(self.tally.kernels)
+
+        def among_all(some: int) -> str:
+            return f"{some:,} of {count(kernels, 'kernel')}" if kernels > 1 else "the kernel"
+
         if self.unexpected:
             failing = len({finding.kernel for finding in self.unexpected})
-            where = f"{failing:,} of {count(kernels, 'kernel')}" if kernels > 1 else "the kernel"
-            return f"{count(len(self.unexpected), 'finding')} in {where}"
+            return f"{count(len(self.unexpected), 'finding')} in {among_all(failing)}"
         if not self.judged:
             return "Nothing was checked"
+        if short := sum(verdict in (PARTIAL, Status.REFUSED) for verdict in self.verdicts.values()):
+            cases = count(self.judged, "case")
+            return f"Partial: no finding in {cases}, but {among_all(short)} fell short of the plan"
         if self.findings:
             return f"No new finding in {count(self.judged, 'case')}"
         unchecked = sum(not kernel.judged for kernel in self.tally.kernels.values())
@@ -84,14 +126,19 @@ class Report:
         in_part = f", {sampled:,} on a sample" if sampled else ""
         undecided = sum(kernel.undecided for kernel in self.tally.kernels.values())
         in_part += f", {undecided:,} with near-ties left unjudged" if undecided else ""
-        return f"{count(self.judged, 'case')} passed{in_part}{gap}"
+        is_smoke = any("smoke" in self.verdict_in_full(kernel) for kernel in self.verdicts)
+        return f"{count(self.judged, 'case')} passed{' a smoke test' * is_smoke}{in_part}{gap}"
 
     @property
     def exit_status(self) -> int:
         """Against a baseline, only what is new counts."""
+        if self.changes.regressions if self.changes else self.unexpected:
+            return 1
+        if self.ledger.unfinished:
+            return 3
         if self.changes:
-            return 1 if self.changes.regressions else 0 if self.changes.shared else 3
-        return 1 if self.unexpected else 0 if self.judged else 3
+            return 0 if self.changes.shared and not self.changes.unchecked else 3
+        return exit_status_of(self.verdicts.values())
 
     def _cases(self, finding: FindingRecord) -> int:
         failure = self.tally.failures.get((finding.kernel, finding.symptom))
@@ -117,6 +164,7 @@ def diagnosis_lines(finding: FindingRecord) -> list[tuple[str, str]]:
     lines = [
         ("case", finding.case),
         ("ran on", finding.ran_on),
+        ("logits", finding.rounding if finding.rounding != str(PLAIN) else ""),
         ("sampled", finding.sampled),
         ("detail", finding.detail),
         ("pattern", finding.pattern),
@@ -137,6 +185,10 @@ def diagnosis_lines(finding: FindingRecord) -> list[tuple[str, str]]:
 def diagnosis_text(finding: FindingRecord) -> str:
     lines = (f"{label:<9}{text}" for label, text in diagnosis_lines(finding))
     return "\n".join(line.replace("\n", "\n" + " " * 9) for line in lines)
+
+
+def coverage_text(lines: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:<13}{text}" for label, text in lines)
 
 
 def count(number: int, noun: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from sparsecheck import markdown
-from sparsecheck.reports.report import Report, count, diagnosis_text, format_share
+from sparsecheck.reports.report import Report, count, coverage_text, diagnosis_text, format_share
 from sparsecheck.spec.operators import table_columns
 from sparsecheck.spec.verdict import UNDECIDED
 
@@ -39,7 +39,7 @@ def render_summary(report: Report) -> str:
 
 
 def _parts(report: Report) -> Iterator[str]:
-    yield f"## sparsecheck: {report.headline}"
+    yield f"## sparsecheck: {markdown.text(report.headline)}"
     yield from (f"**Warning:** {markdown.text(warning)}" for warning in report.warnings)
     if report.changes:
         yield f"### {report.changes.headline}"
@@ -47,8 +47,9 @@ def _parts(report: Report) -> Iterator[str]:
     verdicts = [
         (
             name,
-            report.verdicts[name],
+            report.verdict_in_full(name),
             f"{kernel.judged:,}",
+            str(kernel.styles),
             "; ".join(
                 f"{kernel.statuses[status]:,} {status}: {next(iter(reasons))}"
                 for status, reasons in kernel.reasons.items()
@@ -56,7 +57,11 @@ def _parts(report: Report) -> Iterator[str]:
         )
         for name, kernel in ((name, report.tally.kernels[name]) for name in report.verdicts)
     ]
-    yield from _table(("kernel", "verdict", "cases", "not checked"), verdicts)
+    yield from _table(("kernel", "verdict", "cases", "logits", "not checked"), verdicts)
+    for name in list(report.verdicts)[:_MOST_FINDINGS]:
+        if lines := report.coverage_lines(name):
+            yield f"{markdown.text(name)}: {markdown.text(report.verdict_in_full(name))}"
+            yield markdown.block(coverage_text(lines)[:_MOST_TEXT])
     samples = [
         (name, f"{cases:,}", sample)
         for name, kernel in report.tally.kernels.items()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from sparsecheck.reports.reading import FAILURES, Figures, Row
 from sparsecheck.spec.operators import tensors_of
+from sparsecheck.spec.styles import StyleTally
 from sparsecheck.spec.verdict import Backend, Status
 
 MOST_COMPARED = 10  # kernels that get a colour in the plots, and a distance from each other
@@ -93,6 +94,9 @@ class KernelTally:
     relations: Counter[str] = field(default_factory=Counter)
     samples: Counter[str] = field(default_factory=Counter)  # cases, by how much was judged
     undecided: int = 0  # cases in which a near-tie left elements without a budget
+    unjudged: int = 0  # cases in which zeros would have passed some tensor
+    styles: StyleTally = field(default_factory=StyleTally)
+    has_a_check: bool = False  # and so needs its plan's record
     # For each case with tensors: its worst share, length, most keys and logit range.
     points: "array[float]" = field(default_factory=_floats)
 
@@ -135,6 +139,7 @@ class Tally:
         self.runs[row.started] = row.seed
         self.environments[row.environment] += 1
         kernel.statuses[row.status] += 1
+        kernel.has_a_check |= row.of_a_check
         group.statuses[row.status] += 1
         if row.status in (*FAILURES, Status.REFUSED):
             failure = self.failures.setdefault((row.kernel, row.symptom), Failure(row))
@@ -157,12 +162,15 @@ class Tally:
         kernel.relations.update([row.relation] if row.relation else ())
         kernel.samples.update([row.sampled] if row.sampled else ())
         kernel.undecided += row.is_undecided
+        kernel.unjudged += row.is_unjudged
         if row.tensors and row.recipe:
             self._add_figures(row, kernel, group)
             self._add_distances(row)
 
     def _add_figures(self, row: Row, kernel: KernelTally, group: Group) -> None:
         recipe, length = row.recipe, max(row.recipe["k_lens"], default=0)
+        scale = recipe["scale"] or recipe["head_dim"] ** -0.5
+        kernel.styles.add(row.rounding, scale, bool(row.backend and row.backend.stand_in))
         group.spanning += length > 2 * recipe["block_size"]
         for name, figures in row.tensors.items():
             group.tensors[name].add(figures)

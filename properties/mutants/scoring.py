@@ -1,5 +1,7 @@
-"""Search one mutant as `check` would, and let the common rules judge the same launches."""
+"""Check one mutant as `check` would, and let the common rules judge the same launches."""
 
+import itertools
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
@@ -7,6 +9,7 @@ from sparsecheck.properties.diagnosis import investigate
 from sparsecheck.properties.mutants.catalogue import CLAIMS_OF, Mutant
 from sparsecheck.properties.mutants.peers import RULES, rules_that_catch
 from sparsecheck.properties.operators import HINTS
+from sparsecheck.properties.planning.examination import Examination
 from sparsecheck.properties.search import Search
 from sparsecheck.properties.signatures import nearest
 from sparsecheck.properties.trial import Trial, run_trial
@@ -91,15 +94,17 @@ def _fixed(op: str) -> Recipe:
 
 def score(mutant: Mutant, runner: Runner, budget: float, seed: int) -> Score:
     result, watched = Score(mutant), _Watched(runner)
-    search = Search(watched, budget, seed)
     found: Trial | None = None
-    for trial in search:
-        result.cases, result.seconds, tensors = result.cases + 1, search.spent, watched.take()
+    resumed = time.monotonic()
+    for trial in itertools.chain(Examination(watched).planned(), Search(watched, budget, seed)):
+        result.seconds += time.monotonic() - resumed - trial.compile_seconds
+        result.cases, tensors = result.cases + 1, watched.take()
         if result.peers_on_generated != set(RULES):
             result.peers_on_generated |= rules_that_catch(trial, tensors)
         if trial.is_finding(runner.claims):
             found = trial
             break
+        resumed = time.monotonic()
     if found:
         result.symptom = found.symptom
         result.causes = investigate(runner, found, _SHRINK_SECONDS)[1].explanations

@@ -103,7 +103,8 @@ class _Model:
         if grad_out is not None:
             gate = self._stage("backward_gate", case.extras[f"g_{name}"])
             grad_out = case.precision.round(grad_out * gate[..., None])
-        plain = {"extras": {}, "options": {}, "rounding": case.rounding.of_branch(name)}
+        plain: dict[str, Any] = {"extras": {}, "options": {}}
+        plain["rounding"] = case.rounding.of_branch(name)
         op = "dense" if name == "swa" else "nsa"
         branch = replace(case, op=op, grad_out=grad_out, **plain | changes)
         return run_heads(branch, Run(eager=self._run.eager), kind)

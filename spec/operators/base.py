@@ -81,7 +81,7 @@ OUTPUTS = {
 }
 INPUTS = {"starts": Input(), "ends": Input()}
 OPTIONS = by_name(
-    sizes("window", "keys that a query sees, up to its own", (), "none"),
+    sizes("window", "keys that a query sees, up to its own", (), "none", usual=17, paired=True),
     counts("top_k", "how many of the best are chosen", (1, 2, 3, 4, 5, 8, 16), usual=4),
 )
 WINDOWS = "1,2,7,15,16,17,31,32,33,48,63,64,65,100,128,129"

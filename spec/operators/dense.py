@@ -47,7 +47,12 @@ def _before_every_window(recipe: "Recipe", span: "Span") -> Flags:
 
 
 OPTIONS = by_name(
-    sizes("lookahead", "keys that a query sees after its own, unless causal", (), "none"),
+    sizes(
+        *("lookahead", "keys that a query sees after its own, unless causal", (), "none"),
+        usual=15,
+        paired=True,
+        needs={"causal": False},
+    ),
     words(
         *("sinks", "family of the attention sinks", ("none", *SINKS), ("none",)),
         extremes=("above", "below"),

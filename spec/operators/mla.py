@@ -23,7 +23,7 @@ _LATENT = Operator(
 )
 
 OPTIONS = by_name(
-    sizes("rope_dim", "channels of the latent that are no values", (16, 32, 64), "none")
+    sizes("rope_dim", "the latent's channels that are no values", (16, 32, 64), "none", paired=True)
 )
 OUTPUTS = {"dkv": Output("keys", "kv_heads", "head_dim", gradient_of="k")}
 OPERATORS = {

@@ -1,0 +1,200 @@
+"""Run a kernel's plan, and keep account of what was really judged."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from sparsecheck.properties.planning.declaring import declaration, flags_for, spelled
+from sparsecheck.properties.planning.goals import hiding_traits
+from sparsecheck.properties.planning.narrowing import Narrowing
+from sparsecheck.properties.planning.packing import Owed, Planned, pack
+from sparsecheck.properties.planning.schedule import (
+    HEAVY,
+    RACES,
+    by_signature,
+    plan_name,
+    race_case,
+    share_of,
+    whole_plan,
+)
+from sparsecheck.properties.posing import habits_of
+from sparsecheck.properties.trial import Trial, confirmed, run_trial
+from sparsecheck.spec.build import bytes_to_judge
+from sparsecheck.spec.coverage import Coverage
+from sparsecheck.spec.kernel import Claims, Runner
+from sparsecheck.spec.memory import memory_shortfall
+from sparsecheck.spec.operators import GRADIENTS, OPERATORS
+from sparsecheck.spec.profiles import WHOLE, Profile, Shard
+from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.verdict import UNDECIDED, Backend, Status, Verdict
+
+_ATTEMPTS = 3  # at a goal whose tensor could not be judged
+_MOST_LIMITS = 24
+_MOST_REASONS, _MOST_NAMED = 6, 12
+
+
+class Examination:
+    """Iterate `planned()`, pass all other trials through `watched()`, and then ask `coverage()`."""
+
+    def __init__(
+        self, runner: Runner, profile: Profile | None = None, shard: Shard = WHOLE
+    ) -> None:
+        self._runner, self._profile, self._shard = runner, profile, shard
+        self._narrowing = Narrowing(runner)
+        is_planned = profile is None or profile.has_plan
+        self._whole = whole_plan(runner.claims, runner.device) if is_planned else []
+        self.queue = deque(share_of(self._whole, runner.claims, shard))
+        self._open = {owed: None for planned in self.queue for owed in planned.owed}
+        self._unjudged: dict[Owed, set[str]] = {}  # the tensors that no case has judged for it
+        self._reasons: Counter[str] = Counter()
+        self._compiled: list[Recipe] = []
+        self._without_gradients: Recipe | None = None  # passed, though it gave none
+        self._too_slow = float("inf")  # the cost of a case that was
+
+    @property
+    def claims(self) -> Claims:
+        """As far as the kernel has lived up to them."""
+        return self._narrowing.claims
+
+    def planned(self) -> Iterator[Trial]:
+        attempt = 0
+        while self.queue:
+            limits = len(self._narrowing.limits)
+            while self.queue:
+                yield from self._run(self.queue[0], attempt)
+                self.queue.popleft()
+            has_narrowed = len(self._narrowing.limits) > limits
+            attempt += not has_narrowed
+            if attempt < _ATTEMPTS and (has_narrowed or self._unjudged):
+                self._plan_again(self._open if has_narrowed else self._unjudged, attempt)
+        yield from self._seek_gradients()
+
+    def watched(self, trials: Iterable[Trial]) -> Iterator[Trial]:
+        for trial in trials:
+            yield trial
+            status, recipe = trial.verdict.status, trial.recipe
+            if status.is_judged:
+                self._narrowing.note_taken(recipe)
+            elif not trial.is_finding(self.claims):
+                yield from self._learn_from(trial)
+            if status is Status.PASS and recipe.grad_values:
+                if not trial.verdict.comparisons.keys() & GRADIENTS:
+                    self._without_gradients = self._without_gradients or recipe
+                elif earlier := self._without_gradients:  # that was a fault, then
+                    self._without_gradients = None
+                    yield run_trial(self._runner, earlier)
+
+    def coverage(self, cut_short: str = "") -> Coverage:
+        """`cut_short` says why the plan was left unfinished, if it was."""
+        claims, limits = self._runner.claims, self._narrowing.limits
+        gaps = [cut_short] if cut_short else []
+        for limit in limits:
+            gaps.append(f"{spelled(limit)}: {_brief(limit.reason)}")
+        for reason, cases in self._reasons.most_common(_MOST_REASONS):
+            gaps.append(f"{reason} ({cases:,} case{'s' * (cases > 1)})")
+        if tensors := sorted(set().union(*self._unjudged.values())):
+            why = UNDECIDED if claims.forward.op == "nsa-full" else "had budgets that zeros pass"
+            gaps.append(f"{', '.join(tensors)} not judged: {_ATTEMPTS} tries {why}")
+        backward = claims.backward
+        if self._without_gradients and not habits_of(self._runner).gradients:
+            if claims.declared:
+                gaps.append(
+                    "the backward never ran: no gradient was returned, and out requires none. "
+                    "If there is no backward, declare backward=False"
+                )
+            backward = None
+        if self._open and not gaps:
+            gaps.append("no case that the kernel takes meets the rest of the plan")
+        return Coverage(
+            plan=plan_name(claims, self._runner.device) if self._whole else "",
+            share=(self._shard.number, self._shard.shards),
+            profile=self._profile.name if self._profile else "",
+            forward=claims.forward.describe(),
+            backward=backward.describe(unlike=claims.forward) if backward else None,
+            has_gradients=OPERATORS[claims.forward.op].has_gradients,
+            gaps=tuple(gaps),
+            unreached=_named(self._open),
+            narrower=flags_for(limits),
+            declaration=declaration(limits, claims.declared),
+        )
+
+    def _run(self, planned: Planned, attempt: int) -> Iterator[Trial]:
+        if self.claims.violations(planned.recipe) or planned.cost >= self._too_slow:
+            return
+        trial = self._trial_of(planned)
+        if trial.verdict.status.is_judged or trial.is_finding(self.claims):
+            self._compiled.append(planned.recipe)
+            self._credit(planned, trial.verdict, attempt)
+        yield from self.watched([trial])
+
+    def _trial_of(self, planned: Planned) -> Trial:
+        recipe, device = planned.recipe, self._runner.device
+        if shortfall := memory_shortfall("the case", bytes_to_judge(recipe)):
+            return Trial(recipe, Verdict(Status.NOT_RUN, Backend(device), shortfall))
+        trial = confirmed(self._runner, run_trial(self._runner, recipe, planned.launches))
+        if trial.verdict.status is Status.HANG and device == "cpu" and planned.cost >= HEAVY:
+            self._too_slow = planned.cost
+            detail = f"a long case is too slow without a GPU: {trial.verdict.detail}"
+            return replace(
+                trial, verdict=replace(trial.verdict, status=Status.NOT_RUN, detail=detail)
+            )
+        return trial
+
+    def _credit(self, planned: Planned, verdict: Verdict, attempt: int) -> None:
+        unjudged = {name for name, found in verdict.comparisons.items() if found.unjudged}
+        # Extreme values may leave a tensor beyond any budget. Other goals judge it.
+        is_extreme = bool(hiding_traits(planned.recipe, self.claims.forward))
+        if verdict.status is not Status.PASS or (is_extreme and attempt):
+            unjudged = set()
+        for owed in (owed for owed in planned.owed if owed in self._open):
+            left = unjudged & self._unjudged.pop(owed, unjudged)
+            left = left if owed.gradients else left - set(GRADIENTS)
+            if left:
+                self._unjudged[owed] = left
+            else:
+                del self._open[owed]
+
+    def _learn_from(self, trial: Trial) -> Iterator[Trial]:
+        recipe, verdict = trial.recipe, trial.verdict
+        if self.claims.violations(recipe):
+            return  # a limit explains it already
+        is_cheap = recipe.copies == 1 and recipe.tensors is None and not recipe.grad_tokens
+        is_cheap &= "too slow" not in verdict.detail and "too large" not in verdict.detail
+        limits = len(self._narrowing.limits)
+        if is_cheap and limits < _MOST_LIMITS and self._reasons.total() < _MOST_REASONS:
+            yield from self.watched(self._narrowing.learn(trial))
+        if len(self._narrowing.limits) == limits:
+            self._reasons[f"{verdict.status}: {_brief(verdict.detail)}"] += 1
+
+    def _plan_again(self, goals: Iterable[Owed], attempt: int) -> None:
+        """For what is left, inside the domain that the kernel has turned out to have."""
+        owed = [one for one in goals if one != RACES]
+        if self.claims.backward is None:  # the forward is still worth judging
+            owed = [one._replace(gradients=False) for one in owed]
+            self._open |= dict.fromkeys(owed)
+        plan = pack(self.claims, self._runner.device, owed, self._compiled, attempt)
+        plan += [race_case(self.claims)] if RACES in goals else []
+        self.queue.extend(share_of(plan, self.claims, WHOLE))
+
+    def _seek_gradients(self) -> Iterator[Trial]:
+        """A shard that has seen none cannot tell a forward-only kernel from a faulty path."""
+        if self._shard != WHOLE:
+            for first, *_ in by_signature([p for p in self._whole if p.cost < HEAVY], self.claims):
+                is_due = self._without_gradients and not habits_of(self._runner).gradients
+                if is_due and not self.claims.violations(first.recipe):
+                    yield from self.watched([run_trial(self._runner, first.recipe)])
+
+
+def _brief(detail: str) -> str:
+    lines = detail.strip().splitlines() or [""]
+    return lines[0] + (f" ... {lines[-1]}" if len(lines) > 1 else "")
+
+
+def _named(goals: Iterable[Owed]) -> tuple[str, ...]:
+    """The single values, and how many combinations."""
+    every = list(goals)
+    singles = list(dict.fromkeys(str(one) for one in every if len(one.goal.traits) == 1))
+    pairs = list(dict.fromkeys(str(one) for one in every if len(one.goal.traits) > 1))
+    shown = (singles or pairs)[:_MOST_NAMED]
+    more = len(singles) + len(pairs) - len(shown)
+    return (*shown, f"and {more:,} more values and pairs") if more else tuple(shown)

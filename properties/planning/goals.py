@@ -1,0 +1,225 @@
+"""What a pass owes: each named value, each range's bounds, each count's octaves, and all pairs."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from sparsecheck.properties.planning.points import (
+    FULL_LISTS,
+    GRADIENTS,
+    keys_of,
+    longest_in,
+    point_of,
+    values_of,
+)
+from sparsecheck.spec.domain import KNOB, Domain
+from sparsecheck.spec.key import Key, format_options
+from sparsecheck.spec.keys import CASE_KEYS
+from sparsecheck.spec.operators import OPERATORS, varies
+from sparsecheck.spec.recipe import Recipe
+
+Shown = dict[str, set[Any]]
+_RANGE = 6  # evenly spaced sizes that make a range; fewer count as named
+_SHORTEST_OCTAVE = 128  # of keys. Every other case lies below it
+_PATHS = "layout", "cache"  # each has its own arithmetic of offsets
+_OF_LISTS = "pad", "holes", "order", "duplicates"
+
+
+class Trait(NamedTuple):
+    key: str
+    values: tuple[Any, ...]  # any one will do, and the first is preferred
+
+    def __str__(self) -> str:
+        if self.key in (FULL_LISTS, GRADIENTS):
+            return self.key if self.values[0] else f"no {self.key}"
+        return f"{self.key}={format_options(self.values[:1])}"
+
+
+class Goal(NamedTuple):
+    """Traits that one judged case must have together."""
+
+    traits: tuple[Trait, ...]
+    setting: tuple[Trait, ...] = ()  # more of them, which only make the first show
+
+    def __str__(self) -> str:
+        return " with ".join(map(str, self.traits))
+
+    @property
+    def everything(self) -> tuple[Trait, ...]:
+        return self.traits + self.setting
+
+    def is_met_by(self, shown: Shown) -> bool:
+        return all(not shown[key].isdisjoint(values) for key, values in self.everything)
+
+
+@functools.lru_cache(maxsize=1024)
+def extremes_of(domain: Domain, key: str) -> tuple[Any, ...]:
+    """None if the domain has nothing else."""
+    extremes = CASE_KEYS[key].extremes if key in CASE_KEYS else ()
+    return () if key not in CASE_KEYS or set(domain[key]) <= set(extremes) else extremes
+
+
+def goals_of(domain: Domain, gradients: bool) -> list[Goal]:
+    """The costly and the rare come first, since the others fit in beside them."""
+    keys = [key for key in keys_of(domain) if gradients or key != "grad_values"]
+    keys = [key for key in keys if varies(domain.op, key)]
+    pairs = itertools.combinations(_features(domain, gradients), 2)
+    goals = list(_reaching(domain))
+    goals += [Goal((trait,)) for key in keys for trait in _own_traits(domain, key, gradients)]
+    goals += [Goal((one, other)) for one, other in pairs if one.key != other.key]
+    dtypes = [Trait("dtype", (dtype,)) for dtype in domain["dtype"]]
+    goals += [Goal((family, dtype)) for family in _families(domain, keys) for dtype in dtypes]
+    return list(dict.fromkeys(goals))
+
+
+def inference_goals(domain: Domain) -> list[Goal]:
+    """A kernel may take another path where no input requires a gradient."""
+    without = Trait(GRADIENTS, (False,))
+    return [Goal((without,)), *(Goal((trait, without)) for trait in _features(domain, False))]
+
+
+def wishes_of(domain: Domain, gradients: bool) -> list[Goal]:
+    """Not owed, but met wherever a case leaves room."""
+    keys, features = keys_of(domain), _features(domain, gradients)
+    wishes = [Goal((family, trait)) for family in _families(domain, keys) for trait in features]
+    for key in (key for key in keys if _key(key).kind == "size"):
+        wishes += [Goal((Trait(key, octave[::-1]),)) for octave in _octaves(_sizes(domain, key))]
+    return wishes
+
+
+def shown_by(recipe: Recipe, domain: Domain) -> Shown:
+    """The values that a case really puts to the test."""
+    point, shown = point_of(recipe, domain), defaultdict(set)
+    has_spare_slots = recipe.varied_picks and recipe.picks >= min(2, domain["width"][-1])
+    for key, value in point.items():
+        is_plain = key in CASE_KEYS and value == domain[key][0] and key not in ("pad", "page_size")
+        is_idle = key in _OF_LISTS and recipe.operator.selects != "all" and not has_spare_slots
+        is_idle &= "sparse" in domain["selection"] and not (key == "order" and recipe.picks > 1)
+        if is_plain or (recipe.heeds(key) and not is_idle):
+            shown[key].add(value)
+    shown["value_dim"].add(recipe.value_dim)
+    return shown
+
+
+def hiding_traits(recipe: Recipe, domain: Domain) -> set[Trait]:
+    """A case with these counts only for the goals that name them."""
+    point = point_of(recipe, domain)
+    hiding = {key for key, value in point.items() if value in extremes_of(domain, key)}
+    is_its_longest = point["selection"] == "full" and point["width"] == 1
+    if is_trivial(point["length"], recipe.block_size, domain) and not is_its_longest:
+        hiding.add("length")
+    return {Trait(key, (point[key],)) for key in hiding}
+
+
+def is_trivial(length: int, block_size: int, domain: Domain) -> bool:
+    """With one block, most of a kernel is idle."""
+    return length <= block_size < longest_in(domain)
+
+
+def _key(name: str) -> Key:
+    return Key(name, "", ()) if name.startswith(KNOB) else CASE_KEYS[name]
+
+
+def _named(domain: Domain, key: str, gradients: bool) -> list[Any]:
+    named = (v for v in values_of(domain, key) if not (_key(key).has_sizes and type(v) is int))
+    return [value for value in named if gradients or (key, value) != ("strided", "grad")]
+
+
+def _sizes(domain: Domain, key: str) -> list[int]:
+    return [v for v in values_of(domain, key) if _key(key).has_sizes and type(v) is int]
+
+
+def _is_power(size: int) -> bool:
+    return size & (size - 1) == 0
+
+
+def _octaves(sizes: Sequence[int]) -> list[tuple[int, ...]]:
+    """Those just past each power of two, up to the next."""
+    return [tuple(run) for _, run in itertools.groupby(sizes, lambda n: (n - 1).bit_length())]
+
+
+def _from_usual(key: str, sizes: Sequence[int]) -> tuple[int, ...]:
+    usual = _key(key).usual or CASE_KEYS["head_dim"].usual * (key == "value_dim") + 1
+    return tuple(sorted(sizes, key=lambda size: (size < usual, abs(size - usual))))
+
+
+def _landmarks(key: str, sizes: Sequence[int]) -> list[tuple[int, ...]]:
+    """Each named size, and of each range its bounds and a size that is no power of two."""
+    inside: set[int] = set()
+    for _, run in itertools.groupby(itertools.pairwise(sizes), lambda pair: pair[1] - pair[0]):
+        if len(later := [size for _, size in run]) >= _RANGE - 1:
+            inside.update(later[:-1])
+    marks: list[tuple[int, ...]] = [(size,) for size in reversed(sizes) if size not in inside]
+    odd = _from_usual(key, [size for size in inside if not _is_power(size)])
+    return [*marks, odd] if odd else marks
+
+
+def _own_traits(domain: Domain, key: str, gradients: bool) -> Iterator[Trait]:
+    yield from (Trait(key, (value,)) for value in _named(domain, key, gradients))
+    if key not in ("length", "width") and (sizes := _sizes(domain, key)):
+        yield from (Trait(key, mark) for mark in _landmarks(key, sizes))
+        if _key(key).kind == "count":
+            yield from (Trait(key, octave) for octave in reversed(_octaves(sizes)))
+
+
+def _reaching(domain: Domain) -> Iterator[Goal]:
+    """Lengths with blocks selected at their far end, and lists with every slot in use."""
+    keys, widths, longest = keys_of(domain), domain["width"], longest_in(domain)
+    pattern = ("nsa",) * (widths[-1] > 2) + ("local", "random", "shared", "nsa", "earliest")
+    plain = {"queries": "same", "window": "none", "values": "normal", "reused": False}
+    plain["empty_rows"] = False
+    setting = [Trait(k, (v,)) for k, v in plain.items() if k in keys and v in domain[k]]
+    setting.append(Trait("pattern", (next(p for p in pattern if p in domain["pattern"]),)))
+    if "sparse" in domain["selection"]:
+        setting.append(Trait("width", _from_usual("width", [w for w in widths if w > 2] or widths)))
+
+    far_end = Trait("length", (longest,))
+    for key in (key for key in _PATHS if key in keys and len(domain[key]) > 1):
+        yield from (Goal((far_end, Trait(key, (value,))), tuple(setting)) for value in domain[key])
+    lengths = [length for length in domain["length"] if length <= longest]
+    if True not in domain["ragged"]:
+        size = values_of(domain, "block_size")[0]
+        lengths = [length for length in lengths if length % size == 0] or [longest]
+    marks: list[tuple[int, ...]] = [
+        (longest,),
+        *(mark for mark in _landmarks("length", lengths) if len(mark) == 1),
+    ]
+    marks += [octave for octave in reversed(_octaves(lengths)) if octave[0] > _SHORTEST_OCTAVE]
+    for mark in marks:
+        yield Goal((Trait("length", mark),), tuple(setting) if mark[0] > _SHORTEST_OCTAVE else ())
+
+    full = Trait(FULL_LISTS, (True,)), Trait("empty_rows", domain["empty_rows"][:1])
+    if OPERATORS[domain.op].selects == "all":
+        return
+    for mark in (*_landmarks("width", widths), *reversed(_octaves(widths))):
+        yield Goal((Trait("width", mark),), full)
+
+
+def _features(domain: Domain, gradients: bool) -> list[Trait]:
+    """The values of each key that picks a path. Sizes count as two kinds."""
+    features = []
+    for key in keys_of(domain):
+        named = [v for v in _named(domain, key, gradients) if v not in extremes_of(domain, key)]
+        kinds: list[tuple[Any, ...]] = [(value,) for value in named]
+        sizes = _sizes(domain, key)
+        if _key(key).paired and named:
+            kinds.append(_from_usual(key, sizes))
+        elif _key(key).paired:
+            is_plain = (lambda size: size == 1) if sizes[0] == 1 else _is_power
+            kinds = [_from_usual(key, [n for n in sizes if is_plain(n) == is_]) for is_ in (1, 0)]
+        kinds = [kind for kind in kinds if kind]
+        if len(kinds) > 1 and _key(key).kind != "family":
+            features += [Trait(key, kind) for kind in kinds]
+    return features
+
+
+def _families(domain: Domain, keys: list[str]) -> list[Trait]:
+    """Their values shape numbers, whose range depends on the dtype."""
+    return [
+        Trait(key, (value,))
+        for key in keys
+        for value in domain[key]
+        if (_key(key).kind == "family" and key != "pattern") or value in extremes_of(domain, key)
+    ]
