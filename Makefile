@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: check test test-quick lint lint-ci install clean
 
 check: install
-	$(BIN)/sparsecheck check $(ARGS)
+	$(BIN)/sparsecheck check --budget 10 $(ARGS)
 
 test: install
 	$(BIN)/pytest -n auto $(ARGS)

@@ -31,12 +31,16 @@ class StyleBook:
 
     def __init__(self) -> None:
         self._fits: dict[Hashable, Fit] = {}
+        self._told: set[Hashable] = set()
 
     def measured(self, case: Case, signature: Hashable, launch: Launcher) -> Fit:
         """It probes a path that is new."""
         if len(styles_of(case)) == 1:
             return Fit()
-        path = signature, max(case.q_lens) == 1, tells_styles_apart(case.scale)
+        path: tuple[Hashable, ...] = signature, max(case.q_lens) == 1
+        if tells_styles_apart(case.scale):
+            self._told.add(path)
+        path += (path in self._told,)  # what a power of two has shown holds for no other scale
         if case.op != "nsa-full":
             return self._kept(path, lambda: _probe(case, launch))
         fits: dict[str, Fit] = {}

@@ -10,7 +10,7 @@ from sparsecheck.properties.diagnosis.fits import fitted_cause
 from sparsecheck.properties.diagnosis.lab import Lab
 from sparsecheck.properties.diagnosis.pairs import Pairs
 from sparsecheck.properties.diagnosis.rivals import IN_BACKWARD, causes_of
-from sparsecheck.properties.diagnosis.study import JUNK, NAN, STRIDED, VALUES, Study, grown
+from sparsecheck.properties.diagnosis.study import JUNK, NAN, REUSED, STRIDED, VALUES, Study, grown
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.spec.case import Case
@@ -20,6 +20,7 @@ STRIDES = "strides are ignored or misread"
 DEAD_MEMORY = FAULTS["loads-dead-memory"].cause
 _BY_STORAGE = {
     STRIDED: STRIDES,
+    REUSED: "something is kept from the call before, although the values have changed",
     NAN: DEAD_MEMORY,
     JUNK: "memory outside the selected keys is read, and reaches the result",
     triggers.PAD: "padding other than -1 is not treated as padding",
@@ -97,7 +98,7 @@ def _by_range(lab: Lab, study: Study) -> str:
     low, rising, falling = (
         lab.fails(replace(ascending, values=family)) for family in ("negative", "rising", "falling")
     )
-    if low and not rising:
+    if (low or recipe.values in ("very-negative", "bottomless")) and not rising:
         return "logits far below 0 are lost: the maximum's start or the mask's fill is finite"
     if falling and not rising:
         return "a block far below the one before it breaks the softmax: the maximum is not running"

@@ -12,7 +12,7 @@ from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 
 STRIDED, NAN, JUNK = "strided inputs", "NaN in dead memory", "junk in dead memory"
-VALUES, SINKS = "these values", "sinks"
+VALUES, SINKS, REUSED = "these values", "sinks", "tensors that the call before has used"
 _GROWN_BLOCKS = 3
 
 
@@ -45,6 +45,7 @@ def _without_nan(recipe: Recipe) -> Recipe:
 # Extremes blur a fault's effect, so those that it does not need are dropped for good.
 _EXTREMES: dict[str, Callable[[Recipe], Recipe]] = {
     STRIDED: lambda recipe: recipe.stored(strided=False),
+    REUSED: lambda recipe: recipe.stored(reused=False),
     NAN: _without_nan,
     JUNK: lambda recipe: recipe.stored(dead_memory="plain"),
     SINKS: lambda recipe: recipe.opting(sinks="none") if recipe.option("sinks") else recipe,

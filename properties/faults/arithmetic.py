@@ -61,6 +61,11 @@ def maximum_starts_at_zero(largest: Any, at: Head) -> Any:
     return np.maximum(largest, 0)
 
 
+@fault(RANGE, "largest", "the running maximum starts at a finite value, not at -inf")
+def maximum_starts_finite(largest: Any, at: Head) -> Any:
+    return np.maximum(largest, -5e4 * abs(at.scale))
+
+
 @fault(RANGE, "largest", "no maximum is subtracted before exp")
 def no_maximum(largest: Any, at: Head) -> Any:
     return np.zeros_like(largest)

@@ -6,6 +6,7 @@ import numpy as np
 
 from sparsecheck.properties.faults.model import Head
 from sparsecheck.properties.faults.registry import fault
+from sparsecheck.spec.styles import STYLES
 
 BACKWARD = "backward"
 
@@ -83,3 +84,17 @@ def drops_last_query(p: Any, at: Head) -> Any:
 @fault(BACKWARD, "p", "only queries at or after a key are visited")
 def backward_assumes_causal(p: Any, at: Head) -> Any:
     return p * (at.keys <= at.position[:, None])
+
+
+def _recomputed_as(style: str, p: Any, at: Head) -> Any:
+    return np.where(at.copies > 0, p * np.exp(at.formed(STYLES[style]) - at.unmasked), 0)
+
+
+@fault(BACKWARD, "p", "p is recomputed from a rounded k × scale × log2(e), unlike the forward's")
+def backward_folds_into_k(p: Any, at: Head) -> Any:
+    return _recomputed_as("round(k*scale*log2e)", p, at)
+
+
+@fault(BACKWARD, "p", "p is recomputed from a rounded k × scale, unlike the forward's")
+def backward_folds_scale_into_k(p: Any, at: Head) -> Any:
+    return _recomputed_as("round(k*scale)", p, at)

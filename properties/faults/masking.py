@@ -30,6 +30,11 @@ def first_slot_only(counts: Any, at: Head) -> Any:
     return np.minimum(counts, 1)
 
 
+@fault(LISTS, "counts", "only the first 16 slots are read")
+def sixteen_slots_only(counts: Any, at: Head) -> Any:
+    return np.minimum(counts, 16)
+
+
 @fault(LISTS, "counts", "only the first eight slots are read")
 def eight_slots_only(counts: Any, at: Head) -> Any:
     return np.minimum(counts, 8)

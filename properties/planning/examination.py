@@ -113,10 +113,15 @@ class Examination:
             backward=backward.describe(unlike=claims.forward) if backward else None,
             has_gradients=OPERATORS[claims.forward.op].has_gradients,
             gaps=tuple(gaps),
-            unreached=_named(self._open),
+            unreached=self._unreached(),
             narrower=flags_for(limits),
             declaration=declaration(limits, claims.declared),
         )
+
+    def _unreached(self) -> tuple[str, ...]:
+        if self.claims.backward or not self._runner.claims.backward:
+            return _named(self._open)
+        return "the backward", *_named(owed for owed in self._open if not owed.gradients)
 
     def _run(self, planned: Planned, attempt: int) -> Iterator[Trial]:
         if self.claims.violations(planned.recipe) or planned.cost >= self._too_slow:
@@ -193,7 +198,7 @@ def _brief(detail: str) -> str:
 def _named(goals: Iterable[Owed]) -> tuple[str, ...]:
     """The single values, and how many combinations."""
     every = list(goals)
-    singles = list(dict.fromkeys(str(one) for one in every if len(one.goal.traits) == 1))
+    singles = sorted({str(one) for one in every if len(one.goal.traits) == 1})
     pairs = list(dict.fromkeys(str(one) for one in every if len(one.goal.traits) > 1))
     shown = (singles or pairs)[:_MOST_NAMED]
     more = len(singles) + len(pairs) - len(shown)

@@ -190,7 +190,7 @@ def _reaching(domain: Domain) -> Iterator[Goal]:
     for mark in marks:
         yield Goal((Trait("length", mark),), tuple(setting) if mark[0] > _SHORTEST_OCTAVE else ())
 
-    full = Trait(FULL_LISTS, (True,)), Trait("empty_rows", domain["empty_rows"][:1])
+    full = Trait(FULL_LISTS, (True,)), *(Trait(k, domain[k][:1]) for k in ("empty_rows", "reused"))
     if OPERATORS[domain.op].selects == "all":
         return
     for mark in (*_landmarks("width", widths), *reversed(_octaves(widths))):

@@ -36,6 +36,7 @@ from sparsecheck.spec.keys import CASE_KEYS
 from sparsecheck.spec.recipe import Recipe
 
 _FOR_A_COMPILE = {"cpu": 4, "cuda": 24}  # times the usual cost that a case may have, to save one
+_LONG_BLOCK = 64  # as in models, and an interpreter has fewer to visit
 _OF_LENGTHS = "length", "ragged", "empty_sequences", "layout", "selection"
 
 
@@ -185,12 +186,17 @@ class _Packer:
                 needs = CASE_KEYS[key].needs.items()
                 fixed = {k: nearest(domain[k], v) for k, v in needs if k in self._usual} | fixed
         if "length" in fixed:
-            fixed["ragged"] = None
+            fixed |= {"ragged": None, FULL_LISTS: False}
+            is_long = fixed["length"] > 32 * _LONG_BLOCK
             fits = [n for n in values_of(domain, "block_size") if fixed["length"] % n == 0]
             if "sparse" not in domain["selection"]:
                 fixed |= {"block_size": domain["block_size"][-1], "width": domain["width"][-1]}
             elif True not in domain["ragged"] and fits:
-                fixed["block_size"] = fits[0]
+                fixed["block_size"] = nearest(fits, _LONG_BLOCK)
+            elif is_long:
+                fixed["block_size"] = nearest(values_of(domain, "block_size"), _LONG_BLOCK)
+            if is_long:
+                fixed |= {key: domain[key][0] for key in ("group", "kv_heads")}
         return fixed
 
     def _extremes_in(self, goal: Goal) -> set[Trait]:
