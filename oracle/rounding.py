@@ -125,11 +125,20 @@ class _Model:
         variance.clip(0.0, np.inf, out=variance)
         variance += (DRIFT_WEIGHT * (self._p_rounding @ v)) ** 2
         variance += self._rounded_out2
+        variance += self._of_merged_splits()[:, None] * out**2
         if self._y.sink_p is not None:  # it has the float32 error of any exponent
             variance += (FLOAT32_ERROR * (1 + abs(self._y.lse)) * self._y.sink_p)[
                 :, None
             ] ** 2 * out**2
         return variance
+
+    def _of_merged_splits(self) -> Floats:
+        """[n]. Their weights miss 1 by the rounding of the LSE, if a second split has any."""
+        variance: Floats = (2.0**-24 * self._y.lse) ** 2
+        if variance.max() > (self._u / 4) ** 2:
+            weights = self._p2 + self._inherited
+            np.minimum(variance, _row_sums(weights) - weights.max(axis=1), out=variance)
+        return variance.clip(0.0)
 
     def scale_slope(self) -> Floats:
         weights = self._y.logits - self._mean_logit[:, None]

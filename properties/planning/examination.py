@@ -7,7 +7,7 @@ from dataclasses import replace
 from sparsecheck.properties.planning.declaring import declaration, flags_for, spelled
 from sparsecheck.properties.planning.goals import hiding_traits
 from sparsecheck.properties.planning.narrowing import Narrowing
-from sparsecheck.properties.planning.packing import Owed, Planned, pack
+from sparsecheck.properties.planning.packing import Owed, Planned, met_by, pack
 from sparsecheck.properties.planning.schedule import (
     HEAVY,
     RACES,
@@ -92,7 +92,7 @@ class Examination:
             gaps.append(f"{spelled(limit)}: {_brief(limit.reason)}")
         for reason, cases in self._reasons.most_common(_MOST_REASONS):
             gaps.append(f"{reason} ({cases:,} case{'s' * (cases > 1)})")
-        if tensors := sorted(set().union(*self._unjudged.values())):
+        if not cut_short and (tensors := sorted(set().union(*self._unjudged.values()))):
             why = UNDECIDED if claims.forward.op == "nsa-full" else "had budgets that zeros pass"
             gaps.append(f"{', '.join(tensors)} not judged: {_ATTEMPTS} tries {why}")
         backward = claims.backward
@@ -151,7 +151,8 @@ class Examination:
         is_extreme = bool(hiding_traits(planned.recipe, self.claims.forward))
         if verdict.status is not Status.PASS or (is_extreme and attempt):
             unjudged = set()
-        for owed in (owed for owed in planned.owed if owed in self._open):
+        met = *planned.owed, *met_by(planned.recipe, self.claims, self._open)
+        for owed in (owed for owed in dict.fromkeys(met) if owed in self._open):
             left = unjudged & self._unjudged.pop(owed, unjudged)
             left = left if owed.gradients else left - set(GRADIENTS)
             if left:

@@ -12,6 +12,11 @@ from sparsecheck.properties import search
 from support import KERNELS
 
 QUICK = "--like", "nsa", "--budget", "600", "--domain", "group=1..2", "--domain", "head_dim=16"
+# A plan of a few cases.
+TINY = {"length": "1..70", "kv_heads": "1,2", "sequences": "1,2", "width": "1..4"}
+TINY |= {"value_dim": "same", "block_size": "16", "values": "normal,rising"}
+TINY_FLAGS = [word for key, values in TINY.items() for word in ("--domain", f"{key}={values}")]
+QUICK = *QUICK, *TINY_FLAGS
 
 
 def run(*arguments):
