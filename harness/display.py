@@ -20,7 +20,7 @@ from sparsecheck.reports.report import Report, count, format_share
 from sparsecheck.spec.coverage import PARTIAL
 from sparsecheck.spec.operators import table_columns
 from sparsecheck.spec.styles import PLAIN
-from sparsecheck.spec.verdict import UNDECIDED, Status
+from sparsecheck.spec.verdict import UNDECIDED, Status, in_brief
 from sparsecheck.summary import Summary
 
 _MOST_LISTED = 20
@@ -172,8 +172,7 @@ def _notes(summary: Summary) -> Iterator[str]:
         share = (
             f" {cases:,} of {count(total, 'case')} ({cases / total:.0%}), first" if cases else ""
         )
-        lines = reason.strip().splitlines() or [""]
-        yield f"{status}{share}: {lines[0]}" + (f" ... {lines[-1]}" if len(lines) > 1 else "")
+        yield f"{status}{share}: {in_brief(reason)}"
 
 
 def _field(console: Console, label: str, text: str) -> None:

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,7 @@ from sparsecheck.properties.trial import Trial, run_saved, run_trial
 from sparsecheck.reproducer import reproducer
 from sparsecheck.results import OutputFolder
 from sparsecheck.spec.coverage import Coverage
+from sparsecheck.spec.domain import compile_key
 from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.known_failures import KnownFailure
@@ -90,6 +92,7 @@ class _Check:
         self._examination = Examination(self.runner, self.settings.profile, self.settings.shard)
         self._owes_more = True  # than the random search, which a pass can do without
         self._seconds_after_finding = 0.0
+        self._failures: Counter[Hashable] = Counter()
 
     def run(self) -> None:
         self._cover(cut_short := _UNFINISHED)  # in case the process is killed
@@ -193,7 +196,9 @@ class _Check:
         self.summary.add(trial, self.runner.claims)
         if not trial.is_finding(self.runner.claims):
             return
-        if earlier := same_finding(self.summary.findings, trial):
+        place = trial.symptom, compile_key(self.runner.claims.forward, trial.recipe)
+        self._failures[place] += 1
+        if earlier := same_finding(self.summary.findings, trial, self._failures[place] <= 2):
             earlier.cases += 1
         else:
             self._show(f"shrinking: {trial.symptom}")

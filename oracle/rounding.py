@@ -135,10 +135,11 @@ class _Model:
     def _of_merged_splits(self) -> Floats:
         """[n]. Their weights miss 1 by the rounding of the LSE, if a second split has any."""
         variance: Floats = (2.0**-24 * self._y.lse) ** 2
-        if variance.max() > (self._u / 4) ** 2:
+        if variance.max() > (self._u / 16) ** 2:
             weights = self._p2 + self._inherited
-            np.minimum(variance, _row_sums(weights) - weights.max(axis=1), out=variance)
-        return variance.clip(0.0)
+            np.put_along_axis(weights, self._y.p.argmax(axis=1, keepdims=True), 0.0, axis=1)
+            np.minimum(variance, _row_sums(weights), out=variance)
+        return variance
 
     def scale_slope(self) -> Floats:
         weights = self._y.logits - self._mean_logit[:, None]

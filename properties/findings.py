@@ -9,7 +9,7 @@ from sparsecheck.properties.diagnosis.rivals import clear_causes, still_explain
 from sparsecheck.properties.trial import Trial
 from sparsecheck.spec.known_failures import KnownFailure
 
-_EXAMINED = 12  # failures of one symptom that are searched for a cause of their own
+_EXAMINED = 12  # failures of a symptom, and the first in each signature, may have their own cause
 
 
 @dataclass
@@ -22,10 +22,11 @@ class Finding:
     expected: KnownFailure | None = None
 
 
-def same_finding(findings: list[Finding], trial: Trial) -> Finding | None:
+def same_finding(findings: list[Finding], trial: Trial, in_new_signature: bool) -> Finding | None:
     """The finding that a failure repeats. It is new if its symptom is, or if its cause is."""
     alike = [finding for finding in findings if finding.trial.symptom == trial.symptom]
-    if not alike or sum(finding.cases for finding in alike) >= _EXAMINED:
+    is_examined = in_new_signature or sum(finding.cases for finding in alike) < _EXAMINED
+    if not alike or not is_examined:
         return next(iter(alike), None)
     evidence = evidence_of(trial)
     for finding in alike:

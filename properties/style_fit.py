@@ -171,11 +171,11 @@ def _distances(case: Case, rows: _Rows, styles: list[Style]) -> Floats:
 def _of_the_whole(
     case: Case, tensors: Mapping[str, Floats], names: list[str]
 ) -> Iterator[tuple[int, Floats]]:
-    """A pooled map has no rows that could be worked out alone."""
-    name = next(iter(tensors))
+    """A pooled map, or a sum of branches, has no rows that could be worked out alone."""
+    name = "out" if "out" in tensors else next(iter(tensors))
     truths = (evaluate(replace(case, rounding=Rounding(style))) for style in names)
     plain = next(truths)
-    sigma = plain.sigmas[name]
-    errors = (tensors[name] - truth.values[name] for truth in (plain, *truths))
+    sigma = plain.given(tensors).sigmas[name]
+    errors = (tensors[name] - truth.given(tensors).values[name] for truth in (plain, *truths))
     if sigma.any():
         yield 0, np.stack([_distance((error / sigma)[sigma > 0] ** 2) for error in errors])

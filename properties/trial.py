@@ -11,12 +11,13 @@ from sparsecheck.properties.pass_rule import (
 from sparsecheck.properties.posing import NO_GRADIENTS, Posed, habits_of, signature_of
 from sparsecheck.properties.races import CONFIRMING_LAUNCHES
 from sparsecheck.properties.relations import Variation
+from sparsecheck.properties.style_choice import judge_by_its_own_style
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.case_file import SavedCase
 from sparsecheck.spec.kernel import Claims, Launch, Runner
 from sparsecheck.spec.operators import TENSORS
 from sparsecheck.spec.recipe import Recipe
-from sparsecheck.spec.styles import ANY, Rounding
+from sparsecheck.spec.styles import PLAIN, Rounding
 from sparsecheck.spec.verdict import Result, Status, Verdict
 
 
@@ -61,7 +62,7 @@ def run_trial(
         return trial
 
     assert isinstance(launch.outcome, Result)
-    results, original = [], launch.outcome
+    others, original = [], launch.outcome
     for sizes, variant in variation.variants:
         other = runner.launch(variant, signature_of(runner, sizes))
         trial = replace(trial, compile_seconds=trial.compile_seconds + other.compile_seconds)
@@ -70,13 +71,16 @@ def run_trial(
             return replace(trial, verdict=verdict, relation=relation)
         if other.outcome.tensors.keys() != original.tensors.keys() & variant.results:
             return trial  # the search meets that path by itself
-        results.append(other.outcome.tensors)
-    combined = variation.combine(original.tensors, results)
-    # A variant may take a path of another style, so a difference must also exceed them all.
-    for rounding in (trial.recipe.rounding, ANY):
-        truth = posed.truth(Rounding.parse(rounding), original.tensors)
-        if not (difference := disagreement(posed.case, truth, original, combined)):
-            return replace(trial, relation=relation if combined else None)
+        others.append((variant, other, other.outcome.tensors))
+    combined = variation.combine(original.tensors, [tensors for _, _, tensors in others])
+    truth = posed.truth(Rounding.parse(trial.recipe.rounding), original.tensors)
+    if not (difference := disagreement(posed.case, truth, original, combined)):
+        return replace(trial, relation=relation if combined else None)
+    # A variant may take a path of another style, and a reference without one rounds nothing.
+    verdicts = [judge_by_its_own_style(variant, other, threads=1) for variant, other, _ in others]
+    styles = {verdict.rounding for verdict in verdicts} if verdicts else {str(PLAIN)}
+    if all(v.status is Status.PASS for v in verdicts) and styles - {"", trial.recipe.rounding}:
+        return trial
     verdict = replace(trial.verdict, status=Status.WRONG, detail=f"breaks {relation}: {difference}")
     return replace(trial, verdict=verdict, relation=relation)
 

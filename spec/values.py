@@ -34,10 +34,10 @@ class Draft:
         self.q[..., 0] = strength
         self.k[..., 0] = shifts[:, None] / (strength * self.scale)
 
-    def lower_products(self, depth: float, by_q: float) -> None:
+    def lower_products(self, depth: float) -> None:
         """Give channel 0 over to moving every q · k by `depth`, so that the logits fall."""
-        self.q[..., 0] = by_q
-        self.k[..., 0] = -math.copysign(depth / by_q, self.scale)
+        self.q[..., 0] = math.sqrt(depth)
+        self.k[..., 0] = -math.copysign(math.sqrt(depth), self.scale)
 
     def block_levels(self) -> Floats:
         return (self.key_positions // self.block_size % 4) * LOGIT_STEP
@@ -103,13 +103,13 @@ def _negative(draft: Draft) -> None:
 
 def _very_negative(draft: Draft) -> None:
     """Both q · k and the logits lie as far below 0 as float16 can hold them."""
-    draft.lower_products(6e4 / max(1.0, abs(draft.scale)), by_q=128.0)
+    draft.lower_products(6e4 / max(1.0, abs(draft.scale)))
 
 
 def _bottomless(draft: Draft) -> None:
     """Below any mask of a million. float32 errs by 1 there, so each row has a clear winner."""
     draft.q *= 200.0
-    draft.lower_products(min(4e6 / abs(draft.scale), 2.0**28), by_q=8192.0)
+    draft.lower_products(min(4e6 / abs(draft.scale), 2.0**28))
 
 
 def _one_hot(draft: Draft) -> None:

@@ -31,6 +31,12 @@ def gravest(statuses: Iterable[Status]) -> Status:
     return min(statuses, key=list(Status).index)
 
 
+def in_brief(detail: str) -> str:
+    """On one line. The last has the kernel's own place."""
+    lines = [line.strip() for line in detail.splitlines() if line.strip()]
+    return " ".join(lines if len(lines) <= 3 else [*lines[:2], "...", lines[-1]])
+
+
 class Stray(NamedTuple):
     """Elements outside a sample that are plainly wrong, and the first of them."""
 

@@ -25,7 +25,7 @@ SLOW_FILES = (
 )
 # `make test-quick`
 QUICK_FOLDERS = "spec", "oracle"
-QUICK_FILES = "test_assertion", "test_guards", "test_inference", "test_pass_rule"
+QUICK_FILES = "test_assertion", "test_guards", "test_inference", "test_styles"
 
 
 def pytest_addoption(parser):

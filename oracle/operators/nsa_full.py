@@ -48,15 +48,14 @@ class Stages:
         self._precision = replace(case.precision, rounds_operands=True)
 
         self._means = {"k_cmp": self._pooled(case.k), "v_cmp": self._pooled(case.v)}
-        # A kernel may round the means or keep them in float32, so each lies between the two.
+        # A kernel may round the means or keep them in float32.
         means, is_used = self._means["k_cmp"][0], np.isfinite(self._means["k_cmp"][1])
-        pooled_keys = (means + case.precision.round(means)) / 2
-        self._k_doubt = np.where(is_used, abs(pooled_keys - means), 0.0)
+        self._k_doubt = np.where(is_used, 2 * abs(case.precision.round(means) - means), 0.0)
         blocks = np.arange(max(1, case.most_blocks))
         complete = np.where(blocks < (self._position[:, None] + 1) // self._size, blocks, -1)
         self._compressed = self._branch(
             "cmp",
-            k=pooled_keys,
+            k=means,
             v=self._means["v_cmp"][0],
             k_lens=case.rows_of("k_cmp"),
             selection=Selection(complete[:, None].repeat(case.kv_heads, axis=1), 1),

@@ -26,7 +26,7 @@ from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.operators import GRADIENTS, OPERATORS
 from sparsecheck.spec.profiles import WHOLE, Profile, Shard
 from sparsecheck.spec.recipe import Recipe
-from sparsecheck.spec.verdict import UNDECIDED, Backend, Status, Verdict
+from sparsecheck.spec.verdict import UNDECIDED, Backend, Status, Verdict, in_brief
 
 _ATTEMPTS = 3  # at a goal whose tensor could not be judged
 _MOST_LIMITS = 24
@@ -89,7 +89,7 @@ class Examination:
         claims, limits = self._runner.claims, self._narrowing.limits
         gaps = [cut_short] if cut_short else []
         for limit in limits:
-            gaps.append(f"{spelled(limit)}: {_brief(limit.reason)}")
+            gaps.append(f"{spelled(limit)}: {in_brief(limit.reason)}")
         for reason, cases in self._reasons.most_common(_MOST_REASONS):
             gaps.append(f"{reason} ({cases:,} case{'s' * (cases > 1)})")
         if not cut_short and (tensors := sorted(set().union(*self._unjudged.values()))):
@@ -170,7 +170,7 @@ class Examination:
         if is_cheap and limits < _MOST_LIMITS and self._reasons.total() < _MOST_REASONS:
             yield from self.watched(self._narrowing.learn(trial))
         if len(self._narrowing.limits) == limits:
-            self._reasons[f"{verdict.status}: {_brief(verdict.detail)}"] += 1
+            self._reasons[f"{verdict.status}: {in_brief(verdict.detail)}"] += 1
 
     def _plan_again(self, goals: Iterable[Owed], attempt: int) -> None:
         """For what is left, inside the domain that the kernel has turned out to have."""
@@ -189,11 +189,6 @@ class Examination:
                 is_due = self._without_gradients and not habits_of(self._runner).gradients
                 if is_due and not self.claims.violations(first.recipe):
                     yield from self.watched([run_trial(self._runner, first.recipe)])
-
-
-def _brief(detail: str) -> str:
-    lines = detail.strip().splitlines() or [""]
-    return lines[0] + (f" ... {lines[-1]}" if len(lines) > 1 else "")
 
 
 def _named(goals: Iterable[Owed]) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.keys import KEYS
 from sparsecheck.spec.recipe import Recipe
 from support import ROOT, python
-from support.cli import QUICK, plain, results, run
+from support.cli import QUICK, TINY_FLAGS, plain, results, run
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,8 @@ def test_a_right_kernel_passes_and_the_table_matches_the_results(tmp_path):
     assert {(line["kernel"], line["op"], line["verdict"]) for line in lines} == {
         (plain("right"), "nsa", "pass")
     }
-    worst = [max(line["tensors"][n]["share"] for line in lines) for n in lines[0]["tensors"]]
+    every = [line["tensors"] for line in lines]
+    worst = [max(found[n]["share"] for found in every if n in found) for n in every[0]]
     row = " +".join(["pass", str(len(lines)), *(f"{share:.2f}" for share in worst)])
     assert len(worst) == 5
     assert re.search(row, outcome.output)
@@ -72,12 +73,12 @@ def test_without_triton_and_tilelang_torch_still_runs_and_the_gap_is_reported(
     hide = "import sys\nsys.modules['triton'] = sys.modules['tilelang'] = None\n"
     (tmp_path / "sitecustomize.py").write_text(hide)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    outcome = run("check", "--budget", "0")
+    outcome = run("check", "--budget", "0", *TINY_FLAGS)
     assert outcome.exit_code == 0
     assert "triton: not run: triton is not installed" in outcome.output
     assert "tilelang: not run: tilelang is not installed" in outcome.output
     verdicts = [line["verdict"] for line in results(tmp_path / "sparsecheck-out")]
-    assert verdicts == ["pass", "not run", "not run"]
+    assert (set(verdicts[:-2]), verdicts[-2:]) == ({"pass"}, ["not run", "not run"])
 
 
 @pytest.mark.parametrize(

@@ -87,12 +87,12 @@ def test_it_gives_defaults_from_any_folder_and_flags_beat_it(tmp_path):
     shutil.copy(KERNELS / "plain.py", tmp_path)
     Path("pyproject.toml").write_text(
         '[tool.sparsecheck]\nkernels = ["plain.py:right"]\nlike = "nsa"\nout = "mine"\nseed = 3\n'
-        'profile = "smoke"\ndomain = {dtype = "half", group = 2, head_dim = 16}'
+        'profile = "smoke"\ndomain = {dtype = "half", group = 2, head_dim = 16, length = "1..9"}'
     )
     Path("deeper").mkdir()
     os.chdir("deeper")
     assert run("check", "--domain", "group=3", "--budget", "0").exit_code == 0
-    (line,) = results(tmp_path / "mine")
+    line = results(tmp_path / "mine")[0]
     recipe = line["recipe"]
     assert (line["kernel"], line["run"]["seed"]) == ("../plain.py:right", 3)
     assert (recipe["dtype"], recipe["group"], recipe["head_dim"]) == ("float16", 3, 16)

@@ -65,6 +65,7 @@ def test_a_case_of_one_s_own_tensors_saves_and_replays(tmp_path):
 
 def test_beyond_the_domain_a_refusal_is_told_from_silence():
     narrow = "--domain", "dtype=fp16", "--domain", "order=ascending", "--domain", "kv_heads=1"
+    narrow += "--domain", "strided=false"
     kernel = f"{KERNELS / 'plain.py'}:minds_only_its_dtype"
     outcome = run(
         "check", kernel, "--like", "nsa", "--domain", "group=1", *narrow, "--beyond-domain"

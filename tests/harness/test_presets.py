@@ -11,7 +11,8 @@ from support.cli import results, run
 from support.frozen import FAMILY
 
 PRESETS = {name: op for op, one in OPERATORS.items() if op != "nsa" for name in one.presets or [op]}
-SMALL = {"group": "1..3", "head_dim": "16", "length": "1..80"}
+SMALL = {"group": "1..3", "head_dim": "16", "length": "1..80", "kv_heads": "1,2"}
+SMALL |= {"sequences": "1..3", "values": "normal,rising,negative", "width": "1..5"}
 OTHERWISE = {
     "vertical-slash": ("--domain", "group=1", "--convention", "slashes=literal"),
     "nsa-full": ("--domain", "block_size=8"),
@@ -59,16 +60,17 @@ def test_a_right_kernel_passes(tmp_path, preset):
     assert {(line["op"], line["verdict"]) for line in lines} == {(PRESETS[preset], "pass")}
 
 
-def test_near_ties_that_went_unjudged_are_reported(tmp_path):
-    tying = "values=zero-q", "top_k=4", "length=60..80"
-    outcome = check("nsa-full", *(f"--domain={key}" for key in tying), "--budget", "500")
+def test_near_ties_that_went_unjudged_are_reported_and_are_no_pass(tmp_path):
+    tying = "values=zero-q", "top_k=4", "length=60..80", "block_size=8", "group=1", "head_dim=16"
+    flags = "--like", "nsa-full", "--budget", "0", *(f"--domain={key}" for key in tying)
+    outcome = run("check", f"{KERNELS / 'family.py'}:nsa_full_without_indices", *flags)
     folder = tmp_path / "sparsecheck-out"
     cases = sum(bool(line["tensors"]["out"]["undecided"]) for line in results(folder))
-    assert (outcome.exit_code, cases > 1) == (0, True)
+    assert (outcome.exit_code, cases > 1) == (3, True)
     reports = [(folder / name).read_text() for name in ("report.html", "report.md")]
     for text in (outcome.output, *reports):
         assert f"{cases} cases had near-ties that were only checked to be finite" in text
-    assert all(f"passed, {cases} with near-ties left unjudged" in text for text in reports)
+        assert "dv not judged" in text
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -130,7 +132,7 @@ def test_a_function_or_domain_that_does_not_fit_is_named(preset, function, argum
 
 
 def test_one_run_holds_every_operator_apart(tmp_path):
-    outcome = run("check", "oracle", "--op", "all", "--budget", "0")
+    outcome = run("check", "oracle", "--op", "all", "--profile", "smoke")
     assert outcome.exit_code == 0, outcome.output
     page = (tmp_path / "sparsecheck-out" / "report.html").read_text()
     for op in set(PRESETS.values()):

@@ -34,20 +34,21 @@ SMALL = "--domain", "group=1", "--domain", "kv_heads=1", "--domain", "head_dim=1
 
 @pytest.fixture
 def large_tier(monkeypatch):
-    """Only its long context, which is sampled here, and no search."""
+    """Only its long context, which is sampled here, with no plan or search."""
     monkeypatch.setattr(sample, "MAX_PAIRS", 2**20)
     monkeypatch.setattr(session, "large_recipes", lambda claims: ())
     monkeypatch.setattr(session, "SHRINK_SECONDS", 0.0)
     monkeypatch.setattr("sparsecheck.session.Search", lambda *arguments: ())
-    return "--like", "nsa", "--large", "--domain", "length=1..2100", *SMALL
+    monkeypatch.setattr("sparsecheck.properties.planning.examination.whole_plan", lambda *_: [])
+    return "--like", "nsa", "--large", "--domain", "length=1..4300", *SMALL
 
 
 def test_a_pass_on_a_sample_says_so_everywhere(large_tier, tmp_path):
     outcome = run("check", plain("right"), *large_tier, "--out", tmp_path)
     assert outcome.exit_code == 0, outcome.output
     size = results(tmp_path)[-1]["sampled"]
-    assert size["rows"] < size["all_rows"] == size["keys"] == 2100
-    words = f"{size['rows']:,} of 2,100 rows"
+    assert size["rows"] < size["all_rows"] == size["keys"] == 4300
+    words = f"{size['rows']:,} of 4,300 rows"
     assert f"1 case judged on a sample: {words}" in outcome.output
     for report in ("report.html", "report.md"):
         assert "1 case passed, 1 on a sample" in (tmp_path / report).read_text()
@@ -57,11 +58,11 @@ def test_a_pass_on_a_sample_says_so_everywhere(large_tier, tmp_path):
 def test_a_failure_on_a_sample_is_saved_and_replays(large_tier, tmp_path):
     outcome = run("check", plain("sees_one_key_ahead"), *large_tier, "--out", tmp_path)
     finding = json.loads((tmp_path / "findings.jsonl").read_text())
-    assert (outcome.exit_code, finding["sampled"]["all_rows"]) == (1, 2100)
+    assert (outcome.exit_code, finding["sampled"]["all_rows"]) == (1, 4300)
     replayed = run("replay", tmp_path / "cases" / finding["case_file"])
     assert replayed.exit_code == 1
     for text in (outcome.output, replayed.output, (tmp_path / "report.md").read_text()):
-        assert f"sampled  {finding['sampled']['rows']:,} of 2,100 rows" in text
+        assert f"sampled  {finding['sampled']['rows']:,} of 4,300 rows" in text
         assert "too large to judge whole" in text
 
 

@@ -1,4 +1,3 @@
-import re
 from dataclasses import replace
 
 import pytest
@@ -58,7 +57,7 @@ def packed_with_own_gradients(case):
     return {"out": out, "lse": lse, "dq": dq, "dk": dk, "dv": dv}
 
 
-@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize("strided", [False, True, "interleaved", "grad"])
 @pytest.mark.parametrize("kernel", [adapter(attend), heads_first, packed_with_own_gradients])
 def test_every_layout_gives_all_five_tensors(kernel, strided):
     verdict = verdict_of(kernel, replace(RECIPE, encoding=Encoding(width=3, strided=strided)))
@@ -95,9 +94,9 @@ def test_the_oracle_sits_behind_the_same_interface():
         (lambda out, lse: (out, lse.mT), "lse.shape is (2, 6, 37); expected (2, 37, 6) in bthd"),
     ],
 )
-def test_a_malformed_return_value_is_named(change, message):
-    with pytest.raises(InputError, match=re.escape(message)):
-        verdict_of(adapter(lambda case: change(*attend(case))))
+def test_a_malformed_return_value_is_a_finding_that_names_it(change, message):
+    verdict = verdict_of(adapter(lambda case: change(*attend(case))))
+    assert (verdict.status, message in verdict.detail) == (Status.WRONG, True)
 
 
 def test_a_malformed_adapter_is_named():

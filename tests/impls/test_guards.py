@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch import empty
 
 from sparsecheck import Conventions, adapter, torch_nsa
 from sparsecheck.impls.launching import DirectRunner
@@ -32,11 +33,19 @@ def beside(tensor, offset):
     return tensor.as_strided((1,), (1,), tensor.storage_offset() + offset)
 
 
+@torch.library.custom_op("sparsecheck_tests::allocated", mutates_args=())
+def allocated_in_an_operator(out: torch.Tensor) -> torch.Tensor:
+    return empty(out.shape, dtype=out.dtype)
+
+
 ALLOCATORS = {
     "empty": lambda out: torch.empty(out.shape, dtype=out.dtype),
     "empty_like": lambda out: torch.empty_like(out),
+    "empty_strided": lambda out: torch.empty_strided(out.shape, out.stride(), dtype=out.dtype),
+    "imported empty": lambda out: empty(out.shape, dtype=out.dtype),
+    "empty in a custom operator": lambda out: allocated_in_an_operator(out),
     "new_empty": lambda out: out.new_empty(out.shape),
-    "zeros": lambda out: torch.zeros(*out.shape),
+    "zeros": lambda out: torch.zeros(*out.shape, dtype=out.dtype),
     "zeros_like": lambda out: torch.zeros_like(out),
     "new_zeros": lambda out: out.new_zeros(out.shape),
 }

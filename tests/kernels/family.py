@@ -103,7 +103,7 @@ def topk(scores, starts, ends, k, wrong=False):
 
 
 def nsa_full(q, k, v, g_cmp, g_slc, block_counts, block_size, scale, wrong=False):
-    """It returns only out, and its choice of blocks is noisy, as a half-precision one is."""
+    """Its choice of blocks is noisy, as a half-precision one is."""
     dtype, scale, behind = q.dtype, scale / (1 + wrong), _behind(q, k)
     q, k, v = q.float(), k.float(), v.float()
     k_cmp, v_cmp = (
@@ -122,4 +122,10 @@ def nsa_full(q, k, v, g_cmp, g_slc, block_counts, block_size, scale, wrong=False
     chosen = (best[..., None] == torch.arange(k.shape[1], device=q.device) // block_size).any(dim=3)
     mask = chosen.repeat_interleave(q.shape[2] // k.shape[2], dim=1) & (behind >= 0)
     o_slc, _ = _attend(q, k, v, mask, scale)
-    return (g_cmp[..., None] * o_cmp + g_slc[..., None] * o_slc).to(dtype)
+    indices = best.where(ranks.masked_fill(into < 0, -1).gather(3, best) >= 0, -1).transpose(1, 2)
+    indices = torch.nn.functional.pad(indices, (0, block_counts - best.shape[3]), value=-1)
+    return (g_cmp[..., None] * o_cmp + g_slc[..., None] * o_slc).to(dtype), indices
+
+
+def nsa_full_without_indices(q, k, v, g_cmp, g_slc, block_counts, block_size, scale):
+    return nsa_full(q, k, v, g_cmp, g_slc, block_counts, block_size, scale)[0]

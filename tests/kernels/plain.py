@@ -29,6 +29,10 @@ def right(q, k, v, block_indices, block_size, scale, block_counts=None, cu_seqle
     return tuple(torch.cat(parts, dim=1) for parts in zip(*results, strict=True))
 
 
+def rounds_q(q, k, v, block_indices, block_size, scale, block_counts=None, cu_seqlens=None):
+    return right(q * scale, k, v, block_indices, block_size, 1.0, block_counts, cu_seqlens)
+
+
 def sees_one_key_ahead(q, k, v, block_indices, block_size, scale):
     return _attend(q, k, v, block_indices, block_size, scale, reach=1)
 

@@ -165,4 +165,4 @@ def test_experiments_stop_when_their_time_is_up(monkeypatch):
     monkeypatch.setattr(lab, "SECONDS", -1.0)
     runner = Recording("one-key-ahead")
     assert diagnosed(runner, SMALL).explanations == ()
-    assert len(runner.cases) == 1
+    assert len(runner.cases) == 2  # the case, and the probe of its style

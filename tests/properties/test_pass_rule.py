@@ -9,14 +9,19 @@ from sparsecheck.oracle import evaluate
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.faults.running import run_model
 from sparsecheck.properties.pass_rule import compare
+from sparsecheck.properties.sizes import INTERPRETED_EFFORT
+from sparsecheck.properties.style_choice import judge_by_its_own_style
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.kernel import Launch
 from sparsecheck.spec.operators import MAPS
 from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.styles import Rounding
 from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
-from sparsecheck.spec.verdict import Result
+from sparsecheck.spec.verdict import Backend, Result
+from support import OUR_CLAIMS, generated
 from support.frozen import BASE
-from support.models import STYLES, simulate, visible
+from support.models import EAGER, LOGITS, MODELS, simulate, visible
 
 LONG = Recipe(
     head_dim=32,
@@ -32,6 +37,10 @@ LONG = Recipe(
 TF32 = Conventions(float32_matmul="tf32")
 
 
+def judged(case, result):
+    return judge_by_its_own_style(case, Launch(result, Backend("cpu")), threads=1)
+
+
 def failing(case, result):
     return [name for name, comparison in compare(case, result).items() if comparison.is_wrong]
 
@@ -43,10 +52,14 @@ def test_right_kernels_pass_however_they_round(values, dtype):
         recipe = replace(LONG, values=values, grad_values=grad_values, causal=causal)
         changes = {"dtype": "float32", "conventions": TF32} if dtype == "tf32" else {"dtype": dtype}
         case = build_case(replace(recipe, **changes))
-        truth = evaluate(case)
-        for style, rounding in STYLES.items():
-            for name, comparison in compare(case, simulate(case, rounding), truth).items():
-                assert not comparison.is_wrong, f"{style}, dO {grad_values}, {name}: {comparison}"
+        for name, model in MODELS.items():
+            if dtype == "tf32" and model.logits != "float32":
+                continue  # tensor cores round only their operands
+            result = simulate(case, model)
+            if model is EAGER and (dtype, values) == ("float16", "bottomless"):
+                assert "out" in failing(case, result)  # its q · k overflows
+            else:
+                assert judged(case, result).detail == "", f"{name}, dO {grad_values}"
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -111,7 +124,8 @@ def test_an_lse_stored_in_half_precision_is_allowed_that_rounding():
 @pytest.mark.parametrize("factor", [1.005, 0.995])
 def test_a_scale_half_a_percent_off_is_caught_although_every_element_is_within_budget(factor):
     case = build_case(replace(LONG, dtype="bfloat16", group=8, causal=False))
-    out = compare(case, simulate(replace(case, scale=case.scale * factor)))["out"]
+    tensors = simulate(replace(case, scale=case.scale * factor)).tensors
+    out = compare(case, Result({"out": tensors["out"]}))["out"]
     assert not out.failed
     assert re.search(r"the softmax scale is off by [+-]0\.[45]\d%", out.systematic)
 
@@ -137,14 +151,10 @@ def test_tf32_passes_only_when_declared():
 def pooled_as_kernels_round(case, style):
     """One head at a time, with each intermediate that the style rounds in the dtype."""
     rounded, size = case.precision.round, case.selection.block_size
-    scale = rounded(np.float32([case.scale]))[0] if style.rounds_scale else np.float32(case.scale)
-    q = case.q.swapaxes(0, 1) * scale
-    if style.folds_into_q:
-        q = rounded(q * np.float32(style.folds_into_q)) / np.float32(style.folds_into_q)
-    logits = q @ case.k[:, 0].T
-    logits = np.where(
-        np.tri(len(case.q)), rounded(logits) if style.rounds_logits else logits, -1e30
+    logits = LOGITS[style.logits](
+        rounded, case.q.swapaxes(0, 1), case.k[:, 0], np.float32([case.scale])
     )
+    logits = np.where(np.tri(len(case.q)), logits, -1e30)
     weights = np.exp(logits - logits.max(axis=2, keepdims=True))
     starts = np.arange(0, len(case.q), size)
     pool1d = rounded(np.maximum.reduceat(weights / weights.sum(2, keepdims=True), starts, axis=2))
@@ -161,9 +171,13 @@ def pooled_as_kernels_round(case, style):
 @pytest.mark.parametrize("values", VALUE_FAMILIES)
 def test_right_pooling_kernels_pass_however_they_round(values, dtype):
     case = build_case(replace(LONG, op="pooling", grad_values=None, values=values, dtype=dtype))
-    truth = evaluate(case)
-    for style, rounding in STYLES.items():
-        comparisons = compare(case, pooled_as_kernels_round(case, rounding), truth)
-        assert len(comparisons) == 3
-        for name, comparison in comparisons.items():
-            assert not comparison.is_wrong, f"{style}, {name}: {comparison}"
+    for name, model in MODELS.items():
+        if model is not EAGER or (dtype, values) != ("float16", "bottomless"):  # q · k overflows
+            styled = replace(case, rounding=Rounding(model.logits))
+            assert failing(styled, pooled_as_kernels_round(case, model)) == [], name
+
+
+def test_the_gate_applies_to_most_generated_cases():
+    cases = map(build_case, generated(OUR_CLAIMS, each=3, effort=INTERPRETED_EFFORT))
+    gates = [compare(case, Result(run_model(case)))["out"].gate for case in cases]
+    assert np.mean([gate is not None and gate < 0.02 for gate in gates]) > 0.8

@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -19,7 +20,7 @@ from sparsecheck.spec.values import VALUE_FAMILIES
 from sparsecheck.spec.verdict import Status
 from support import CLAIMS_BY_OP, OUR_CLAIMS
 from support.frozen import FAMILY
-from support.models import STYLES, simulate
+from support.models import EAGER, MODELS, Simulated, simulate
 
 FULL = Recipe(
     head_dim=24,
@@ -60,14 +61,19 @@ PROPERTIES = [(op, name) for op, names in RELATIONS_OF.items() for name in names
 
 @pytest.mark.parametrize("name", RELATIONS_OF["nsa"])
 def test_a_property_holds_for_right_kernels_in_every_value_family(name):
-    styles = list(STYLES.values())
-    for number, values in enumerate(VALUE_FAMILIES):
-        recipe = replace(FULL, values=values, dtype=("float16", "bfloat16")[number % 2])
-        case, style = build_case(recipe), styles[number % len(styles)]
-        variation, result = RELATIONS[name](recipe, case), simulate(case, style)
-        others = [simulate(variant, style).tensors for _, variant in variation.variants]
-        combined = variation.combine(result.tensors, others)
-        assert disagreement(case, evaluate(case), result, combined) == "", values
+    for model, values in zip(itertools.cycle(MODELS.values()), VALUE_FAMILIES):
+        for dtype in ("float16", "bfloat16")[model is EAGER :]:  # in float16 its q · k overflows
+            trial = run_trial(Simulated(model), replace(FULL, values=values, dtype=dtype), 1, name)
+            assert trial.verdict.detail == "", values
+            assert trial.relation == name or (
+                name == "dense-attention" and model.logits != "float32"
+            )
+
+
+def test_a_variant_may_take_a_path_of_another_style():
+    runner = Simulated(lambda case: MODELS["fla" if len(case.q_lens) == 1 else "flash"])
+    recipe = replace(FULL, values="sharp", dtype="bfloat16", scale=0.3)
+    assert run_trial(runner, recipe, 1, "separate-sequences").verdict.detail == ""
 
 
 class RightOnlyAtFirst(ModelRunner):

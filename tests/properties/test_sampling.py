@@ -14,16 +14,18 @@ from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.large import long_context_recipe, long_context_within
 from sparsecheck.properties.mutants.catalogue import ModelRunner
 from sparsecheck.properties.pass_rule import compare
+from sparsecheck.properties.style_choice import judge_by_its_own_style
 from sparsecheck.properties.trial import run_trial
 from sparsecheck.spec import sample
 from sparsecheck.spec.build import build_case, bytes_to_judge
 from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.kernel import Claims
+from sparsecheck.spec.kernel import Claims, Launch
 from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.sifting import read_result
 from sparsecheck.spec.values import VALUE_FAMILIES
-from sparsecheck.spec.verdict import Result, Status
+from sparsecheck.spec.verdict import Backend, Result, Status
 from support import CLAIMS_BY_OP
-from support.models import STYLES, simulate
+from support.models import MODELS, simulate
 
 PAIRS = 150_000
 OWN = Recipe(
@@ -107,10 +109,11 @@ def test_some_keys_are_judged_even_where_every_query_reads_them_all():
 def test_right_kernels_raise_no_alarm(recipe, values):
     for dtype in ("float16", "bfloat16"):
         case = sampled(replace(recipe, values=values, dtype=dtype, empty_rows=True))
-        truth = evaluate(case)
         for style in ("flash", "base 2", "eager"):
-            comparisons = compare(case, simulate(case, STYLES[style]), truth)
-            assert not [(name, c) for name, c in comparisons.items() if c.is_wrong], style
+            if (style, dtype, values) != ("eager", "float16", "bottomless"):  # its q · k overflows
+                result = read_result(case, simulate(case, MODELS[style]).tensors)
+                verdict = judge_by_its_own_style(case, Launch(result, Backend("cpu")), threads=1)
+                assert verdict.detail == "", style
 
 
 @BOTH
@@ -202,8 +205,8 @@ def test_a_long_context_needs_a_domain_that_allows_it(op):
 
 
 def test_a_backward_that_allows_no_long_context_leaves_the_forward():
-    recipe = long_context_within(Claims(Domain(length="1..4096"), Domain()))
-    assert (recipe.k_lens, recipe.grad_values) == ((4096,), None)
+    recipe = long_context_within(Claims(Domain(length="1..8192"), Domain()))
+    assert (recipe.k_lens, recipe.grad_values) == ((8192,), None)
 
 
 def test_the_long_context_case_is_expected_to_fit_in_16_gb():

@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 
 from sparsecheck import Conventions, Domain, InputError, adapter
@@ -54,6 +55,7 @@ def test_rows_are_empty_only_where_the_domain_allows_and_results_fit_the_dtype()
     for recipe in generated(Claims(domain, domain), each=40, effort=SMALL):
         case = build_case(recipe)
         values = evaluate(case).values
+        assert np.isfinite(values.pop("lse")).all()
         assert all(abs(tensor).max() < case.precision.largest for tensor in values.values())
 
 

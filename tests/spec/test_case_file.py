@@ -1,12 +1,14 @@
 import json
+from dataclasses import replace
 
 import pytest
 
-from sparsecheck import Conventions, InputError
+from sparsecheck import Conventions, InputError, save_case
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case_file import SavedCase, format_case, read_case
 from sparsecheck.spec.kernel import KernelRef
 from support import CLAIMS_BY_OP, ROOT, generated
+from support.frozen import FAMILY, VARIANTS
 
 SAMPLE = ROOT / "tests" / "samples" / "case-v1.json"
 
@@ -110,3 +112,42 @@ def test_an_edited_recipe_runs_once_its_hash_is_removed(tmp_path):
     document["recipe"]["seed"] = 8
     del document["sha256"]
     assert read(tmp_path, json.dumps(document)).recipe.seed == 8
+
+
+def test_version_2_keeps_the_kernel_s_style_and_the_storage():
+    recipe = read_case(SAMPLE.with_stem("case-v2")).recipe
+    assert (recipe.rounding, recipe.conventions.out_dtype) == ("round(q*scale)", "float32")
+    assert (recipe.encoding.strided, recipe.encoding.reused) == ("interleaved", True)
+
+
+@pytest.mark.parametrize("op", [op for op in FAMILY if op != "mla-decode"] + ["mask2d", "pooling"])
+def test_a_saved_case_keeps_its_operator_options_and_inputs(tmp_path, op):
+    case = build_case(VARIANTS[f"op={op}"])
+    save_case(case, tmp_path / "mine.json")
+    again = build_case(read_case(tmp_path / "mine.json").recipe)
+    assert (again.op, again.options, again.digest()) == (op, case.options, case.digest())
+
+
+def test_a_cache_that_a_file_cannot_hold_is_refused(tmp_path):
+    with pytest.raises(InputError, match="a case file cannot hold"):
+        save_case(build_case(VARIANTS["cache=paged"]), tmp_path / "mine.json")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"options": {"softcap": 1.0}},
+            "an option is 'softcap'; expected one that dense has: window",
+        ),
+        ({"options": {"window": -1}}, "window is -1"),
+        (
+            {"extras": {"bias": None}},
+            "an extra input is 'bias'; expected one that dense has: sinks",
+        ),
+        ({"op": "nsa"}, "an option is 'window'; expected one that nsa has: none"),
+    ],
+)
+def test_an_option_or_input_that_would_be_ignored_is_an_error(changes, message):
+    with pytest.raises(InputError, match=message):
+        replace(build_case(FAMILY["dense"]), **changes)

@@ -63,9 +63,9 @@ def two_gpus(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
-def test_a_finding_fails_a_refusal_skips_and_a_known_failure_is_expected():
+def test_a_finding_and_a_refusal_fail_and_a_known_failure_is_expected():
     first = run_pytest(SMOKE, "-k", "part1")
-    assert "1 failed, 1 passed, 1 skipped" in first.stdout
+    assert "2 failed, 1 passed" in first.stdout
     assert run("replay", re.search(r"sparsecheck replay (\S+)", first.stdout)[1]).exit_code == 1
     assert "a query sees one key too far ahead" in Path("sparsecheck-out/report.html").read_text()
     kernel = plain("sees_one_key_ahead")

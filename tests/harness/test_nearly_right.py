@@ -1,0 +1,107 @@
+"""Kernels with one change each, under a preset's default domain. None may pass."""
+
+import pytest
+
+from sparsecheck.impls.launching import DirectRunner
+from sparsecheck.impls.loading import load_kernel
+from sparsecheck.properties.diagnosis import investigate
+from sparsecheck.properties.planning.examination import Examination
+from sparsecheck.spec.kernel import KernelRef
+from support import KERNELS
+
+FILE = KERNELS / "nearly_right.py"
+
+
+def runner_of(name, like="nsa", **domain):
+    return DirectRunner(*load_kernel(KernelRef(f"{FILE}:{name}", like, domain)), "cpu")
+
+
+def first_finding(runner):
+    return next(t for t in Examination(runner).planned() if t.is_finding(runner.claims))
+
+
+def coverage_of(runner):
+    examination = Examination(runner)
+    assert not any(trial.is_finding(runner.claims) for trial in examination.planned())
+    return examination.coverage()
+
+
+def test_the_kernel_without_a_change_passes():
+    coverage = coverage_of(runner_of("right"))
+    assert (coverage.gaps, coverage.qualified_pass) == ((), "pass")
+
+
+@pytest.mark.parametrize(
+    ("name", "symptoms"),
+    [
+        ("uneven_backward", ("wrong dq", "wrong dk", "wrong dv")),
+        ("wraps_at_512", ("wrong out",)),
+        ("wraps_at_4096", ("wrong out",)),
+        ("reads_16_slots", ("wrong out",)),
+        ("reads_32_sequences", ("wrong out",)),
+        ("reads_8_kv_heads", ("wrong out",)),
+        ("finite_floor", ("wrong out",)),
+        ("deep_finite_floor", ("wrong out",)),
+        ("caches_by_address", ("wrong out",)),
+        ("backward_ignores_strides", ("wrong dq",)),
+        ("backward_asserts", ("crash (AssertionError)",)),
+        ("detaches_when_packed", ("no gradients",)),
+        ("returns_float32", ("wrong dtype",)),
+        ("squeezes_a_batch_of_one", ("wrong shape",)),
+        ("reads_an_imported_empty", ("non-finite out",)),
+        ("reads_empty_strided", ("non-finite out",)),
+    ],
+)
+def test_the_plan_alone_finds_the_change(name, symptoms):
+    assert first_finding(runner_of(name)).symptom in symptoms
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_sums_in_half_precision_are_found_in_dk_and_dv(dtype):
+    runner = runner_of("sums_in_half", dtype=dtype, values="normal")
+    comparisons = (trial.verdict.comparisons for trial in Examination(runner).planned())
+    wrong = {name for found in comparisons for name in found if found[name].is_wrong}
+    assert wrong == {"dk", "dv"}
+
+
+def test_a_page_stride_that_is_taken_from_the_shape_is_found():
+    trial = first_finding(runner_of("page_stride_from_the_shape", "decode"))
+    assert (trial.symptom, trial.recipe.encoding.strided) == ("wrong out", "interleaved")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("caches_by_address", "kept from the call before"),
+        ("finite_floor", "finite"),
+        ("backward_ignores_strides", "strides"),
+    ],
+)
+def test_the_cause_is_named(name, cause):
+    runner = runner_of(name)
+    assert cause in " ".join(investigate(runner, first_finding(runner), 10)[1].explanations)
+
+
+@pytest.mark.parametrize(
+    ("name", "message", "key"),
+    [
+        ("hides_nan_behind_an_assertion", "assert not out.isnan().any()", "ragged"),
+        ("unpacks_ragged_lengths_wrongly", "ValueError: too many values to unpack", "ragged"),
+        ("asks_for_exabytes", "out of memory", "ragged"),
+        ("backward_needs_cuda", "it needs a GPU", "backward"),
+    ],
+)
+def test_a_refusal_leaves_the_verdict_partial_with_the_kernel_s_message_and_line(
+    name, message, key
+):
+    coverage = coverage_of(runner_of(name, length="1..200"))
+    (gap,) = coverage.gaps
+    assert (message in gap, "at nearly_right.py:" in gap) == (True, True)
+    assert coverage.narrower == f"--domain {key}=false"
+
+
+def test_a_backward_that_is_claimed_must_run():
+    small = {"length": "1..70", "values": "normal"}
+    assert "the backward never ran" in coverage_of(runner_of("claims_a_backward", **small)).gaps[0]
+    plain = coverage_of(runner_of("forward_only", **small))
+    assert (plain.gaps, plain.qualified_pass) == ((), "pass (forward only)")

@@ -1,0 +1,232 @@
+"""What the plan holds, read off its recipes, and what a run makes of refusals."""
+
+import functools
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sparsecheck import Domain
+from sparsecheck.oracle import evaluate
+from sparsecheck.properties.planning.examination import Examination
+from sparsecheck.properties.planning.packing import owed_by
+from sparsecheck.properties.planning.schedule import share_of, whole_plan
+from sparsecheck.spec.build import build_case
+from sparsecheck.spec.domain import STORED_KEYS, compile_key
+from sparsecheck.spec.kernel import Claims, Launch
+from sparsecheck.spec.keys import KEYS
+from sparsecheck.spec.operators import varies
+from sparsecheck.spec.profiles import PROFILES, Shard
+from sparsecheck.spec.verdict import Backend, Result, Status
+from support import CLAIMS_BY_OP, OUR_CLAIMS
+
+# Pairs that no case can have, or in which one value has nothing to act on.
+IMPOSSIBLE = ("empty_sequences=true", "blocks_as=mask", "page_order=shuffled", "lookahead=")
+TINY = {"head_dim": 16, "value_dim": "same", "group": "1,2", "kv_heads": 1, "block_size": 16}
+TINY |= {"width": 4, "sequences": 1, "length": "1..70", "values": "normal", "grad_values": "normal"}
+
+
+def recipes_of(claims, device="cpu"):
+    return [planned.recipe for planned in whole_plan(claims, device)]
+
+
+@pytest.mark.parametrize("op", CLAIMS_BY_OP)
+def test_the_plan_has_every_named_value_in_few_cases_and_compiles(op):
+    claims = CLAIMS_BY_OP[op]
+    recipes, domain = recipes_of(claims), claims.forward
+    assert not any(map(claims.violations, recipes))
+    for key in (key for key in STORED_KEYS if varies(op, key)):
+        named = {value for value in domain[key] if type(value) is not int}
+        named -= set() if claims.backward else {"grad"}
+        if key != "grad_values" or claims.backward:
+            assert named <= {recipe.value_of(key) for recipe in recipes}, key
+    assert len(recipes) <= 80
+    assert len({compile_key(domain, recipe) for recipe in recipes}) <= 7
+    met = {owed for planned in whole_plan(claims, "cpu") for owed in planned.owed}
+    left = [str(owed) for owed in owed_by(claims) if owed not in met]
+    assert [text for text in left if not any(words in text for words in IMPOSSIBLE)] == []
+
+
+def test_every_pair_of_features_is_met_with_gradients_on_ordinary_values():
+    ordinary = [
+        r
+        for r in recipes_of(OUR_CLAIMS)
+        if r.grad_values == "normal"
+        and r.values not in KEYS["values"].extremes
+        and max(r.k_lens) > 1
+    ]
+    keys = "dtype", "layout", "counts", "causal", "pad", "order", "holes", "dead_memory", "strided"
+    for one, other in itertools.combinations((*keys, "reused", "duplicates", "empty_rows"), 2):
+        pairs = set(itertools.product(OUR_CLAIMS.forward[one], OUR_CLAIMS.forward[other]))
+        assert pairs == {(r.value_of(one), r.value_of(other)) for r in ordinary}, (one, other)
+
+
+def test_each_count_passes_every_power_of_two_and_reaches_its_bounds():
+    recipes = [r for r in recipes_of(Claims(Domain(), Domain())) if r.grad_values]
+    full = [r for r in recipes if r.picks == r.encoding.width <= r.choices and not r.varied_picks]
+    for sizes, largest in (
+        ({r.group for r in recipes}, 32),
+        ({r.kv_heads for r in recipes}, 9),
+        ({len(r.k_lens) for r in recipes}, 33),
+        ({r.picks for r in full}, 33),
+    ):
+        assert (min(sizes), max(sizes)) == (1, largest)
+        assert {(size - 1).bit_length() for size in sizes} == set(
+            range((largest - 1).bit_length() + 1)
+        )
+    assert {1, 129, 257, 513, 1025, 2049, 4224} <= {max(r.k_lens) for r in recipes}
+    assert {16, 256} < {r.head_dim for r in recipes}
+    assert any(r.head_dim & (r.head_dim - 1) for r in recipes)
+    assert {r.block_size for r in recipes} == {16, 32, 64, 128}
+
+
+@pytest.mark.parametrize("op", ["nsa", "mask2d", "decode", "sparse-mla"])
+def test_the_longest_case_selects_its_last_key_on_one_head(op):
+    longest = [r for r in recipes_of(CLAIMS_BY_OP[op]) if max(r.k_lens) == 4224]
+    assert len(longest) >= 2  # in each layout or cache
+    for recipe in longest:
+        assert (recipe.group, recipe.kv_heads) == (1, 1)
+        case = build_case(replace(recipe, grad_values=None))
+        last = list(case.sequences())[-1]
+        assert last.blocks(recipe.grain)[-1] in case.selection.indices[-1, 0]
+
+
+def test_a_narrower_backward_leaves_the_rest_to_the_forward():
+    claims = Claims(Domain(**TINY, queries="same,one"), Domain(**TINY))
+    decoding = [r for r in recipes_of(claims) if r.q_lens[0] == 1 < r.k_lens[0]]
+    assert decoding
+    assert {recipe.grad_values for recipe in decoding} == {None}
+
+
+def test_only_a_gpu_owes_a_race():
+    launches = {d: max(p.launches for p in whole_plan(OUR_CLAIMS, d)) for d in ("cpu", "cuda")}
+    assert launches == {"cpu": 1, "cuda": 100}
+
+
+def test_the_shards_add_up_to_the_plan():
+    plan = whole_plan(OUR_CLAIMS, "cpu")
+    shares = [share_of(plan, OUR_CLAIMS, Shard(number, 3)) for number in (1, 2, 3)]
+    assert all(shares)
+    assert sorted(map(repr, itertools.chain(*shares))) == sorted(map(repr, plan))
+
+
+class Exact:
+    """The oracle as a kernel, except where `behave` gives something else."""
+
+    device = "cpu"
+
+    def __init__(self, behave=lambda case: None, flags=None, **choices):
+        domain = Domain(**TINY | choices)
+        self.claims = Claims(domain, domain, declared=False).override(flags or {}, {})
+        self._behave = behave
+
+    def launch(self, case, signature=None, repeats=None):
+        outcome = self._behave(case) or Result(evaluate(case).values)
+        return Launch(outcome, Backend("cpu"), "ValueError: not this (at mine.py:7)")
+
+
+def examined(runner, **settings):
+    examination = Examination(runner, **settings)
+    return list(examination.planned()), examination.coverage()
+
+
+def test_a_kernel_that_takes_everything_covers_its_plan():
+    trials, coverage = examined(Exact())
+    assert {trial.verdict.status for trial in trials} == {Status.PASS}
+    assert (coverage.is_whole, coverage.qualified_pass) == (True, "pass")
+    assert "length=1..70" in coverage.forward
+
+
+@pytest.mark.parametrize(
+    ("takes", "choices", "flags"),
+    [
+        (
+            lambda c: c.head_dim in (64, 96, 128),
+            {"head_dim": "16..256:8"},
+            {"head_dim": "64,96,128"},
+        ),
+        (lambda c: c.head_dim <= 72, {"head_dim": "16..256:8"}, {"head_dim": "16..72:8"}),
+        (lambda c: c.group % 8 == 0, {"group": "1..32"}, {"group": "8..32:8"}),
+        (lambda c: c.width & (c.width - 1) == 0, {"width": "1..20"}, {"width": "1,2,4,8,16"}),
+        (lambda c: c.k_lens[0] % 16 == 0, {}, {"ragged": "false"}),
+        (lambda c: c.k_lens[0] <= 100, {"length": "1..300"}, {"length": "1..100"}),
+        (lambda c: c.dtype == "bfloat16", {}, {"dtype": "bfloat16"}),
+        (lambda c: c.grad_out is None, {}, {"backward": "false"}),
+        (lambda c: c.grad_out is None or c.group == 1, {}, {"backward.group": "1"}),
+        (
+            lambda c: c.head_dim == 128 and not c.strided,
+            {"head_dim": "16..256:8"},
+            {"head_dim": "128", "strided": "false"},
+        ),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+)
+def test_refusals_give_the_narrower_domain_and_declaring_it_passes(takes, choices, flags):
+    kernel = functools.partial(Exact, lambda case: not takes(case) and Status.REFUSED, **choices)
+    coverage = examined(kernel())[1]
+    words = coverage.narrower.split()
+    assert (set(words[::2]), dict(word.split("=") for word in words[1::2])) == ({"--domain"}, flags)
+    assert all("not this (at mine.py:7)" in gap for gap in coverage.gaps)
+    assert coverage.unreached
+    assert examined(kernel(flags=flags))[1].is_whole
+
+
+def test_the_rest_of_the_plan_is_run_inside_the_narrower_domain():
+    def behave(case):
+        return Status.REFUSED if case.head_dim != 64 else case.strided == "grad" and Status.CRASH
+
+    trials = examined(Exact(behave, head_dim="16..256:8"))[0]
+    assert Status.CRASH in {trial.verdict.status for trial in trials}
+
+
+def test_a_tensor_that_could_not_be_judged_needs_another_case():
+    runner = Exact(values="bottomless", dtype="bf16")
+    trials, coverage = examined(runner)
+    assert {trial.verdict.status for trial in trials} == {Status.PASS}
+    assert "dk, dq, dv not judged" in coverage.gaps[0]
+    assert len(trials) > len(whole_plan(runner.claims, "cpu"))
+
+
+def test_a_long_case_that_times_out_without_a_gpu_is_no_hang():
+    trials, coverage = examined(
+        Exact(lambda case: case.keys > 900 and Status.HANG, length="1..4224")
+    )
+    assert [t.verdict.status for t in trials if t.verdict.status is not Status.PASS] == ["not run"]
+    assert "too slow without a GPU" in coverage.gaps[0]
+    assert "length=4224" in coverage.unreached
+
+
+def test_every_shard_finds_the_path_without_gradients():
+    def behave(case):
+        return case.layout == "packed" and Result({"out": evaluate(case).values["out"]})
+
+    def symptoms(number):
+        trials = examined(Exact(behave, layout="batched,packed"), shard=Shard(number, 64))[0]
+        return {
+            t.symptom
+            for t in trials
+            if t.recipe.encoding.layout == "packed" and t.recipe.grad_values
+        }
+
+    seen = [found for found in map(symptoms, range(1, 8)) if found]
+    assert seen
+    assert all("no gradients" in found for found in seen)
+
+
+def test_a_smoke_run_has_no_plan_and_says_so():
+    trials, coverage = examined(Exact(), profile=PROFILES["smoke"])
+    assert (trials, coverage.qualified_pass) == ([], "pass (smoke)")
+
+
+def test_a_reused_case_is_launched_after_other_values():
+    earlier = []
+
+    class Recording(Exact):
+        def launch(self, case, signature=None, repeats=None):
+            earlier.extend([(repeats.after.q, case.q)] if repeats and repeats.after else [])
+            return super().launch(case)
+
+    examined(Recording())
+    assert earlier
+    assert all(a.shape == b.shape and not np.array_equal(a, b) for a, b in earlier)
