@@ -69,7 +69,7 @@ def run_trial(
         if isinstance(other.outcome, Status):
             verdict = Verdict(other.outcome, other.backend, other.detail)
             return replace(trial, verdict=verdict, relation=relation)
-        if other.outcome.tensors.keys() != original.tensors.keys() & variant.results:
+        if (original.tensors.keys() & variant.results) - other.outcome.tensors.keys():
             return trial  # the search meets that path by itself
         others.append((variant, other, other.outcome.tensors))
     combined = variation.combine(original.tensors, [tensors for _, _, tensors in others])

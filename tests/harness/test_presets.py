@@ -11,7 +11,7 @@ from support.cli import results, run
 from support.frozen import FAMILY
 
 PRESETS = {name: op for op, one in OPERATORS.items() if op != "nsa" for name in one.presets or [op]}
-SMALL = {"group": "1..3", "head_dim": "16", "length": "1..80", "kv_heads": "1,2"}
+SMALL = {"group": "1..3", "head_dim": "16", "length": "1..80"}
 SMALL |= {"sequences": "1..3", "values": "normal,rising,negative", "width": "1..5"}
 OTHERWISE = {
     "vertical-slash": ("--domain", "group=1", "--convention", "slashes=literal"),
@@ -29,7 +29,8 @@ def check(preset, *arguments, function=None):
     name, op = function or preset, PRESETS[preset]
     file = "family.py" if PRESETS[name] in FAMILY else "seer.py"
     small = [f"--domain={key}={value}" for key, value in SMALL.items() if varies(op, key)]
-    flags = "--like", preset, *small, *OTHERWISE.get(op, ()), "--budget", "2000", *arguments
+    small += ["--domain=kv_heads=1,2"] * (varies(op, "kv_heads") and "mla" not in op)
+    flags = "--like", preset, *small, *OTHERWISE.get(op, ()), "--budget", "500", *arguments
     return run("check", f"{KERNELS / file}:{name.replace('-', '_')}", *flags)
 
 

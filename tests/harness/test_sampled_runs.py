@@ -35,7 +35,7 @@ SMALL = "--domain", "group=1", "--domain", "kv_heads=1", "--domain", "head_dim=1
 @pytest.fixture
 def large_tier(monkeypatch):
     """Only its long context, which is sampled here, with no plan or search."""
-    monkeypatch.setattr(sample, "MAX_PAIRS", 2**20)
+    monkeypatch.setattr(sample, "MAX_PAIRS", 2**21)
     monkeypatch.setattr(session, "large_recipes", lambda claims: ())
     monkeypatch.setattr(session, "SHRINK_SECONDS", 0.0)
     monkeypatch.setattr("sparsecheck.session.Search", lambda *arguments: ())
