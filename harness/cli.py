@@ -102,9 +102,8 @@ def check(
     ] = False,
 ) -> None:
     """Check kernels against the float64 oracle: on a fixed plan, then on generated cases."""
-    began, names = time.monotonic(), kernels or context.obj.get("kernels")
-    subject = repr((names, op, shard, beyond_domain))
-    with _clear_errors(), recorded_run(out, subject, max_time and began + max_time) as started:
+    began = time.monotonic()
+    with _clear_errors(), recorded_run(out, max_time and began + max_time) as started:
         from sparsecheck import commands
         from sparsecheck.results import OutputFolder
         from sparsecheck.spec.catalogue import DEFAULT_KERNELS
@@ -114,7 +113,7 @@ def check(
         deadline = read_deadline(began, max_time)
         refs = [
             each
-            for name in dict.fromkeys(names or DEFAULT_KERNELS)
+            for name in dict.fromkeys(kernels or context.obj.get("kernels") or DEFAULT_KERNELS)
             for each in for_each_op(read_reference(name, like, domain, convention, context.obj), op)
         ]
         profile = chosen_profile(context, profile)
@@ -166,7 +165,7 @@ def replay(
         if git_bisect or compile_only:
             subject = replay_of(saved, settings, 1, compile_only=compile_only)
             raise typer.Exit(judge_commit(subject, compile_only, for_git=git_bisect))
-        with recorded_run(out, str(case_file)) if out else nullcontext("") as started:
+        with recorded_run(out) if out else nullcontext("") as started:
             folder = OutputFolder(out, seed, started) if out else None
             status = commands.replay(saved, settings, folder, sanitized=sanitize)
     raise typer.Exit(status)

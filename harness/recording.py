@@ -13,10 +13,10 @@ _PLOTTING_SECONDS = 15.0
 
 
 @contextmanager
-def recorded_run(out: Path, subject: str, deadline: float | None = None) -> Iterator[str]:
+def recorded_run(out: Path, deadline: float | None = None) -> Iterator[str]:
     """Yields the run's name. With little time left, or after a signal, the page has no plots."""
     started, how = now(), FINISHED
-    begin_run(out, started, subject)
+    begin_run(out, started)
     try:
         yield started
     except KeyboardInterrupt:

@@ -31,7 +31,8 @@ def reproducer(ref: KernelRef, trial: Trial, *, is_adapter: bool) -> str | None:
     # Indices have many right answers, so a script sees only what follows from them.
     compared = (c for name, c in verdict.comparisons.items() if name != "indices")
     shows_alone = any(c.failed for c in compared) or verdict.status == "crash"
-    if ":" not in ref.name or not shows_alone or recipe.encoding.strided or recipe.copies > 1:
+    needs_storage = recipe.encoding.strided or recipe.encoding.reused or recipe.copies > 1
+    if ":" not in ref.name or not shows_alone or needs_storage:
         return None
     elements = sum(recipe.q_lens) * recipe.group * recipe.kv_heads * recipe.head_dim
     elements += sum(recipe.q_lens) * sum(recipe.k_lens) * recipe.operator.is_square

@@ -4,6 +4,8 @@ It imports little, so that a run can void the earlier reports before it does any
 """
 
 import json
+import platform
+import zlib
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -45,15 +47,16 @@ def run_line(started: str, event: str, **details: Any) -> str:
     return json.dumps({"version": VERSION, "started": started, "event": event, **details})
 
 
-def begin_run(out: Path, started: str, subject: str) -> None:
-    """A later run of the same `subject` makes up for one that did not finish."""
+def begin_run(out: Path, started: str) -> None:
     make_folder(out)
+    # Merged folders must still tell which runs followed each other.
+    folder = f"{zlib.crc32(ascii((platform.node(), out.resolve())).encode()):08x}"
     try:
         for name, text in _UNTIL_IT_ENDS.items():
             write_whole(out / name, text)
         for name in (RESULTS, RUNS):
             end_cut_line(out / name)
-        append_line(out / RUNS, run_line(started, "began", subject=subject))
+        append_line(out / RUNS, run_line(started, "began", folder=folder))
     except OSError as error:
         raise unwritable(out, error) from None
 

@@ -74,7 +74,7 @@ def check_kernel(
     except UnavailableError as error:
         summary.gaps[Status.NOT_RUN] = str(error)
         folder.record_gap(ref, str(error))
-    if summary.judged and settings.shard == WHOLE:  # another shard may meet the rest
+    if summary.coverage.is_whole and settings.shard == WHOLE:  # or the rest may meet them
         met = {finding.expected for finding in summary.findings}
         summary.stale = [k for k in settings.known if k.kernel == ref.label and k not in met]
 

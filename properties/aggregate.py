@@ -24,6 +24,7 @@ _STRETCH = 16  # rows
 
 class Gate(NamedTuple):
     failure: str = ""
+    share: float = 0.0  # of what is allowed; above 1 fails
     least: float | None = None  # the smallest error in all values that fails; None if none would
 
 
@@ -60,9 +61,10 @@ def systematic_error(name: str, got: Floats, truth: Truth, precision: Precision)
     found = {s: bias for s, bias in biases.items() if abs(bias.slope) > shared + bias.margin}
     if found:
         subject = max(found, key=lambda subject: found[subject].explained)
-        off = f"{subject} is off by {found[subject].slope:+.2%}"
-        return Gate(f"every element is within budget, but {off}", least)
-    return Gate(_excess_noise(squares[counts > 0], counts[counts > 0], alike), least)
+        slope, margin, _ = found[subject]
+        failure = f"every element is within budget, but {subject} is off by {slope:+.2%}"
+        return Gate(failure, abs(slope) / (shared + margin), least)
+    return _excess_noise(squares[counts > 0], counts[counts > 0], alike)._replace(least=least)
 
 
 class _Bias(NamedTuple):
@@ -86,7 +88,7 @@ def _bias(
     return _Bias(float(slope), _STANDARD_ERRORS * standard_error + one_way, slope**2 * total)
 
 
-def _excess_noise(squares: Floats, counts: Floats, alike: float) -> str:
+def _excess_noise(squares: Floats, counts: Floats, alike: float) -> Gate:
     """Over all rows and in each stretch of them: a long sum may be wrong at a few keys only."""
     for size in (len(counts), _STRETCH) if len(counts) else ():
         starts = np.arange(0, max(1, len(counts) - size + 1), size)
@@ -94,11 +96,9 @@ def _excess_noise(squares: Floats, counts: Floats, alike: float) -> str:
         limit = 1 + math.sqrt(min(1.0, alike / min(size, len(counts))))
         if rms > limit:
             where = "" if size == len(counts) else f" in {size} neighbouring rows"
-            return (
-                f"every element is within budget, but the RMS error is {rms:.2f}σ{where}; "
-                f"expected below {limit:.2f}σ"
-            )
-    return ""
+            failure = f"the RMS error is {rms:.2f}σ{where}; expected below {limit:.2f}σ"
+            return Gate(f"every element is within budget, but {failure}", rms / limit)
+    return Gate()
 
 
 def _rows(tensor: Floats) -> Floats:

@@ -34,7 +34,7 @@ def excursions(runner: Runner, seed: int) -> Iterator[Excursion]:
     domain, effort = runner.claims.forward, EFFORT[runner.device]
     for key in (key for key in _KEYS if varies(domain.op, key)):
         widest = OUR_DOMAINS[domain.op][key]
-        for members in by_class(key, [value for value in widest if value != "same"]):
+        for members in by_class(key, [value for value in widest if value not in ("same", "grad")]):
             if set(members) & set(domain[key]):
                 continue
             wider = override(domain, {key: members[0]})

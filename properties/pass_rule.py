@@ -72,7 +72,10 @@ def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str,
             for name in (n for n in names if OUTPUTS[n].columns and not case.operator.is_square):
                 gate = systematic_error(name, result.tensors[name], truth, case.precision)
                 comparisons[name] = replace(
-                    comparisons[name], systematic=gate.failure, gate=gate.least
+                    comparisons[name],
+                    systematic=gate.failure,
+                    systematic_share=gate.share,
+                    gate=gate.least,
                 )
     return comparisons
 

@@ -3,6 +3,7 @@
 Hypothesis's own shrinker has neither bound, and cannot start from a stored case.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -23,6 +24,7 @@ COMPILE_LIMIT = 6  # launches that take long enough to count as a compile
 _LONG = 4096  # tokens, from which halving takes too long
 _SLOW_COMPILE = 1.0
 _RELIABLE_RATE = 0.25
+_CLEAR_SHARE = 1.5
 
 
 def shrink(
@@ -40,6 +42,8 @@ def shrink(
     tried, compiled = {failure.recipe}, {compile_key(claims.forward, failure.recipe)}
     # A race fades as a case shrinks. Keep it frequent enough that a replay will show it.
     compiles, least_rate = 0, min(_rate(failure), _RELIABLE_RATE)
+    # So does a small error, and one on the edge of its budget convinces nobody.
+    least_share = min(_share(failure), _CLEAR_SHARE)
     while True:
         candidates = [
             candidate
@@ -59,7 +63,8 @@ def shrink(
             compiled.add(key)
             trial = run_trial(runner, candidate, failure.verdict.launches, failure.relation)
             compiles += trial.compile_seconds > _SLOW_COMPILE
-            if trial.symptom == failure.symptom and _rate(trial) >= least_rate and accepts(trial):
+            is_clear = _rate(trial) >= least_rate and _share(trial) >= least_share
+            if trial.symptom == failure.symptom and is_clear and accepts(trial):
                 failure = trial
                 break
         else:
@@ -68,6 +73,12 @@ def shrink(
 
 def _rate(trial: Trial) -> float:
     return trial.verdict.deviating / trial.verdict.launches
+
+
+def _share(trial: Trial) -> float:
+    """The largest among the wrong tensors. Any other failure is as clear as can be."""
+    wrong = (found for found in trial.verdict.comparisons.values() if found.is_wrong)
+    return max((max(found.share, found.systematic_share) for found in wrong), default=math.inf)
 
 
 def _simpler(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:

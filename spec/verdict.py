@@ -102,6 +102,7 @@ class Comparison:
     undecided: int = 0  # elements that a near-tie leaves free to have any finite value
     gate: float | None = None  # the smallest relative error in all values that would fail
     unjudged: bool = False  # zeros would pass too, although the truth is not zero
+    systematic_share: float = 0.0  # of what the gate allows, if that is passed
 
     @property
     def is_wrong(self) -> bool:

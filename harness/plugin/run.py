@@ -78,7 +78,7 @@ class Run:
         from sparsecheck.shipping import RemoteFolder
 
         if not self._is_remote:
-            begin_run(self.out, self.started, f"pytest {self._config.option.sparsecheck_shard}")
+            begin_run(self.out, self.started)
         kind = RemoteFolder if self._is_remote else OutputFolder
         return kind(self.out, self.seed, self.started, self._shared["cases"])
 

@@ -17,7 +17,7 @@ _TEXTS = "plan", "profile", "forward", "narrower", "declaration"
 class Event(NamedTuple):
     started: str
     kind: str  # "began", "covered" or "ended"
-    text: str  # the run's subject, or how it ended
+    text: str  # the run's folder, or how it ended
     name: str = ""  # this and the rest are of a kernel that was covered
     op: str = ""
     coverage: Coverage | None = None
@@ -26,7 +26,7 @@ class Event(NamedTuple):
 def parse_event(line: dict[str, Any]) -> Event:
     started, kind = str(line["started"]), str(line["event"])
     if kind != "covered":
-        return Event(started, kind, str(line["subject" if kind == "began" else "how"]))
+        return Event(started, kind, str(line["folder" if kind == "began" else "how"]))
     stored = line["coverage"]
     number, shares = map(int, stored["share"])
     coverage = Coverage(
@@ -43,14 +43,14 @@ def parse_event(line: dict[str, Any]) -> Event:
 class Ledger:
     def __init__(self, *, owes_all_shares: bool = True) -> None:
         self._owes_all_shares = owes_all_shares
-        self._subjects: dict[str, str] = {}
+        self._folders: dict[str, str] = {}
         self._endings: dict[str, str] = {}
         self.kernels: dict[str, tuple[str, str]] = {}  # the name and operator, by label
         self._events: dict[str, list[Event]] = defaultdict(list)
 
     def add(self, event: Event) -> None:
         if event.coverage is None:
-            (self._subjects if event.kind == "began" else self._endings)[event.started] = event.text
+            (self._folders if event.kind == "began" else self._endings)[event.started] = event.text
             return
         label = kernel_label(event.name, event.op)
         self.kernels[label] = event.name, event.op
@@ -58,8 +58,8 @@ class Ledger:
 
     @property
     def unfinished(self) -> list[str]:
-        """How each such run ended, unless the same was run again."""
-        latest = {subject: started for started, subject in sorted(self._subjects.items())}
+        """How each folder's last run ended, if badly. An earlier one shows in its coverages."""
+        latest = {folder: started for started, folder in sorted(self._folders.items())}
         endings = (self._endings.get(started, UNFINISHED) for started in latest.values())
         return list(dict.fromkeys(how for how in endings if how != FINISHED))
 

@@ -19,6 +19,7 @@ from sparsecheck.spec.verdict import Result, Status
 MAX_PAIRS = 1_500_000  # explanations are dense, and many are tried
 _MISMATCHES = 0.02  # the share of wrong elements that a cause may leave unexplained
 _SLACK = 0.03  # of a cause's own effect
+CLEAR_SHARE = 4
 
 
 class Evidence:
@@ -54,6 +55,10 @@ class Evidence:
             for name, got in self.got.items()
         )
 
+    def is_clear(self) -> bool:
+        """Barely over budget, any small effect brings a result within it."""
+        return any((shares > CLEAR_SHARE).any() for shares in self.shares.values())
+
     def misplaces_infinity(self, name: str) -> bool:
         return bool(
             (np.isinf(self.got[name]) != np.isinf(self.expected[name]))[self.wrong[name]].any()
@@ -80,7 +85,19 @@ class Evidence:
             agree |= ~np.isfinite(got) & ~np.isfinite(other)
             count += int(self.wrong[name].sum())
             unexplained += int((~agree).sum())
-        return count > 0 and unexplained <= _MISMATCHES * count
+        fits = count > 0 and unexplained <= _MISMATCHES * count
+        return fits and (self.is_clear() or self._is_mostly_explained_by(rival))
+
+    def _is_mostly_explained_by(self, rival: Mapping[str, Floats]) -> bool:
+        """Of the squared error in the rows that are wrong, at most a quarter is left."""
+        whole = left = 0.0
+        for name in self.got.keys() & rival.keys():
+            rows = self.wrong[name].any(axis=-1, keepdims=True) & (self.budget[name] > 0)
+            rows &= np.isfinite(self.expected[name])
+            got, budget = self.got[name][rows], self.budget[name][rows]
+            whole += (((got - self.expected[name][rows]) / budget) ** 2).sum()
+            left += (((got - rival[name][rows]) / budget) ** 2).sum()
+        return bool(left <= whole / 4)
 
     def _is_same_choice(self, rival: Floats) -> bool:
         """The wrong lists hold equal scores and as many wrong slots, and the others stay right."""
@@ -102,6 +119,6 @@ def evidence_of(trial: Trial | None) -> Evidence | None:
     return Evidence(trial, build_case(trial.recipe), trial.result)
 
 
-def can_be_modelled(recipe: Recipe) -> bool:
+def can_be_modelled(recipe: Recipe, pairs: int = MAX_PAIRS) -> bool:
     each_head = sum(q * k for q, k in zip(recipe.q_lens, recipe.k_lens, strict=True))
-    return each_head * recipe.group * recipe.kv_heads <= MAX_PAIRS
+    return each_head * recipe.group * recipe.kv_heads <= pairs

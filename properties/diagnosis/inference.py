@@ -1,11 +1,12 @@
 """Reason out a cause where no known fault matches. Each step rules out one part of a kernel."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from sparsecheck.properties.diagnosis import triggers
 from sparsecheck.properties.diagnosis.appearance import is_slight, plain_to_see
 from sparsecheck.properties.diagnosis.attended import misread_values, wrong_pairs
-from sparsecheck.properties.diagnosis.evidence import MAX_PAIRS, Evidence, evidence_of
+from sparsecheck.properties.diagnosis.evidence import CLEAR_SHARE, MAX_PAIRS, Evidence, evidence_of
 from sparsecheck.properties.diagnosis.fits import fitted_cause
 from sparsecheck.properties.diagnosis.lab import Lab
 from sparsecheck.properties.diagnosis.pairs import Pairs
@@ -29,6 +30,10 @@ _BY_STORAGE = {
     triggers.MASK: "the mask is read wrongly, although the same blocks as indices are not",
 }
 _IMPRECISE = "the errors are small: some value or sum is kept in too few bits"
+_SUMMED_IN_HALF = (
+    "the errors are small, and in dk or dv alone: their sums over queries or heads are kept in too "
+    "few bits"
+)
 _BY_ELIMINATION = {
     ("out",): "the keys and the LSE are right: the weights or their product with V are wrong",
     ("out", "lse"): "the keys are right and the logits are not: q or K is read wrongly",
@@ -60,7 +65,9 @@ def infer(lab: Lab, study: Study, doubted: tuple[str, ...]) -> str:
         return DEAD_MEMORY
     if by_storage := [cause for need, cause in _BY_STORAGE.items() if need in needs]:
         return by_storage[0]
-    is_imprecise = small is not None and is_slight(small, small.failing[0])
+    wrong = {name: c for name, c in study.tamed.verdict.comparisons.items() if c.is_wrong}
+    is_barely_wrong = bool(wrong) and all(c.share <= CLEAR_SHARE for c in wrong.values())
+    is_imprecise = is_slight(small, small.failing[0]) if small else is_barely_wrong
     if triggers.SPLITS in needs:
         return "one split is right: the slots are divided, or the splits merged, wrongly"
     if triggers.LEFT_PADDED in needs:
@@ -81,7 +88,11 @@ def infer(lab: Lab, study: Study, doubted: tuple[str, ...]) -> str:
         is_telling = evidence is study.large and not study.needs_extremes
         if cause := (is_telling and next(known, "")) or _measured(lab, evidence, needs):
             return cause
-    return _IMPRECISE if is_imprecise else ""
+    return _by_precision(wrong) if is_imprecise else ""
+
+
+def _by_precision(failing: Iterable[str]) -> str:
+    return _SUMMED_IN_HALF if set(failing) <= {"dk", "dv"} else _IMPRECISE
 
 
 def _product_overflows(case: Case) -> bool:
@@ -145,7 +156,7 @@ def _measured(lab: Lab, evidence: Evidence, needs: list[str]) -> str:
     if cause := in_mask or fitted_cause(evidence, pairs, name):
         return cause
     if is_slight(evidence, name):
-        return _IMPRECISE
+        return _by_precision(failing)
     if name == "lse" and triggers.SEVERAL_BLOCKS in needs:
         return "the LSE is right for one block only: it is not made of the running maximum and sum"
     if name == "lse":

@@ -18,7 +18,7 @@ from sparsecheck.spec.verdict import Result
 
 UNWRITTEN = "the output is never written, or comes from uninitialised memory"
 IN_BACKWARD = "in the backward, "
-_CLEAR_SHARE = 4
+_PAIRS_IF_UNCLEAR = 100_000  # a faint error that needs more has built up, and no fault models that
 _CONVENTIONS = (
     ("lse_base", "2", "LSE in base 2"),
     ("lse_base", "e", "a natural LSE"),
@@ -44,10 +44,7 @@ def find_causes(trial: Trial) -> tuple[str, ...]:
 
 
 def clear_causes(evidence: Evidence | None) -> tuple[str, ...]:
-    """Barely over budget, any small effect reproduces a result. Such a match is left out."""
-    if evidence and any((shares > _CLEAR_SHARE).any() for shares in evidence.shares.values()):
-        return causes_of(evidence)
-    return ()
+    return causes_of(evidence) if evidence and evidence.is_clear() else ()
 
 
 def still_explain(evidence: Evidence | None, causes: Sequence[str]) -> tuple[str, ...]:
@@ -84,7 +81,8 @@ def causes_of(evidence: Evidence, suspects: Iterable[Fault] = FAULTS.values()) -
         return (UNWRITTEN,)
     case, in_backward = evidence.case, evidence.in_backward
     causes = list(dict(_conventions(case, evidence.result, in_backward)).values())
-    for fault in _possible(suspects, case):
+    is_worth_it = evidence.is_clear() or can_be_modelled(evidence.recipe, _PAIRS_IF_UNCLEAR)
+    for fault in _possible(suspects, case) if is_worth_it else ():
         outputs = (
             run_model(case, fault, walk=walk, backward_only=in_backward)
             for walk in _walks(fault, case)

@@ -1,5 +1,6 @@
 """Run a kernel's plan, and keep account of what was really judged."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -49,7 +50,7 @@ class Examination:
         self._reasons: Counter[str] = Counter()
         self._compiled: list[Recipe] = []
         self._without_gradients: Recipe | None = None  # passed, though it gave none
-        self._too_slow = float("inf")  # the cost of a case that was
+        self._too_slow = math.inf  # the cost of a case that was
 
     @property
     def claims(self) -> Claims:
@@ -134,7 +135,7 @@ class Examination:
 
     def _trial_of(self, planned: Planned) -> Trial:
         recipe, device = planned.recipe, self._runner.device
-        if shortfall := memory_shortfall("the case", bytes_to_judge(recipe)):
+        if shortfall := _shortfall(recipe):
             return Trial(recipe, Verdict(Status.NOT_RUN, Backend(device), shortfall))
         trial = confirmed(self._runner, run_trial(self._runner, recipe, planned.launches))
         if trial.verdict.status is Status.HANG and device == "cpu" and planned.cost >= HEAVY:
@@ -164,8 +165,9 @@ class Examination:
         recipe, verdict = trial.recipe, trial.verdict
         if self.claims.violations(recipe):
             return  # a limit explains it already
+        # Telling which key is to blame takes a dozen launches of about that size.
         is_cheap = recipe.copies == 1 and recipe.tensors is None and not recipe.grad_tokens
-        is_cheap &= "too slow" not in verdict.detail and "too large" not in verdict.detail
+        is_cheap &= self._too_slow == math.inf and not _shortfall(recipe)
         limits = len(self._narrowing.limits)
         if is_cheap and limits < _MOST_LIMITS and self._reasons.total() < _MOST_REASONS:
             yield from self.watched(self._narrowing.learn(trial))
@@ -189,6 +191,10 @@ class Examination:
                 is_due = self._without_gradients and not habits_of(self._runner).gradients
                 if is_due and not self.claims.violations(first.recipe):
                     yield from self.watched([run_trial(self._runner, first.recipe)])
+
+
+def _shortfall(recipe: Recipe) -> str:
+    return memory_shortfall("the case", bytes_to_judge(recipe))
 
 
 def _named(goals: Iterable[Owed]) -> tuple[str, ...]:

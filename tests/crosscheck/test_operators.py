@@ -8,6 +8,7 @@ import pytest
 
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.pass_rule import disagreement
+from sparsecheck.properties.planning.examination import Examination
 from sparsecheck.properties.signatures import plan_signatures
 from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
 from sparsecheck.properties.strategies import draw_recipes
@@ -113,3 +114,14 @@ def test_an_lse_of_0_survives_empty_splits_and_a_dead_cache_of_nan(language, cac
     lse = result_of(runner, build_case(recipe)).tensors["lse"]
     assert lse[:2, 0].tolist() == [0, -np.inf]
     assert run_trial(runner, recipe).verdict.status is Status.PASS
+
+
+@pytest.mark.parametrize("op", OUR_DOMAINS)
+def test_a_right_kernel_can_be_judged_on_all_of_its_plan(op, sandbox, crosscheck):
+    """Without a GPU the longest cases are left to `make check`."""
+    short = {"length": "1..600"} if sandbox.device == "cpu" else {}
+    runner = sandbox.runner(KernelRef("torch", op=op, domain=short))
+    examination = Examination(runner)
+    for trial in examination.planned():
+        crosscheck.require_right(runner, trial)
+    assert examination.coverage().gaps == ()

@@ -64,6 +64,19 @@ def test_sums_in_half_precision_are_found_in_dk_and_dv(dtype):
     assert wrong == {"dk", "dv"}
 
 
+def test_a_faint_error_is_shrunk_no_further_than_it_shows_and_matches_no_fault_by_chance():
+    runner = runner_of("sums_in_half", dtype="fp16", values="normal")
+    found = first_finding(runner)
+    trial, diagnosis = investigate(runner, found, seconds=10)
+    before, after = (
+        max(max(c.share, c.systematic_share) for c in one.verdict.comparisons.values())
+        for one in (found, trial)
+    )
+    assert after >= min(before, 1.5)
+    assert diagnosis.causes == ()
+    assert "their sums over queries or heads" in diagnosis.inferred
+
+
 def test_a_page_stride_that_is_taken_from_the_shape_is_found():
     trial = first_finding(runner_of("page_stride_from_the_shape", "decode"))
     assert (trial.symptom, trial.recipe.encoding.strided) == ("wrong out", "interleaved")

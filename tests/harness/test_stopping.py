@@ -68,7 +68,7 @@ def test_so_it_does_in_pytest(workers):
     assert worker_folders() == []
 
 
-def test_a_killed_run_says_so_until_it_is_run_again():
+def test_a_killed_run_says_so():
     arguments = plain("hangs_on_long_input"), *PLANNED
     stopped_in_a_launch((*CHECK, *arguments), signal.SIGKILL)
     assert all("was killed" in text and "passed" not in text for text in reports())

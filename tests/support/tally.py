@@ -11,6 +11,7 @@ from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.properties.trial import cross_check
 from sparsecheck.properties.wording import describe_recipe
+from sparsecheck.spec.known_failures import KnownFailure
 from sparsecheck.spec.profiles import PROFILES
 from sparsecheck.spec.verdict import Status
 
@@ -33,19 +34,28 @@ class CrossCheck:
         """`cases` is the count in the ci profile."""
         return math.ceil(cases * self._run.profile.cases[device] / PROFILES["ci"].cases[device])
 
-    def __call__(self, runners, signature, count, batch=0):
+    def __call__(self, runners, signature, count, batch=0, is_known=None):
+        """`is_known` tells a fault that the kernel has, and that docs/public-kernels.md lists."""
         claims, effort = runners[0].claims, SUITE_EFFORT[runners[0].device]
         seed = 1000 * self._run.seed + batch
         recipes = draw_recipes(claims, signature, effort, count + 5, seed)[1 : count + 1]
         assert len(recipes) == count
         for recipe in recipes:
             for runner, trial in zip(runners, cross_check(runners, recipe), strict=True):
-                self._run.folder.record(runner.ref, trial)
-                if trial.verdict.status is not Status.PASS:
-                    self._fail(runner, trial)
+                self.require_right(runner, trial, is_known)
                 judged = trial.verdict.comparisons
                 assert ("dq" in judged) == (recipe.grad_values is not None)
                 assert ("dsinks" in judged) == bool(recipe.grad_values and recipe.option("sinks"))
+
+    def require_right(self, runner, trial, is_known=None):
+        folder = self._run.folder
+        folder.record(runner.ref, trial)
+        if is_known and is_known(trial):
+            known = KnownFailure(runner.ref.label, trial.symptom, reason="a listed finding")
+            finding = Finding(trial, folder.save_case(runner.ref, trial), expected=known)
+            folder.record_finding(runner.ref, finding)
+        elif trial.verdict.status is not Status.PASS:
+            self._fail(runner, trial)
 
     def _fail(self, runner, found):
         trial, diagnosis = investigate(runner, found, seconds=10)

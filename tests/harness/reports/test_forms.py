@@ -156,3 +156,11 @@ def test_a_kernels_verdict_is_that_of_its_gravest_finding(tmp_path):
     record_run(tmp_path, Crashing(), seeds=[0])
     record_run(tmp_path, faulty(), seeds=[1])
     assert report_on_folders([tmp_path], None, tmp_path).verdicts == {"mine": "wrong"}
+
+
+def test_the_released_record_of_a_run_opens_whole():
+    Path("results.jsonl").touch()
+    Path("runs.jsonl").write_text((ROOT / "tests" / "samples" / "runs-v1.jsonl").read_text())
+    outcome = run("report", ".")
+    assert (outcome.exit_code, "warning" in outcome.output) == (3, False)
+    assert all(words in page(".").text for words in ("--domain ragged=false", "out.isnan()"))
