@@ -23,6 +23,7 @@ from sparsecheck.spec.sifting import read_result
 from sparsecheck.spec.verdict import Result
 
 Function = Callable[[Any], Any]
+Launcher = Callable[[], dict[str, torch.Tensor]]
 _REJECTS_AUTOGRAD = re.compile(r"(Tensor|tensors) that requires? grad")
 
 
@@ -64,12 +65,13 @@ class Adapter:
         first = repeats.after or case
         view = CaseView(first, device, dtype, guards, requires_grad=case.grad_out is not None)
 
-        def launch() -> dict[str, torch.Tensor]:
+        def alone() -> dict[str, torch.Tensor]:
             with guards.allocations():
                 tensors = collect(self.function(view), view, case)
             guards.check()
             return tensors
 
+        launch: Launcher = alone
         try:
             tensors, deviating = launch(), 0
         except (RuntimeError, BufferError) as error:
@@ -79,7 +81,8 @@ class Adapter:
             view = CaseView(first, device, dtype, guards, requires_grad=False)
             tensors, deviating = launch(), 0
         if repeats.after:
-            view.refill(CaseView(case, device, dtype, guards, requires_grad=False))
+            views = (CaseView(c, device, dtype, guards, "dq" in tensors) for c in (first, case))
+            launch = self._among_other_calls(launch, view, *views)
             tensors = launch()
         tolerances = tolerances_for(tensors, case, repeats)
         if repeats.launches > 1:
@@ -91,6 +94,21 @@ class Adapter:
         elif case.copies > 1:
             tensors = {name: t[: len(t) // case.copies] for name, t in tensors.items()}
         return read_result(case, tensors, deviating)
+
+    def _among_other_calls(
+        self, launch: Launcher, view: CaseView, other: CaseView, own: CaseView
+    ) -> Launcher:
+        """As in a model: the last step used these tensors, and the next layer's forward follows."""
+
+        def among() -> dict[str, torch.Tensor]:
+            view.before_backward = lambda: None
+            view.refill(other)
+            launch()
+            view.refill(own)
+            view.before_backward = lambda: self.function(other)
+            return launch()
+
+        return among
 
 
 @overload

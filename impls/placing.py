@@ -1,4 +1,4 @@
-"""Where a case's floating-point tensors lie in memory, and what lies round them."""
+"""Where a case's tensors lie in memory, and what lies round them."""
 
 import math
 
@@ -33,6 +33,13 @@ class Placer:
         if not self._guards.enabled:
             return values.to(self._device, dtype, copy=values.is_cpu).contiguous()
         return self._filled(self._buffer(name, tuple(values.shape), dtype, heads), values)
+
+    def selection(self, name: str, table: Tensor) -> Tensor:
+        """table: [..., slots or blocks], on the device. A top-k's result is often such a slice."""
+        gap = _GAP * (self._strided is True)
+        whole = torch.nn.functional.pad(table, (0, gap)).contiguous()
+        self._guards.watch(name, whole)
+        return whole[..., : table.shape[-1]]
 
     def interleaved(
         self, tensors: dict[str, Tensor], dtype: torch.dtype, shared_axes: int

@@ -109,6 +109,7 @@ def _gradients(out: Tensor, view: CaseView, case: Case) -> dict[str, Tensor]:
         return {}
     leaves = {n: getattr(inputs, of) for n in case.results if (of := OUTPUTS[n].gradient_of)}
     grad_out = inputs.grad_out.to(out.device, out.dtype)
+    view.before_backward()
     try:
         found = torch.autograd.grad(out, list(leaves.values()), grad_out, materialize_grads=True)
     except Exception as error:

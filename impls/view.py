@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ from sparsecheck.spec.tables import tables_of
 
 Array = NDArray[Any]
 TENSOR_LAYOUTS = ("bthd", "bhtd", "thd")
+_SELECTIONS = "block_indices", "block_mask", "block_table"
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class CaseView:
         self.packed, self.layout = case.layout == "packed", ""  # the latter once it is asked for
         self._placer = Placer(self.device, guards, case.strided, case.past_end)
         self._tensors: Tensors | None = None
+        self.before_backward: Callable[[], object] = lambda: None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in self._case.options:
@@ -197,6 +200,8 @@ class CaseView:
         if tensor.dtype is not torch.bool:
             tensor = tensor.clamp(-(2**31), 2**31 - 1).int()
         tensor = tensor.to(self.device).contiguous()
+        if name in _SELECTIONS:
+            return self._placer.selection(name, tensor)
         self._guards.watch(name, tensor)
         return tensor
 

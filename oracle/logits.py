@@ -106,8 +106,9 @@ def _narrowing(style: Style, precision: Precision) -> Narrow:
         return (bits & np.uint32(0xFFFFE000)).view(np.float32).astype(np.float64)
 
     def to_dtype(values: Floats) -> Floats:
-        """No style may overflow: a kernel that does is wrong."""
-        fits = abs(values) <= precision.largest
-        return np.where(fits, precision.round(np.where(fits, values, 0.0)), values)
+        """No style may overflow: past the dtype's range only its digits are kept."""
+        beyond = np.where(abs(values) <= precision.largest, 0, np.frexp(values)[1])
+        rounded = precision.round(np.ldexp(values, -beyond)).astype(np.float64)
+        return np.ldexp(rounded, beyond)
 
     return to_tf32 if style.tf32 else to_dtype

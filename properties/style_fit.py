@@ -127,7 +127,8 @@ def _telling_rows(case: Case, span: Span, tensors: Mapping[str, Floats]) -> _Row
     p = attention.forward(x).p
     kept = row_dots(p, p).argsort(kind="stable")[: max(_FEWEST_ROWS, _PAIRS_KEPT // seen.max())]
     # Keys without weight under one style have none under any other.
-    has_weight = (p[kept] > 1e-30).any(axis=0) | (not p[kept].any(axis=1).all())
+    is_heavy = p[kept] > 1e-30
+    has_weight = is_heavy.any(axis=0) | (not is_heavy.any(axis=1).all())
     copies = tile.copies[tokens[kept]][:, has_weight]
     x = x._replace(q=x.q[kept], k=k[has_weight], v=v[has_weight], copies=copies)
     results = {

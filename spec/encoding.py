@@ -27,7 +27,7 @@ class Encoding:
     holes: bool = False  # padding between live slots
     dead_memory: str = "plain"  # what unselected blocks and the memory past the end hold
     strided: bool | str = False
-    reused: bool = False  # the call before had other values in the same tensors
+    reused: bool = False  # a call with other values comes before it, and before its backward
     # The rest matters only to an operator with a cache.
     cache: str = "right"
     blocks_as: str = "indices"

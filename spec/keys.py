@@ -16,7 +16,7 @@ _SHAPES = by_name(
     words("dtype", "number format", PRECISIONS, HALF_TYPES, static=True),
     sizes("block_size", "keys in a block", (16, 32, 64, 128), usual=16),
     sizes("head_dim", "channels of q and k", range(16, 257, 8), usual=32, paired=True),
-    sizes("value_dim", "channels of v", range(16, 257, 8), "same", paired=True),
+    sizes("value_dim", "channels of v", range(16, 257, 8), "same", usual=24, paired=True),
     counts("group", "query heads for each KV head", range(1, 33), usual=2, paired=True),
     counts("kv_heads", "KV heads", range(1, 10), paired=True),
     counts("width", "slots in a list, or the most blocks in a mask's row", range(1, 34), usual=4),
@@ -85,7 +85,7 @@ _STORAGE = by_name(
         phrase="strided={}",
     ),
     words(
-        *("reused", "the call before had other values in the same tensors", _BOTH),
+        *("reused", "other calls have the same shapes, and one the same storage", _BOTH),
         weight=8,
         phrase="in reused tensors",
     ),

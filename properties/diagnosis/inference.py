@@ -21,7 +21,7 @@ STRIDES = "strides are ignored or misread"
 DEAD_MEMORY = FAULTS["loads-dead-memory"].cause
 _BY_STORAGE = {
     STRIDED: STRIDES,
-    REUSED: "something is kept from the call before, although the values have changed",
+    REUSED: "something is kept from another call, whose values differ",
     NAN: DEAD_MEMORY,
     JUNK: "memory outside the selected keys is read, and reaches the result",
     triggers.PAD: "padding other than -1 is not treated as padding",

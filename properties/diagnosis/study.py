@@ -12,7 +12,7 @@ from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 
 STRIDED, NAN, JUNK = "strided inputs", "NaN in dead memory", "junk in dead memory"
-VALUES, SINKS, REUSED = "these values", "sinks", "tensors that the call before has used"
+VALUES, SINKS, REUSED = "these values", "sinks", "another call of the same shapes"
 _GROWN_BLOCKS = 3
 
 

@@ -19,6 +19,7 @@ from sparsecheck.spec.key import Key, format_options
 from sparsecheck.spec.keys import CASE_KEYS
 from sparsecheck.spec.operators import OPERATORS, varies
 from sparsecheck.spec.recipe import Recipe
+from sparsecheck.spec.styles import tells_styles_apart
 
 Shown = dict[str, set[Any]]
 _RANGE = 6  # evenly spaced sizes that make a range; fewer count as named
@@ -70,7 +71,9 @@ def goals_of(domain: Domain, gradients: bool) -> list[Goal]:
     goals += [Goal((trait,)) for key in keys for trait in _own_traits(domain, key, gradients)]
     goals += [Goal((one, other)) for one, other in pairs if one.key != other.key]
     dtypes = [Trait("dtype", (dtype,)) for dtype in domain["dtype"]]
-    goals += [Goal((family, dtype)) for family in _families(domain, keys) for dtype in dtypes]
+    for family in _families(domain, keys):
+        setting = _inexact_scale(domain) if family == Trait("values", ("sharp",)) else ()
+        goals += [Goal((family, dtype), setting) for dtype in dtypes]
     return list(dict.fromkeys(goals))
 
 
@@ -99,7 +102,6 @@ def shown_by(recipe: Recipe, domain: Domain) -> Shown:
         is_idle &= "sparse" in domain["selection"] and not (key == "order" and recipe.picks > 1)
         if is_plain or (recipe.heeds(key) and not is_idle):
             shown[key].add(value)
-    shown["value_dim"].add(recipe.value_dim)
     return shown
 
 
@@ -141,7 +143,7 @@ def _octaves(sizes: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 def _from_usual(key: str, sizes: Sequence[int]) -> tuple[int, ...]:
-    usual = _key(key).usual or CASE_KEYS["head_dim"].usual * (key == "value_dim") + 1
+    usual = _key(key).usual or 1
     return tuple(sorted(sizes, key=lambda size: (size < usual, abs(size - usual))))
 
 
@@ -175,13 +177,19 @@ def _reaching(domain: Domain) -> Iterator[Goal]:
     if "sparse" in domain["selection"]:
         setting.append(Trait("width", _from_usual("width", [w for w in widths if w > 2] or widths)))
 
-    far_end = Trait("length", (longest,))
+    far_end, sizes = Trait("length", (longest,)), values_of(domain, "block_size")
+    full = Trait(FULL_LISTS, (True,)), *(Trait(k, domain[k][:1]) for k in ("empty_rows", "reused"))
+    operator = OPERATORS[domain.op]
+    if operator.selects != "all" and not operator.by_token and "sparse" in domain["selection"]:
+        # Block ids grow largest in the first, and a row's sums longest in the second.
+        yield Goal((far_end, Trait("block_size", (sizes[0],))), tuple(setting))
+        widest = Trait("block_size", (sizes[-1],)), Trait("width", (widths[-1],))
+        yield Goal((far_end, *widest), (*(t for t in setting if t.key != "width"), full[0]))
     for key in (key for key in _PATHS if key in keys and len(domain[key]) > 1):
         yield from (Goal((far_end, Trait(key, (value,))), tuple(setting)) for value in domain[key])
     lengths = [length for length in domain["length"] if length <= longest]
     if True not in domain["ragged"]:
-        size = values_of(domain, "block_size")[0]
-        lengths = [length for length in lengths if length % size == 0] or [longest]
+        lengths = [length for length in lengths if length % sizes[0] == 0] or [longest]
     marks: list[tuple[int, ...]] = [
         (longest,),
         *(mark for mark in _landmarks("length", lengths) if len(mark) == 1),
@@ -190,8 +198,7 @@ def _reaching(domain: Domain) -> Iterator[Goal]:
     for mark in marks:
         yield Goal((Trait("length", mark),), tuple(setting) if mark[0] > _SHORTEST_OCTAVE else ())
 
-    full = Trait(FULL_LISTS, (True,)), *(Trait(k, domain[k][:1]) for k in ("empty_rows", "reused"))
-    if OPERATORS[domain.op].selects == "all":
+    if operator.selects == "all":
         return
     for mark in (*_landmarks("width", widths), *reversed(_octaves(widths))):
         yield Goal((Trait("width", mark),), full)
@@ -213,6 +220,15 @@ def _features(domain: Domain, gradients: bool) -> list[Trait]:
         if len(kinds) > 1 and _key(key).kind != "family":
             features += [Trait(key, kind) for kind in kinds]
     return features
+
+
+def _inexact_scale(domain: Domain) -> tuple[Trait, ...]:
+    """Under a power of two, a forward and a backward that fold it in differently still agree."""
+    if "positive" in domain["scale"] and varies(domain.op, "scale"):
+        return (Trait("scale", ("positive",)),)
+    sizes = [size for size in domain["head_dim"] if tells_styles_apart(size**-0.5)]
+    is_free = sizes and "head_dim" in keys_of(domain)
+    return (Trait("head_dim", _from_usual("head_dim", sizes)),) if is_free else ()
 
 
 def _families(domain: Domain, keys: list[str]) -> list[Trait]:

@@ -185,16 +185,21 @@ class _Packer:
             if key in CASE_KEYS and (value != domain[key][0] or key in ("pad", "page_size")):
                 needs = CASE_KEYS[key].needs.items()
                 fixed = {k: nearest(domain[k], v) for k, v in needs if k in self._usual} | fixed
+        if type(fixed.get("value_dim")) is int and "head_dim" in self._usual:
+            others = [size for size in domain["head_dim"] if size != fixed["value_dim"]]
+            if others and self._usual["head_dim"] not in others:
+                fixed = {"head_dim": nearest(others, self._usual["head_dim"])} | fixed
         if "length" in fixed:
-            fixed |= {"ragged": None, FULL_LISTS: False}
+            fixed = {FULL_LISTS: False} | fixed | {"ragged": None}
             is_long = fixed["length"] > 32 * _LONG_BLOCK
-            fits = [n for n in values_of(domain, "block_size") if fixed["length"] % n == 0]
+            sizes = values_of(domain, "block_size")
+            fits = [size for size in sizes if fixed["length"] % size == 0]
             if "sparse" not in domain["selection"]:
                 fixed |= {"block_size": domain["block_size"][-1], "width": domain["width"][-1]}
             elif True not in domain["ragged"] and fits:
-                fixed["block_size"] = nearest(fits, _LONG_BLOCK)
+                fixed.setdefault("block_size", nearest(fits, _LONG_BLOCK))
             elif is_long:
-                fixed["block_size"] = nearest(values_of(domain, "block_size"), _LONG_BLOCK)
+                fixed.setdefault("block_size", nearest(sizes, _LONG_BLOCK))
             if is_long:
                 fixed |= {key: domain[key][0] for key in ("group", "kv_heads")}
         return fixed

@@ -43,6 +43,11 @@ def test_the_kernel_without_a_change_passes():
         ("finite_floor", ("wrong out",)),
         ("deep_finite_floor", ("wrong out",)),
         ("caches_by_address", ("wrong out",)),
+        ("shares_a_workspace", ("wrong dq",)),
+        ("sums_out_in_half", ("wrong out",)),
+        ("ids_in_a_byte", ("wrong out",)),
+        ("trusts_the_lists_strides", ("wrong out",)),
+        ("pads_v_like_k", ("wrong shape",)),
         ("backward_ignores_strides", ("wrong dq",)),
         ("backward_asserts", ("crash (AssertionError)",)),
         ("detaches_when_packed", ("no gradients",)),
@@ -58,14 +63,14 @@ def test_the_plan_alone_finds_the_change(name, symptoms):
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_sums_in_half_precision_are_found_in_dk_and_dv(dtype):
-    runner = runner_of("sums_in_half", dtype=dtype, values="normal")
+    runner = runner_of("sums_in_half", dtype=dtype, values="normal", width=4)
     comparisons = (trial.verdict.comparisons for trial in Examination(runner).planned())
     wrong = {name for found in comparisons for name in found if found[name].is_wrong}
     assert wrong == {"dk", "dv"}
 
 
 def test_a_faint_error_is_shrunk_no_further_than_it_shows_and_matches_no_fault_by_chance():
-    runner = runner_of("sums_in_half", dtype="fp16", values="normal")
+    runner = runner_of("sums_in_half", dtype="fp16", values="normal", length="1..2100", width=4)
     found = first_finding(runner)
     trial, diagnosis = investigate(runner, found, seconds=10)
     before, after = (
@@ -85,7 +90,7 @@ def test_a_page_stride_that_is_taken_from_the_shape_is_found():
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("caches_by_address", "kept from the call before"),
+        ("caches_by_address", "kept from another call"),
         ("finite_floor", "finite"),
         ("backward_ignores_strides", "strides"),
     ],

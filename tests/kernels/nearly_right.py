@@ -28,8 +28,13 @@ class Flash(torch.autograd.Function):
         largest = products.amax(4, keepdim=True).clamp(min=change.get("floor", -torch.inf))
         weights = (scale * (products - largest)).exp()
         total = weights.sum(4, keepdim=True)
-        out = (weights.to(q.dtype).float() @ v.float() / total.clamp(min=1e-30)).to(q.dtype)
-        ctx.save_for_backward(q, k, v, mask, out, scale * largest + total.log())
+        weights, tile, out = weights.to(q.dtype).float(), change.get("rounds_out_after", 10**6), 0
+        for keys in (slice(start, start + tile) for start in range(0, k.shape[3], tile)):
+            out = out.to(q.dtype).float() if keys.start else out
+            out = out + weights[..., keys] @ v[..., keys, :].float() / total.clamp(min=1e-30)
+        out, lse = out.to(q.dtype), scale * largest + total.log()
+        change.get("workspace", {})["lse"] = lse
+        ctx.save_for_backward(q, k, v, mask, out, lse)
         ctx.scale, ctx.change = scale, change
         return out
 
@@ -37,6 +42,7 @@ class Flash(torch.autograd.Function):
     def backward(ctx, grad_out):
         q, k, v, mask, out, lse = ctx.saved_tensors
         dtype, scale, change = q.dtype, ctx.scale, ctx.change
+        lse = change.get("workspace", {}).get("lse", lse)
         grad_out = change.get("on_backward", lambda grad: grad)(grad_out)
         q, k, v, out, grad_out = (x.float() for x in (q, k, v, out, grad_out))
         logits = scale * (q @ k.mT)
@@ -82,6 +88,8 @@ def _trusts_the_last_stride(grad_out):
 right = _with()
 uneven_backward = _with(is_uneven=True)
 sums_in_half = _with(rounds_sums_after=64)
+sums_out_in_half = _with(rounds_out_after=32)
+shares_a_workspace = _with(workspace={})
 finite_floor = _with(floor=-5e4)
 deep_finite_floor = _with(floor=-1e6)
 backward_asserts = _with(on_backward=_fails_its_check)
@@ -110,6 +118,21 @@ def reads_32_sequences(q, k, v, block_indices, block_size, scale):
 
 def reads_8_kv_heads(q, k, v, block_indices, block_size, scale):
     return right(q, k, v[:, :, torch.arange(v.shape[2]) % 8], block_indices, block_size, scale)
+
+
+def ids_in_a_byte(q, k, v, block_indices, block_size, scale):
+    return right(q, k, v, block_indices.to(torch.int8).int(), block_size, scale)
+
+
+def trusts_the_lists_strides(q, k, v, block_indices, block_size, scale):
+    lists = block_indices.as_strided(block_indices.shape, torch.empty(block_indices.shape).stride())
+    return right(q, k, v, lists, block_size, scale)
+
+
+def pads_v_like_k(q, k, v, block_indices, block_size, scale):
+    padded = torch.nn.functional.pad(v, (0, -v.shape[3] % 16))
+    out = right(q, k, padded, block_indices, block_size, scale)
+    return out[..., : k.shape[3]] if v.shape[3] % 16 else out
 
 
 _FLOATS = {}

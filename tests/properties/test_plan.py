@@ -79,6 +79,9 @@ def test_each_count_passes_every_power_of_two_and_reaches_its_bounds():
     assert {16, 256} < {r.head_dim for r in recipes}
     assert any(r.head_dim & (r.head_dim - 1) for r in recipes)
     assert {r.block_size for r in recipes} == {16, 32, 64, 128}
+    assert {16, 24, 256} <= {r.value_dim for r in recipes if r.value_dim != r.head_dim}
+    assert max(r.choices for r in recipes) == 4224 // 16
+    assert max(r.picks * r.block_size for r in full) == 4224
 
 
 @pytest.mark.parametrize("op", ["nsa", "mask2d", "decode", "sparse-mla"])
@@ -90,6 +93,13 @@ def test_the_longest_case_selects_its_last_key_on_one_head(op):
         case = build_case(replace(recipe, grad_values=None))
         last = list(case.sequences())[-1]
         assert last.blocks(recipe.grain)[-1] in case.selection.indices[-1, 0]
+
+
+@pytest.mark.parametrize("scale", ["default", "default,positive"])
+def test_sharp_logits_meet_a_scale_that_is_no_power_of_two_in_each_dtype(scale):
+    domain = Domain(head_dim="64,128", scale=scale)
+    sharp = [r for r in recipes_of(Claims(domain, domain)) if r.values == "sharp" and r.grad_values]
+    assert {r.dtype for r in sharp if r.effective_scale != 1 / 8} == {"float16", "bfloat16"}
 
 
 def test_a_narrower_backward_leaves_the_rest_to_the_forward():

@@ -8,12 +8,15 @@ import pytest
 from sparsecheck import Conventions, InputError, assert_correct
 from sparsecheck.properties.mutants.catalogue import ModelRunner
 from sparsecheck.properties.pass_rule import compare
+from sparsecheck.properties.style_choice import judge_by_its_own_style
 from sparsecheck.properties.trial import run_trial
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.kernel import Launch
+from sparsecheck.spec.operators.dense import SINKS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.styles import HALF_STYLES, Rounding, StyleTally
-from sparsecheck.spec.verdict import Result, Status
+from sparsecheck.spec.verdict import Backend, Result, Status
 from support.frozen import FAMILY
 from support.models import EAGER, LOGITS, MODELS, Model, Simulated, simulate
 
@@ -211,6 +214,16 @@ def test_a_tensor_that_zeros_would_pass_is_not_judged():
     assert [name for name in found if found[name].unjudged] == list(GRADIENTS)
     with pytest.warns(UserWarning, match="not judged, since zeros would pass .*: dq, dk, dv"):
         assert_correct(case, **tensors)
+
+
+@pytest.mark.parametrize("sinks", SINKS)
+def test_a_wrong_result_is_judged_however_little_weight_its_sink_leaves_the_keys(sinks):
+    recipe = Recipe(op="dense", q_lens=(20,), k_lens=(20,), options=(("sinks", sinks),))
+    for values in ("normal", "negative"):
+        case = build_case(replace(recipe, values=values))
+        ones = Result({"out": np.ones(case.shape_of("out"))})
+        verdict = judge_by_its_own_style(case, Launch(ones, Backend("cpu")), threads=1)
+        assert verdict.status is Status.WRONG
 
 
 def test_a_tensor_that_is_zero_is_judged():
