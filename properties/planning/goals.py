@@ -184,7 +184,8 @@ def _reaching(domain: Domain) -> Iterator[Goal]:
         # Block ids grow largest in the first, and a row's sums longest in the second.
         yield Goal((far_end, Trait("block_size", (sizes[0],))), tuple(setting))
         widest = Trait("block_size", (sizes[-1],)), Trait("width", (widths[-1],))
-        yield Goal((far_end, *widest), (*(t for t in setting if t.key != "width"), full[0]))
+        causal = Trait("causal", domain["causal"])  # by preference, for half the work
+        yield Goal((far_end, *widest), (*(t for t in setting if t.key != "width"), full[0], causal))
     for key in (key for key in _PATHS if key in keys and len(domain[key]) > 1):
         yield from (Goal((far_end, Trait(key, (value,))), tuple(setting)) for value in domain[key])
     lengths = [length for length in domain["length"] if length <= longest]
