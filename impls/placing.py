@@ -46,12 +46,14 @@ class Placer:
     ) -> list[Tensor]:
         """Views of one buffer, as a fused projection or a KV cache has them.
 
-        Each entry of the leading `shared_axes` holds its part of every tensor, and then a gap.
+        Each entry of the leading `shared_axes` holds its part of every tensor, and then a gap. Of
+        two such axes the second has spare entries, like the tokens of a cache that is not full.
         """
         lead = next(iter(tensors.values())).shape[:shared_axes]
         widths = [math.prod(values.shape[shared_axes:]) for values in tensors.values()]
-        shape = *lead, sum(widths) + _GAP
-        parts = self._buffer(" and ".join(tensors), shape, dtype, 1).split([*widths, _GAP], dim=-1)
+        shape = lead[0], *(size + _GAP for size in lead[1:]), sum(widths) + _GAP
+        buffer = self._buffer(" and ".join(tensors), shape, dtype, 1)
+        parts = buffer[tuple(map(slice, lead))].split([*widths, _GAP], dim=-1)
         return [
             self._filled(part.unflatten(-1, values.shape[shared_axes:]), values)
             for part, values in zip(parts, tensors.values(), strict=False)

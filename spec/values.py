@@ -110,6 +110,8 @@ def _bottomless(draft: Draft) -> None:
     """Below any mask of a million. float32 errs by 1 there, so each row has a clear winner."""
     draft.q *= 200.0
     draft.lower_products(min(4e6 / abs(draft.scale), 2.0**28))
+    # A mask that is added must outweigh the gap to an unselected block.
+    draft.k[draft.key_positions // draft.block_size % 3 == 1, :, 0] /= 2
 
 
 def _one_hot(draft: Draft) -> None:

@@ -24,6 +24,7 @@ from sparsecheck.spec.styles import tells_styles_apart
 Shown = dict[str, set[Any]]
 _RANGE = 6  # evenly spaced sizes that make a range; fewer count as named
 _SHORTEST_OCTAVE = 128  # of keys. Every other case lies below it
+_SPLIT_FROM = 512  # keys
 _PATHS = "layout", "cache"  # each has its own arithmetic of offsets
 _OF_LISTS = "pad", "holes", "order", "duplicates"
 
@@ -198,6 +199,13 @@ def _reaching(domain: Domain) -> Iterator[Goal]:
     marks += [octave for octave in reversed(_octaves(lengths)) if octave[0] > _SHORTEST_OCTAVE]
     for mark in marks:
         yield Goal((Trait("length", mark),), tuple(setting) if mark[0] > _SHORTEST_OCTAVE else ())
+
+    # Long rows are rescaled often, and split: an empty part must lose to any logit.
+    split = [length for length in lengths if length > _SPLIT_FROM][:1] or [longest]
+    others = tuple(trait for trait in setting if trait.key != "values")
+    for family in ("sharp", "bottomless"):
+        if "values" in keys and family in domain["values"]:
+            yield Goal((Trait("length", tuple(split)), Trait("values", (family,))), others)
 
     if operator.selects == "all":
         return

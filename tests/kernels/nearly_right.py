@@ -24,7 +24,8 @@ class Flash(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, q, k, v, mask, scale, change):
-        products = (q.float() @ k.float().mT).masked_fill(~mask, -torch.inf)
+        products = q.float() @ k.float().mT
+        products = torch.where(mask, products, products - change.get("penalty", torch.inf) / scale)
         largest = products.amax(4, keepdim=True).clamp(min=change.get("floor", -torch.inf))
         weights = (scale * (products - largest)).exp()
         total = weights.sum(4, keepdim=True)
@@ -92,6 +93,7 @@ sums_out_in_half = _with(rounds_out_after=32)
 shares_a_workspace = _with(workspace={})
 finite_floor = _with(floor=-5e4)
 deep_finite_floor = _with(floor=-1e6)
+adds_a_finite_mask = _with(penalty=1e6)
 backward_asserts = _with(on_backward=_fails_its_check)
 backward_needs_cuda = _with(on_backward=_needs_cuda)
 backward_ignores_strides = _with(on_backward=_trusts_the_last_stride)
@@ -118,6 +120,17 @@ def reads_32_sequences(q, k, v, block_indices, block_size, scale):
 
 def reads_8_kv_heads(q, k, v, block_indices, block_size, scale):
     return right(q, k, v[:, :, torch.arange(v.shape[2]) % 8], block_indices, block_size, scale)
+
+
+def floor_when_long(q, k, v, block_indices, block_size, scale):
+    kernel = deep_finite_floor if k.shape[1] > 512 else right
+    return kernel(q, k, v, block_indices, block_size, scale)
+
+
+def trusts_the_batch_stride(q, k, v, block_indices, block_size, scale):
+    if k.stride(1) > k.stride(2):  # tokens come before heads
+        k = k.as_strided(k.shape, (k.shape[1] * k.stride(1), *k.stride()[1:]))
+    return right(q, k, v, block_indices, block_size, scale)
 
 
 def ids_in_a_byte(q, k, v, block_indices, block_size, scale):
