@@ -9,6 +9,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from sparsecheck.impls.launching import DirectRunner
+from sparsecheck.impls.loading import load_kernel
 from sparsecheck.properties.diagnosis import find_causes
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.pass_rule import judge
@@ -132,7 +134,7 @@ def test_a_listed_finding_replays(path, sandbox):
     if not is_installed("fla") and path.stem.startswith(("fla", "nsa-varlen")):
         pytest.skip("fla-core is not installed")
     name = saved.kernel.name
-    runner = sandbox.runner(
-        replace(saved.kernel, name=str(ROOT / name) if ".py:" in name else name)
-    )
+    ref = replace(saved.kernel, name=str(ROOT / name) if ".py:" in name else name)
+    is_for_cpu = path.stem.startswith("cpu")
+    runner = DirectRunner(*load_kernel(ref), "cpu") if is_for_cpu else sandbox.runner(ref)
     assert run_trial(runner, saved.recipe, saved.launches).symptom == saved.finding

@@ -79,6 +79,11 @@ def test_the_defaults_example_needs_no_flags(tmp_path):
     assert {recipe["dtype"] for recipe in recipes} == {"float16"}
 
 
+def test_the_sdpa_example_passes_on_a_cpu(tmp_path):
+    command = example("docs/family.md", "--like sdpa").splitlines()[0]
+    assert shell(f"{command} --device cpu --budget 1", tmp_path) == 0
+
+
 def test_the_report_examples_merge_and_compare(tmp_path):
     comparing = example("docs/reports.md", "--baseline").replace("triton", "oracle")
     merging = example("docs/reports.md", "merged")
