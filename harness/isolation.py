@@ -72,6 +72,9 @@ class Sandbox:
                 )
         except WorkerLostError as lost:
             launch, is_usable = Launch(lost.status, self._backend, lost.detail), False
+        except KeyboardInterrupt:
+            self.close()  # at once: xdist may kill this process before its cleanups run
+            raise
         self._backend = replace(launch.backend, stand_in=False)
         if not is_usable:
             self.close()

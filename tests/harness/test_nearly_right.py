@@ -37,7 +37,7 @@ def test_the_kernel_without_a_change_passes():
         ("uneven_backward", ("wrong dq", "wrong dk", "wrong dv")),
         ("wraps_at_512", ("wrong out",)),
         ("wraps_at_4096", ("wrong out",)),
-        ("reads_16_slots", ("wrong out",)),
+        ("reads_16_slots", ("wrong out", "non-finite out")),
         ("reads_32_sequences", ("wrong out",)),
         ("reads_8_kv_heads", ("wrong out",)),
         ("finite_floor", ("wrong out",)),
