@@ -30,6 +30,7 @@ from sparsecheck.spec.errors import InputError, UnavailableError, require_choice
 from sparsecheck.spec.kernel import KernelRef
 from sparsecheck.spec.key import format_options
 from sparsecheck.spec.keys import KEYS
+from sparsecheck.spec.operator_domains import DOMAINS
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.verdict import Status
 from sparsecheck.stopping import TimeLimit, stopping_at
@@ -156,10 +157,11 @@ def list_names() -> int:
         ops = "all" if kernel.sources.keys() == OPERATORS.keys() else ", ".join(kernel.sources)
         kernels.add_row(name, kernel.summary, ops, "installed" if is_installed else "not installed")
     operators = _table("--op", "what it is", "--like", "its own defaults")
-    for name, operator in OPERATORS.items():
+    for name, operator in DOMAINS.items():
         own = (f"{key}={given}" for key, given in operator.defaults.items() if key != "static")
         defaults = "\n".join(own).lower().replace(",", ", ")
-        operators.add_row(name, operator.summary, "\n".join(operator.presets) or name, defaults)
+        presets = "\n".join(operator.presets) or name
+        operators.add_row(name, OPERATORS[name].summary, presets, defaults)
     domain = _table("--domain key", "meaning", "default", "also")
     for key in KEYS.values():
         others = tuple(word for word in key.words if word not in key.default)

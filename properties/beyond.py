@@ -12,7 +12,7 @@ from sparsecheck.spec.catalogue import OUR_DOMAINS
 from sparsecheck.spec.domain import override
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.kernel import Runner
-from sparsecheck.spec.operators import varies
+from sparsecheck.spec.operator_domains import varies
 from sparsecheck.spec.verdict import Status
 
 # Only keys that reach the kernel through its tensors. An adapter need not pass the others on.

@@ -15,7 +15,7 @@ from sparsecheck.spec.build import bytes_to_judge
 from sparsecheck.spec.domain import KNOB, STORED_KEYS, Domain, compile_key, knob_keys
 from sparsecheck.spec.kernel import Runner
 from sparsecheck.spec.keys import KEYS
-from sparsecheck.spec.operators import has_key
+from sparsecheck.spec.operator_domains import has_key
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 

@@ -19,7 +19,8 @@ from sparsecheck.properties.sizes import (
     at_most,
 )
 from sparsecheck.spec.domain import KNOB, Domain, knob_keys
-from sparsecheck.spec.operators import OPERATORS, varies
+from sparsecheck.spec.operator_domains import varies
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.recipe import Recipe
 
 Signature = dict[str, Any]

@@ -14,7 +14,8 @@ from sparsecheck.spec.domain import KNOB, Domain, knob_keys
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.kernel import Claims
 from sparsecheck.spec.keys import KEYS
-from sparsecheck.spec.operators import OPERATORS, has_key
+from sparsecheck.spec.operator_domains import has_key
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.recipe import Recipe
 
 _USUAL_ROWS = (512, 1024, 1024, 2048, 3072)

@@ -16,8 +16,7 @@ from sparsecheck.properties.style_fit import Fit, fit_style, styles_of
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.noise import Noise
-from sparsecheck.spec.operators import GRADIENTS
-from sparsecheck.spec.operators.nsa_full import BRANCHES
+from sparsecheck.spec.operators import BRANCHES, GRADIENTS
 from sparsecheck.spec.styles import Rounding, tells_styles_apart
 
 Tensors = dict[str, Floats]

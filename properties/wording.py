@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from sparsecheck.spec.domain import STORED_KEYS
 from sparsecheck.spec.key import format_options
 from sparsecheck.spec.keys import KEYS
+from sparsecheck.spec.operator_domains import DOMAINS
 from sparsecheck.spec.recipe import Recipe
 
 _LISTED = 6
@@ -43,7 +44,7 @@ def _sizes(recipe: Recipe) -> list[str]:
     operator, encoding = recipe.operator, recipe.encoding
     dims = f"D={recipe.head_dim}"
     if operator.is_square:
-        return [] if "head_dim" in operator.fixed else [f"{recipe.group} heads", dims]
+        return [] if "head_dim" in DOMAINS[recipe.op].fixed else [f"{recipe.group} heads", dims]
     if recipe.value_dim != recipe.head_dim:
         dims += f" Dv={recipe.value_dim}"
     picks = f"1 to {recipe.picks}" if recipe.varied_picks and recipe.picks > 1 else recipe.picks

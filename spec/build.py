@@ -5,6 +5,7 @@ from sparsecheck.spec.choosing import RANKED_AT_ONCE, build_selection
 from sparsecheck.spec.domain import require_possible
 from sparsecheck.spec.drafting import DEAD_FILL, build_values
 from sparsecheck.spec.errors import InputError
+from sparsecheck.spec.extras import build_extras
 from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.sample import MAX_PAIRS, PAIRS_PER_CHANNEL
@@ -21,7 +22,6 @@ def build_case(recipe: Recipe) -> Case:
         return case_held_by(recipe)
     selection, dead = build_selection(recipe)
     values = build_values(recipe, dead)
-    extras, sequences = recipe.operator.extras, spans(recipe.q_lens, recipe.k_lens, recipe.cache)
     return Case(
         q=values["q"],
         k=values["k"],
@@ -35,7 +35,7 @@ def build_case(recipe: Recipe) -> Case:
         causal=recipe.causal,
         conventions=recipe.conventions,
         op=recipe.op,
-        extras=extras(recipe, list(sequences)) if extras else {},
+        extras=build_extras(recipe, list(spans(recipe.q_lens, recipe.k_lens, recipe.cache))),
         options={name: recipe.option(name) for name in recipe.operator.options},
         cache=recipe.cache,
         layout=recipe.encoding.layout,

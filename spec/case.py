@@ -6,20 +6,28 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.cache import Cache
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.errors import invalid, require_choice, require_flag, require_scale
+from sparsecheck.spec.errors import (
+    invalid,
+    require_choice,
+    require_flag,
+    require_integer,
+    require_scale,
+)
 from sparsecheck.spec.nsa_arguments import read_nsa_arguments
-from sparsecheck.spec.operators import GRADIENTS, OPERATORS, OPTIONS, OUTPUTS, Operator
-from sparsecheck.spec.operators.base import Extras
+from sparsecheck.spec.operators import GRADIENTS, OPERATORS, OUTPUTS, Operator
 from sparsecheck.spec.precision import PRECISIONS, TF32, Precision
 from sparsecheck.spec.sample import Sample
 from sparsecheck.spec.selection import Selection
 from sparsecheck.spec.styles import PLAIN, Rounding
 
+Extras = dict[str, NDArray[Any]]
 LAYOUTS = ("batched", "packed")
+_FAMILIES = "gates", "sinks", "scores"  # options that only say how values were drawn
 
 
 class Span(NamedTuple):
@@ -120,7 +128,7 @@ class Case:
             raise invalid("lengths", (self.q_lens, self.k_lens), "equal lengths in a batched case")
         if self.cache and set(self.q_lens) != {1}:
             raise invalid("q_lens", self.q_lens, f"one query for each sequence in {self.op}")
-        if self.operator.fixed.get("queries") == "same" and self.q_lens != self.k_lens:
+        if self.operator.is_self_attention and self.q_lens != self.k_lens:
             raise invalid("q_lens", self.q_lens, f"the lengths of the keys in {self.op}")
         self._check_shapes()
         self._check_options()
@@ -130,8 +138,8 @@ class Case:
             if name not in self.operator.options:
                 its_own = ", ".join(self.operator.options) or "none"
                 raise invalid("an option", name, f"one that {self.op} has: {its_own}")
-            if value is not None:
-                OPTIONS[name].read_one(value)
+            if value is not None and name not in _FAMILIES:
+                require_integer(name, value, 1)
         for name in self.extras:
             if name not in self.operator.inputs:
                 its_own = ", ".join(self.operator.inputs) or "none"

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.domain import Domain
 from sparsecheck.spec.keys import KEYS
-from sparsecheck.spec.operators import OPERATORS, varies
+from sparsecheck.spec.operator_domains import DOMAINS, varies
+from sparsecheck.spec.operators import OPERATORS
 
 
 class BuiltIn(NamedTuple):
@@ -60,7 +61,7 @@ _OUR_CHOICES: dict[str, Any] = {
 
 
 def _our_domain(op: str) -> Domain:
-    operator = OPERATORS[op]
+    operator = DOMAINS[op]
     limits = {key: given for key, given in operator.limits.items() if key != "dtype"}
     choices = {**_OUR_CHOICES, **limits, **operator.ours}
     return Domain(op=op, **{key: given for key, given in choices.items() if varies(op, key)})
@@ -72,7 +73,7 @@ OUR_CONVENTIONS = Conventions(duplicates="once")
 
 
 def our_conventions(op: str) -> Conventions:
-    return OUR_CONVENTIONS.override(OPERATORS[op].our_conventions)
+    return OUR_CONVENTIONS.override(DOMAINS[op].our_conventions)
 
 
 def canonical_kernel(name: str) -> str:

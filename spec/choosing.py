@@ -8,6 +8,7 @@ import numpy as np
 from sparsecheck.spec.arrays import Flags, Floats, Integers
 from sparsecheck.spec.case import Span, spans
 from sparsecheck.spec.errors import InputError
+from sparsecheck.spec.extras import key_ranges
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.patterns import FROM_FIRST_ROW, PATTERNS
 from sparsecheck.spec.recipe import Recipe
@@ -56,8 +57,8 @@ def _every_block(recipe: Recipe) -> tuple[Selection, Flags]:
     blocks = max(1, *(span.blocks(recipe.block_size).stop for span in sequences))
     ids = np.broadcast_to(np.arange(blocks), (sum(recipe.q_lens), recipe.list_heads, blocks))
     dead = np.zeros((sum(recipe.k_lens), recipe.kv_heads), dtype=bool)
-    if unread := recipe.operator.unread:
-        dead[:] = np.concatenate([unread(recipe, span) for span in sequences])[:, None]
+    for span in sequences if recipe.op == "dense" else ():  # the keys before every window
+        dead[span.keys][: key_ranges(recipe, span)[0].min(initial=span.k_len)] = True
     return Selection(ids, recipe.block_size), dead
 
 

@@ -8,7 +8,8 @@ from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.errors import invalid, require_choice
 from sparsecheck.spec.key import Options, format_options, read_knob
 from sparsecheck.spec.keys import CASE_KEYS, KEYS
-from sparsecheck.spec.operators import CACHE_KEYS, OPERATORS, OPTIONS, has_key, read_op, varies
+from sparsecheck.spec.operator_domains import CACHE_KEYS, DOMAINS, OPTIONS, has_key, varies
+from sparsecheck.spec.operators import read_op
 from sparsecheck.spec.recipe import Recipe
 
 KNOB = "knob."
@@ -37,7 +38,7 @@ class Domain:
         self.op = read_op("op", op)
         choices |= {KNOB + name: given for name, given in (knobs or {}).items()}
         self._declared = read_choices(choices)
-        operator, defaults = OPERATORS[self.op], _defaults(self.op)
+        operator, defaults = DOMAINS[self.op], _defaults(self.op)
         for key, options in self._declared.items():
             if key in operator.fixed and options != defaults[key]:
                 expected = f"{format_options(defaults[key])}, as always in {self.op}"
@@ -83,12 +84,12 @@ def read_choices(choices: Mapping[str, Any]) -> dict[str, Options]:
 @functools.cache
 def _defaults(op: str) -> dict[str, Options]:
     usual = {name: key.default for name, key in KEYS.items()}
-    return usual | read_choices({**OPERATORS[op].defaults, **OPERATORS[op].fixed})
+    return usual | read_choices({**DOMAINS[op].defaults, **DOMAINS[op].fixed})
 
 
 @functools.cache
 def _bounds(op: str) -> dict[str, Options]:
-    return read_choices({**OPERATORS[op].limits, **OPERATORS[op].fixed})
+    return read_choices({**DOMAINS[op].limits, **DOMAINS[op].fixed})
 
 
 def knob_keys(domain: Domain) -> list[str]:
@@ -121,7 +122,7 @@ def violations(domain: Domain, recipe: Recipe) -> list[str]:
 def require_possible(recipe: Recipe) -> None:
     """Refuse a recipe, such as an edited one, whose case the operator could not take."""
     bounds = _bounds(recipe.op)
-    for key, names in _traits(recipe) if recipe.operator.extras else [("dtype", (recipe.dtype,))]:
+    for key, names in _traits(recipe) if recipe.operator.inputs else [("dtype", (recipe.dtype,))]:
         if key in _SHAPING and key in bounds and not set(names) & set(bounds[key]):
             raise invalid(key, names[0], f"{format_options(bounds[key])} in {recipe.op}")
 

@@ -4,7 +4,7 @@ from sparsecheck.spec.cache import BLOCKS_AS, CACHES, PAGE_ORDERS
 from sparsecheck.spec.case import LAYOUTS
 from sparsecheck.spec.encoding import COUNTS, DEAD_MEMORY, ORDERS, PADS, STRIDES
 from sparsecheck.spec.key import by_name, counts, sizes, words
-from sparsecheck.spec.operators import OPTIONS
+from sparsecheck.spec.operator_domains import OPTIONS
 from sparsecheck.spec.patterns import PATTERNS
 from sparsecheck.spec.precision import HALF_TYPES, PRECISIONS
 from sparsecheck.spec.values import EXTREME_FAMILIES, GRADIENT_FAMILIES, VALUE_FAMILIES

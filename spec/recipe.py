@@ -14,7 +14,8 @@ from sparsecheck.spec.errors import (
     require_integer,
     require_scale,
 )
-from sparsecheck.spec.operators import OPERATORS, OPTIONS, Operator
+from sparsecheck.spec.operator_domains import DOMAINS, OPTIONS
+from sparsecheck.spec.operators import OPERATORS, Operator
 from sparsecheck.spec.patterns import PATTERNS
 from sparsecheck.spec.precision import PRECISIONS, canonical_dtype
 from sparsecheck.spec.styles import PLAIN, Rounding
@@ -60,7 +61,7 @@ class Recipe:
         for name in ("head_dim", "value_dim", "group", "kv_heads", "block_size", "picks", "copies"):
             require_integer(name, getattr(self, name), 1)
         object.__setattr__(self, "options", self._read_options())
-        for name, derive in self.operator.derived.items():
+        for name, derive in DOMAINS[self.op].derived.items():
             object.__setattr__(self, name, derive(self))
         for name in ("causal", "varied_picks", "future_blocks", "duplicates", "empty_rows"):
             require_flag(name, getattr(self, name))

@@ -13,8 +13,8 @@ from sparsecheck.impls.presets import Parameters, preset
 from sparsecheck.impls.view import CaseView
 from sparsecheck.spec.domain import Domain
 from sparsecheck.spec.errors import InputError
-from sparsecheck.spec.operators.base import WINDOWS
-from sparsecheck.spec.operators.dense import LOOKAHEADS, SINKS
+from sparsecheck.spec.extras import SINKS
+from sparsecheck.spec.operator_domains import LOOKAHEADS, WINDOWS
 
 
 class DenseArguments(NamedTuple):

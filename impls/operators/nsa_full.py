@@ -12,7 +12,7 @@ from sparsecheck.impls.presets import Parameters, preset
 from sparsecheck.impls.returns import read_named
 from sparsecheck.impls.view import CaseView
 from sparsecheck.spec.domain import Domain
-from sparsecheck.spec.operators.base import WINDOWS
+from sparsecheck.spec.operator_domains import WINDOWS
 
 
 class FullNsaArguments(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sparsecheck.properties.diagnosis.lab import Lab
 from sparsecheck.properties.trial import Trial
-from sparsecheck.spec.operators import OPTIONS
+from sparsecheck.spec.operator_domains import OPTIONS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 

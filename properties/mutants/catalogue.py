@@ -13,7 +13,8 @@ from sparsecheck.spec.case import Case
 from sparsecheck.spec.catalogue import OUR_DOMAINS, our_conventions
 from sparsecheck.spec.domain import override
 from sparsecheck.spec.kernel import ONCE, Claims, KernelRef, Launch, Repeats
-from sparsecheck.spec.operators import OPERATORS, varies
+from sparsecheck.spec.operator_domains import varies
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.verdict import Backend, Result
 
 _SIZES = {"head_dim": "24,32", "value_dim": "same,136", "block_size": "16,24,32"}

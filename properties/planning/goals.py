@@ -17,7 +17,8 @@ from sparsecheck.properties.planning.points import (
 from sparsecheck.spec.domain import KNOB, Domain
 from sparsecheck.spec.key import Key, format_options
 from sparsecheck.spec.keys import CASE_KEYS
-from sparsecheck.spec.operators import OPERATORS, varies
+from sparsecheck.spec.operator_domains import varies
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.styles import tells_styles_apart
 

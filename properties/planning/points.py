@@ -12,7 +12,8 @@ from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.domain import KNOB, STORED_KEYS, Domain, knob_keys
 from sparsecheck.spec.encoding import Encoding
 from sparsecheck.spec.keys import CASE_KEYS
-from sparsecheck.spec.operators import OPERATORS, has_key
+from sparsecheck.spec.operator_domains import has_key
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.recipe import Recipe
 
 Point = dict[str, Any]

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from sparsecheck.impls.operators import table
-from sparsecheck.spec.operators import OPERATORS, varies
+from sparsecheck.spec.operator_domains import varies
+from sparsecheck.spec.operators import OPERATORS
 from support import KERNELS, python
 from support.cli import results, run
 from support.frozen import FAMILY

@@ -17,7 +17,7 @@ from sparsecheck.properties.pass_rule import compare
 from sparsecheck.properties.sizes import EFFORT
 from sparsecheck.properties.strategies import draw_recipes
 from sparsecheck.spec.build import build_case
-from sparsecheck.spec.operators import varies
+from sparsecheck.spec.operator_domains import varies
 from sparsecheck.spec.verdict import Result
 from support import python
 from support.tally import is_installed

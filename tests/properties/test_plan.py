@@ -16,7 +16,7 @@ from sparsecheck.spec.build import build_case
 from sparsecheck.spec.domain import STORED_KEYS, compile_key
 from sparsecheck.spec.kernel import Claims, Launch
 from sparsecheck.spec.keys import KEYS
-from sparsecheck.spec.operators import varies
+from sparsecheck.spec.operator_domains import varies
 from sparsecheck.spec.profiles import PROFILES, Shard
 from sparsecheck.spec.verdict import Backend, Result, Status
 from support import CLAIMS_BY_OP, OUR_CLAIMS

@@ -12,8 +12,8 @@ from sparsecheck.properties.style_choice import judge_by_its_own_style
 from sparsecheck.properties.trial import run_trial
 from sparsecheck.spec.build import build_case
 from sparsecheck.spec.encoding import Encoding
+from sparsecheck.spec.extras import SINKS
 from sparsecheck.spec.kernel import Launch
-from sparsecheck.spec.operators.dense import SINKS
 from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.styles import HALF_STYLES, Rounding, StyleTally
 from sparsecheck.spec.verdict import Backend, Result, Status

@@ -4,7 +4,8 @@ from sparsecheck import Conventions, Domain, InputError
 from sparsecheck.spec.domain import compile_key, violations
 from sparsecheck.spec.key import format_options
 from sparsecheck.spec.keys import KEYS
-from sparsecheck.spec.operators import OPERATORS, varies
+from sparsecheck.spec.operator_domains import varies
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.recipe import Recipe
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from sparsecheck.spec.cache import CACHES
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.encoding import COUNTS, DEAD_MEMORY, ORDERS, PADS, Encoding
-from sparsecheck.spec.operators import OPTIONS
+from sparsecheck.spec.operator_domains import OPTIONS
 from sparsecheck.spec.patterns import PATTERNS
 from sparsecheck.spec.precision import WIDE_TYPES
 from sparsecheck.spec.recipe import Recipe
