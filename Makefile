@@ -1,9 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# The install links each source file, so it is redone when one is added or removed.
-SOURCES := $(sort $(shell find spec oracle impls properties harness -name '*.py' -o -name '*.toml' -o -name '*.html'))
-INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
+INSTALLED := $(VENV)/installed
 
 # Without cached bytecode, every kernel worker would compile torch from source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -40,14 +38,9 @@ $(VENV)/pinned: requirements.lock
 	$(BIN)/pip install --quiet --no-compile -r requirements.lock
 	touch $@
 
-$(INSTALLED): $(VENV)/pinned pyproject.toml $(if $(wildcard build/__editable__*),,relink)
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e . \
-		--config-settings editable_mode=strict
-	rm -f $(VENV)/installed-*
+$(INSTALLED): $(VENV)/pinned pyproject.toml
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
 	touch $@
 
-.PHONY: relink
-relink:
-
 clean:
-	rm -rf $(VENV) build *.egg-info
+	rm -rf $(VENV)

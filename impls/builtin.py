@@ -4,21 +4,21 @@ import functools
 import importlib
 from dataclasses import dataclass
 
-from sparsecheck.impls.adapters import Adapter
-from sparsecheck.impls.calls import Function
-from sparsecheck.impls.operators import table
-from sparsecheck.impls.operators.masks import call_masked
+from sparsecheck.impls.adapter.adapters import Adapter
+from sparsecheck.impls.presets import table
+from sparsecheck.impls.presets.calls import Function
+from sparsecheck.impls.presets.masks import call_masked
 from sparsecheck.oracle import evaluate
+from sparsecheck.recipes.catalogue import BUILT_IN, OUR_DOMAINS, our_conventions
+from sparsecheck.recipes.kernel import ONCE, Capabilities, Kernel, Repeats
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.catalogue import BUILT_IN, OUR_DOMAINS, our_conventions
 from sparsecheck.spec.errors import UnavailableError
-from sparsecheck.spec.kernel import ONCE, Claims, Kernel, Repeats
 from sparsecheck.spec.verdict import Result
 
 
 @dataclass(frozen=True)
 class Oracle:
-    claims: Claims
+    capabilities: Capabilities
 
     def run(self, case: Case, device: str, repeats: Repeats = ONCE) -> Result:
         return Result(evaluate(case).values)
@@ -39,16 +39,20 @@ def load_builtin(name: str, op: str | None) -> Kernel:
     found = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
     if isinstance(found, Adapter):
         return found
-    claims = Claims(OUR_DOMAINS[op], OUR_DOMAINS[op], our_conventions(op))
+    capabilities = Capabilities(OUR_DOMAINS[op], OUR_DOMAINS[op], our_conventions(op))
     if found is Oracle:
-        return Oracle(claims)
-    return adapt_ours(found, claims, simulates=name.endswith("-simulate"))
+        return Oracle(capabilities)
+    return adapt_ours(found, capabilities, simulates=name.endswith("-simulate"))
 
 
-def adapt_ours(function: Function, claims: Claims, *, simulates: bool = False) -> Adapter:
-    """A function with the signature that `operators` gives the claims' operator."""
+def adapt_ours(
+    function: Function, capabilities: Capabilities, *, simulates: bool = False
+) -> Adapter:
+    """A function with the signature that `presets` gives the claims' operator."""
     if not simulates:
-        return Adapter(functools.partial(table("CALLS")[claims.forward.op], function), claims)
+        return Adapter(
+            functools.partial(table("CALLS")[capabilities.forward.op], function), capabilities
+        )
     # Dense tiles give an unselected block a weight of 0, which does not stop its NaN.
-    finite = claims.override({"dead_memory": "plain,junk"}, {})
+    finite = capabilities.override({"dead_memory": "plain,junk"}, {})
     return Adapter(functools.partial(call_masked, function, repeats_kv=True), finite)

@@ -8,23 +8,23 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from sparsecheck.impls.adapters import Adapter
+from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.builtin import load_builtin
-from sparsecheck.impls.operators import table
-from sparsecheck.spec.catalogue import BUILT_IN
-from sparsecheck.spec.domain import KNOB
+from sparsecheck.impls.presets import table
+from sparsecheck.recipes.catalogue import BUILT_IN
+from sparsecheck.recipes.domain import KNOB
+from sparsecheck.recipes.kernel import Capabilities, Kernel, KernelRef
 from sparsecheck.spec.errors import InputError, UnavailableError, invalid, one_of, require_choice
-from sparsecheck.spec.kernel import Claims, Kernel, KernelRef
 
 
-def load_kernel(ref: KernelRef) -> tuple[Kernel, Claims]:
+def load_kernel(ref: KernelRef) -> tuple[Kernel, Capabilities]:
     """The kernel, and its claims after the reference's overrides."""
     if ref.like is not None:
         require_choice("--like", ref.like, table("PRESETS"))
     kernel = load_builtin(ref.name, ref.op) if ref.name in BUILT_IN else _load_named(ref)
-    if ref.op not in (None, own := kernel.claims.forward.op):
+    if ref.op not in (None, own := kernel.capabilities.forward.op):
         raise UnavailableError(f"{ref.name} has no {ref.op}, only {own}")
-    return kernel, kernel.claims.override(ref.domain, ref.conventions)
+    return kernel, kernel.capabilities.override(ref.domain, ref.conventions)
 
 
 def import_file(path: str | os.PathLike[str]) -> ModuleType:

@@ -9,7 +9,7 @@ from sparsecheck.oracle import attention
 from sparsecheck.oracle.coherence import multiplicity
 from sparsecheck.oracle.rounding import KeyShare, Sharing, accumulation_growth, tile_errors
 from sparsecheck.oracle.tiling import Tile, tiles_of
-from sparsecheck.oracle.visibility import sights
+from sparsecheck.oracle.visibility import key_ranges
 from sparsecheck.spec.arrays import Flags, Floats, Integers, first_index
 from sparsecheck.spec.case import Case, Span
 from sparsecheck.spec.errors import invalid
@@ -32,7 +32,7 @@ class _Leftover(NamedTuple):
     shares: dict[str, tuple[Floats, KeyShare]]  # of dk and dv
 
 
-class Head:
+class HeadTruth:
     """In a sampled case, its queries are the sampled ones alone."""
 
     def __init__(
@@ -47,9 +47,9 @@ class Head:
             queries = case.sample.queries[span.queries, kv_head]
             keys = case.sample.keys[span.keys, kv_head]
             self._judged_keys = slice(None) if keys.all() else keys
-        self._sights = [sight.of(queries) for sight in sights(case, span, kv_head)]
-        self._readers = np.sum([sight.readers(span.k_len) for sight in self._sights], axis=0)
-        most_seen = np.max([sight.keys_seen() for sight in self._sights], axis=0)
+        self._key_ranges = [ranges.of(queries) for ranges in key_ranges(case, span, kv_head)]
+        self._readers = np.sum([ranges.readers(span.k_len) for ranges in self._key_ranges], axis=0)
+        most_seen = np.max([ranges.keys_seen() for ranges in self._key_ranges], axis=0)
         seeing, seen = most_seen > 0, self._readers > 0
 
         rows = span.queries, slice(kv_head * case.group, (kv_head + 1) * case.group)
@@ -72,7 +72,7 @@ class Head:
 
     def fill(self, parts: dict[str, Part], slope: Floats, threads: int) -> None:
         """Write into arrays that start as those of empty rows and unseen keys."""
-        tiles = (tile for sight in self._sights for tile in tiles_of(sight))
+        tiles = (tile for ranges in self._key_ranges for tile in tiles_of(ranges))
         operands = {"dk": self._k, "dv": self._v} if "dk" in parts else {}
         sums = {
             name: (*np.zeros((3, *operand.shape)), np.zeros((len(operand), 1)))

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparsecheck.oracle.visibility import Sight, sights
+from sparsecheck.oracle.visibility import KeyRanges, key_ranges
 from sparsecheck.spec import sample as limits
 from sparsecheck.spec.arrays import Flags, Integers
+from sparsecheck.spec.boundary_tokens import spread_tokens
 from sparsecheck.spec.case import Case, Span
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.sample import Sample
-from sparsecheck.spec.spreading import spread_tokens
 
 _FEWEST_ROWS = 16
 _FOR_ROWS = 0.25  # of the pairs; the rest go to the readers of sampled keys
@@ -26,9 +26,9 @@ def sampled_if_large(case: Case, max_pairs: float | None = None) -> Case:
     if not can_be_sampled or len(case.q) * case.heads * most <= max_pairs:
         return case
     by_row = np.zeros((len(case.q), case.heads), dtype=np.int64)
-    for span, kv_head, sight in _every_sight(case):
+    for span, kv_head, ranges in _every_ranges(case):
         group = by_row[span.queries, kv_head * case.group : (kv_head + 1) * case.group]
-        group[:, sight.heads] = _pairs_of_rows(sight, case.query_block)[:, None]
+        group[:, ranges.heads] = _pairs_of_rows(ranges, case.query_block)[:, None]
     by_unit = len(case.q), case.kv_heads, case.group
     pairs = np.maximum(by_row, least).reshape(by_unit).sum(axis=2)
     if pairs.sum() <= max_pairs:
@@ -44,10 +44,10 @@ def sampled_if_large(case: Case, max_pairs: float | None = None) -> Case:
     return replace(case, sample=Sample(queries, keys, empty, idle))
 
 
-def _pairs_of_rows(sight: Sight, query_block: int) -> Integers:
+def _pairs_of_rows(ranges: KeyRanges, query_block: int) -> Integers:
     """[Tq]. Few rows cost as much as `_FEWEST_ROWS` that share their list, or as dense ones."""
-    factor = max(1, _FEWEST_ROWS // (sight.members * query_block))
-    pairs: Integers = np.minimum(factor * sight.keys_seen(), sight.stops.max(axis=1, initial=0))
+    factor = max(1, _FEWEST_ROWS // (ranges.members * query_block))
+    pairs: Integers = np.minimum(factor * ranges.keys_seen(), ranges.stops.max(axis=1, initial=0))
     return pairs
 
 
@@ -66,10 +66,10 @@ def _choose_queries(case: Case, pairs: Integers, active: Flags, max_pairs: float
 def _readers_of_blocks(case: Case, pairs: Integers, allowed: float) -> Flags:
     """The units [query tokens, Hkv] that read some key blocks, each of which fits in turn."""
     costs = np.zeros((len(case.k), case.kv_heads))  # of each block, at its first key
-    for span, kv_head, sight in _every_sight(case):
-        tokens, slots = np.nonzero(sight.stops > sight.starts)
+    for span, kv_head, ranges in _every_ranges(case):
+        tokens, slots = np.nonzero(ranges.stops > ranges.starts)
         weights = pairs[span.queries, kv_head][tokens]
-        costs[span.keys, kv_head] += np.bincount(sight.starts[tokens, slots], weights, span.k_len)
+        costs[span.keys, kv_head] += np.bincount(ranges.starts[tokens, slots], weights, span.k_len)
 
     # The longest sequence's last and first blocks lead.
     ranks = Noise(0, "key blocks").uniform(*costs.shape)
@@ -88,22 +88,22 @@ def _readers_of_blocks(case: Case, pairs: Integers, allowed: float) -> Flags:
         chosen.flat[blocks[costs.flat[blocks].argmin()]] = True
 
     readers = np.zeros(pairs.shape, dtype=bool)
-    for span, kv_head, sight in _every_sight(case):
+    for span, kv_head, ranges in _every_ranges(case):
         starts = np.flatnonzero(chosen[span.keys, kv_head])
-        readers[span.queries, kv_head] |= np.isin(sight.starts, starts).any(axis=1)
+        readers[span.queries, kv_head] |= np.isin(ranges.starts, starts).any(axis=1)
     return readers
 
 
 def _read_by(case: Case, units: Flags) -> Flags:
     """The keys [key tokens, Hkv] that any of those units [query tokens, Hkv] sees."""
     read = np.zeros((len(case.k), case.kv_heads), dtype=bool)
-    for span, kv_head, sight in _every_sight(case) if units.any() else ():
-        read[span.keys, kv_head] |= sight.of(units[span.queries, kv_head]).readers(span.k_len) > 0
+    for span, kv_head, ranges in _every_ranges(case) if units.any() else ():
+        read[span.keys, kv_head] |= ranges.of(units[span.queries, kv_head]).readers(span.k_len) > 0
     return read
 
 
-def _every_sight(case: Case) -> Iterator[tuple[Span, int, Sight]]:
+def _every_ranges(case: Case) -> Iterator[tuple[Span, int, KeyRanges]]:
     for span in case.sequences():
         for kv_head in range(case.kv_heads):
-            for sight in sights(case, span, kv_head):
-                yield span, kv_head, sight
+            for ranges in key_ranges(case, span, kv_head):
+                yield span, kv_head, ranges

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from sparsecheck.oracle.head import Head, Part
+from sparsecheck.oracle.head import HeadTruth, Part
 from sparsecheck.oracle.logits import FLOAT32_ERROR
 from sparsecheck.oracle.truth import Truth
 from sparsecheck.spec.arrays import Floats
@@ -40,7 +40,7 @@ def evaluate_attention(
     def fill(which: tuple[Span, int]) -> tuple[float, int, float]:
         places = {name: place_of(case, name, *which) for name in shapes}
         parts = {name: Part(values[name][at], sigmas[name][at]) for name, at in places.items()}
-        head = Head(case, *which, precision or case.precision, k_doubt)
+        head = HeadTruth(case, *which, precision or case.precision, k_doubt)
         head.fill(parts, slope[places["out"]], for_tiles)
         return head.multiplicity, head.most_keys, head.logit_range
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsecheck.oracle.visibility import Sight, sights
+from sparsecheck.oracle.visibility import KeyRanges, key_ranges
 from sparsecheck.spec.arrays import Floats, Integers
 from sparsecheck.spec.case import Case, Span
 
@@ -38,55 +38,55 @@ class Tile(NamedTuple):
 
 
 def tiles(case: Case, span: Span, kv_head: int) -> Iterator[Tile]:
-    for sight in sights(case, span, kv_head):
-        yield from tiles_of(sight)
+    for ranges in key_ranges(case, span, kv_head):
+        yield from tiles_of(ranges)
 
 
-def tiles_of(sight: Sight) -> Iterator[Tile]:
-    tokens = np.flatnonzero(sight.keys_seen())
+def tiles_of(ranges: KeyRanges) -> Iterator[Tile]:
+    tokens = np.flatnonzero(ranges.keys_seen())
     if not len(tokens):
         return
-    if not sight.is_aligned:
-        step = max(TILE_ROWS, TILE_PAIRS // int(sight.stops.max())) // sight.members or 1
-        yield from (_loose_tile(sight, tokens[n : n + step]) for n in range(0, len(tokens), step))
+    if not ranges.is_aligned:
+        step = max(TILE_ROWS, TILE_PAIRS // int(ranges.stops.max())) // ranges.members or 1
+        yield from (_loose_tile(ranges, tokens[n : n + step]) for n in range(0, len(tokens), step))
         return
     # Tokens that select alike go together, so that little of a tile is hidden.
-    tokens = tokens[np.lexsort(sight.starts[tokens].T[::-1])]
-    step = _cheapest_step(sight, tokens)
+    tokens = tokens[np.lexsort(ranges.starts[tokens].T[::-1])]
+    step = _cheapest_step(ranges, tokens)
     for start in range(0, len(tokens), step):
-        yield _tile(sight, tokens[start : start + step])
+        yield _tile(ranges, tokens[start : start + step])
 
 
-def tile_of(sight: Sight, tokens: Integers) -> Tile:
-    return (_tile if sight.is_aligned else _loose_tile)(sight, tokens)
+def tile_of(ranges: KeyRanges, tokens: Integers) -> Tile:
+    return (_tile if ranges.is_aligned else _loose_tile)(ranges, tokens)
 
 
-def _cheapest_step(sight: Sight, tokens: Integers) -> int:
+def _cheapest_step(ranges: KeyRanges, tokens: Integers) -> int:
     """The tokens in a tile. More of them share its overhead, and hide more keys from each other."""
-    starts, stops = sight.starts[tokens], sight.stops[tokens]
-    if len(tokens) * sight.members * stops.max() <= TILE_PAIRS // 2:
+    starts, stops = ranges.starts[tokens], ranges.stops[tokens]
+    if len(tokens) * ranges.members * stops.max() <= TILE_PAIRS // 2:
         return len(tokens)
     block_size = (stops - starts).max()
     costs: dict[int, float] = {}
-    step = max(1, TILE_ROWS // 8 // sight.members)
+    step = max(1, TILE_ROWS // 8 // ranges.members)
     while not costs or step < 2 * len(tokens):
         count = -(-len(tokens) // step)
-        rows = -(-len(tokens) // count) * sight.members
-        slots = np.full((count, rows // sight.members * starts.shape[1]), -1)
+        rows = -(-len(tokens) // count) * ranges.members
+        slots = np.full((count, rows // ranges.members * starts.shape[1]), -1)
         slots.ravel()[: starts.size] = starts.ravel()
         slots.sort()
         blocks = np.count_nonzero(slots[:, 1:] != slots[:, :-1]) + np.sum(slots[:, 0] >= 0)
         keys = block_size * blocks / count
         if costs and rows > TILE_ROWS and rows * keys > 1.5 * TILE_PAIRS:
             break
-        costs[rows // sight.members] = count * (keys * (rows + _KEY_COST) + _TILE_COST)
+        costs[rows // ranges.members] = count * (keys * (rows + _KEY_COST) + _TILE_COST)
         step *= 2
     return min(costs, key=costs.__getitem__)
 
 
-def _tile(sight: Sight, tokens: Integers) -> Tile:
-    starts, stops = sight.starts[tokens], sight.stops[tokens]
-    rows, slots = np.nonzero(starts >= 0 if sight.counts_repeats else stops > starts)
+def _tile(ranges: KeyRanges, tokens: Integers) -> Tile:
+    starts, stops = ranges.starts[tokens], ranges.stops[tokens]
+    rows, slots = np.nonzero(starts >= 0 if ranges.counts_repeats else stops > starts)
     firsts, columns = np.unique(starts[rows, slots], return_inverse=True)
     named = np.zeros((len(tokens), len(firsts)))
     np.add.at(named, (rows, columns), 1.0)
@@ -96,11 +96,11 @@ def _tile(sight: Sight, tokens: Integers) -> Tile:
     keys = np.repeat(ends - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
     copies = np.repeat(named, lengths, axis=1)
     copies *= keys < stops[:, :1]
-    return Tile(tokens, keys, copies, sight.heads)
+    return Tile(tokens, keys, copies, ranges.heads)
 
 
-def _loose_tile(sight: Sight, tokens: Integers) -> Tile:
-    starts, stops = sight.starts[tokens], sight.stops[tokens]
+def _loose_tile(ranges: KeyRanges, tokens: Integers) -> Tile:
+    starts, stops = ranges.starts[tokens], ranges.stops[tokens]
     rows, slots = np.nonzero(stops > starts)
     starts, stops = starts[rows, slots], stops[rows, slots]
     first = starts.min()
@@ -109,4 +109,4 @@ def _loose_tile(sight: Sight, tokens: Integers) -> Tile:
     edges[rows, stops - first] -= 1
     copies = edges.cumsum(axis=1)
     seen = np.flatnonzero(copies.any(axis=0))
-    return Tile(tokens, first + seen, copies[:, seen], sight.heads)
+    return Tile(tokens, first + seen, copies[:, seen], ranges.heads)

@@ -12,7 +12,7 @@ from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.registry import gathered
 
 
-class Sight(NamedTuple):
+class KeyRanges(NamedTuple):
     """What the queries of one sequence see, in those heads that share a selection.
 
     Each slot shows the keys from its start to its stop, counted from the sequence's first.
@@ -33,7 +33,7 @@ class Sight(NamedTuple):
         counts: Integers = (self.stops - self.starts).sum(axis=1)
         return counts
 
-    def of(self, tokens: Flags | Integers | slice) -> "Sight":
+    def of(self, tokens: Flags | Integers | slice) -> "KeyRanges":
         return self._replace(starts=self.starts[tokens], stops=self.stops[tokens])
 
     def readers(self, k_len: int) -> Integers:
@@ -45,9 +45,9 @@ class Sight(NamedTuple):
         return self.members * np.cumsum(opened - closed)[1:-1]
 
 
-def sights(case: Case, span: Span, kv_head: int) -> Iterator[Sight]:
+def key_ranges(case: Case, span: Span, kv_head: int) -> Iterator[KeyRanges]:
     """One for the whole group, or one for each query head."""
-    return _special_sights().get(case.op, _block_sights)(case, span, kv_head)
+    return _special_key_ranges().get(case.op, _block_key_ranges)(case, span, kv_head)
 
 
 def in_range(case: Case) -> Flags:
@@ -58,11 +58,11 @@ def in_range(case: Case) -> Flags:
 
 
 @functools.cache
-def _special_sights() -> dict[str, Callable[[Case, Span, int], Iterator[Sight]]]:
-    return gathered(f"{__package__}.operators", "SIGHTS")
+def _special_key_ranges() -> dict[str, Callable[[Case, Span, int], Iterator[KeyRanges]]]:
+    return gathered(f"{__package__}.operators", "KEY_RANGES")
 
 
-def _block_sights(case: Case, span: Span, kv_head: int) -> Iterator[Sight]:
+def _block_key_ranges(case: Case, span: Span, kv_head: int) -> Iterator[KeyRanges]:
     window = case.options.get("window")
     lists, size = case.list_heads // case.kv_heads, case.selection.block_size
     members, last_key = case.group // lists, last_keys(case, span)[:, None]
@@ -85,7 +85,7 @@ def _block_sights(case: Case, span: Span, kv_head: int) -> Iterator[Sight]:
             starts = np.maximum(starts, _positions(case, span)[:, None] + 1 - window)
             starts, stops = (np.where(starts < stops, edges, -1) for edges in (starts, stops))
         heads = slice(number * members, (number + 1) * members)
-        yield Sight(starts, stops, case.conventions.duplicates == "twice", heads, not window)
+        yield KeyRanges(starts, stops, case.conventions.duplicates == "twice", heads, not window)
 
 
 def _positions(case: Case, span: Span) -> Integers:

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from sparsecheck.oracle.blas import one_blas_thread
-from sparsecheck.oracle.visibility import sights
+from sparsecheck.oracle.visibility import key_ranges
 from sparsecheck.spec.arrays import Flags, Floats, Integers
 from sparsecheck.spec.case import Case
 
@@ -31,11 +31,11 @@ class Facts:
         """[Tq, Tk] of the longest sequence's first head."""
         if not 0 < self.longest.q_len * self.longest.k_len <= _MOST_PAIRS:
             raise NoMaskError
-        sight = next(sights(self.case, self.longest, 0))
+        ranges = next(key_ranges(self.case, self.longest, 0))
         edges = np.zeros((self.longest.q_len, self.longest.k_len + 1), dtype=np.int8)
-        tokens, slots = np.nonzero(sight.stops > sight.starts)
-        edges[tokens, sight.starts[tokens, slots]] += 1
-        edges[tokens, sight.stops[tokens, slots]] -= 1
+        tokens, slots = np.nonzero(ranges.stops > ranges.starts)
+        edges[tokens, ranges.starts[tokens, slots]] += 1
+        edges[tokens, ranges.stops[tokens, slots]] -= 1
         return edges[:, :-1].cumsum(axis=1, dtype=np.int8) > 0
 
     @cached_property

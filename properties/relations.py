@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Flags, Floats
-from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.operators import INPUTS, OUTPUTS
-from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.selection import Selection
 
 Tensors = dict[str, Floats]

@@ -24,7 +24,7 @@ SLOW_FILES = (
     "test_pytorch",
 )
 # `make test-quick`
-QUICK_FOLDERS = "spec", "oracle"
+QUICK_FOLDERS = "spec", "recipes", "files", "oracle"
 QUICK_FILES = "test_assertion", "test_guards", "test_inference", "test_styles"
 
 

@@ -1,11 +1,11 @@
-"""Sparse decoding from a cache, in TileLang. `operators.decode` has the signature."""
+"""Sparse decoding from a cache, in TileLang. `presets.decode` has the signature."""
 
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.calls import takes
-from sparsecheck.impls.operators.decode import DecodeArguments
-from sparsecheck.impls.packed import dense
+from sparsecheck.impls.presets.calls import takes
+from sparsecheck.impls.presets.decode import DecodeArguments
+from sparsecheck.impls.presets.packed import dense
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.decode_kernels import merge_kernel, split_kernel
 from sparsecheck.impls.tilelang.operands import config_for, operands

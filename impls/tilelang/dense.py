@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.calls import takes
-from sparsecheck.impls.operators.dense import DenseArguments
-from sparsecheck.impls.packed import dense
+from sparsecheck.impls.presets.calls import takes
+from sparsecheck.impls.presets.dense import DenseArguments
+from sparsecheck.impls.presets.packed import dense
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.config import LOWEST
 from sparsecheck.impls.tilelang.operands import config_for, operands

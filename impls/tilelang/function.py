@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.packed import CuSeqlens, Packed, dense, pack, unpack
+from sparsecheck.impls.presets.packed import CuSeqlens, Packed, dense, pack, unpack
 from sparsecheck.impls.tilelang.backward import key_gradient_kernel, query_gradient_kernel
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.forward import forward_kernel

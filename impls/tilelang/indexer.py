@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sparsecheck.impls.calls import takes
-from sparsecheck.impls.operators.indexer import IndexerArguments
-from sparsecheck.impls.packed import dense, require_tileable
+from sparsecheck.impls.presets.calls import takes
+from sparsecheck.impls.presets.indexer import IndexerArguments
+from sparsecheck.impls.presets.packed import dense, require_tileable
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.indexer_kernels import indexer_kernel
 from sparsecheck.impls.tilelang.operands import config_for, unchecked_operands

@@ -1,4 +1,4 @@
-"""Attention under a block mask, in TileLang. `operators.masks` has the signatures."""
+"""Attention under a block mask, in TileLang. `presets.masks` has the signatures."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.calls import takes
-from sparsecheck.impls.operators.masks import MaskedArguments
-from sparsecheck.impls.packed import dense
+from sparsecheck.impls.presets.calls import takes
+from sparsecheck.impls.presets.masks import MaskedArguments
+from sparsecheck.impls.presets.packed import dense
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.function import tilelang_nsa
 from sparsecheck.impls.tilelang.mask_kernels import (

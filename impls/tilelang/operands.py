@@ -11,7 +11,7 @@ from sparsecheck.impls.emulation.provenance import (
     note_emulator,
     note_stand_in,
 )
-from sparsecheck.impls.packed import dense, require_tileable
+from sparsecheck.impls.presets.packed import dense, require_tileable
 from sparsecheck.impls.tilelang.config import TILE, Config
 
 _NOT_ON_THE_CPU = torch.bfloat16, torch.float8_e4m3fn

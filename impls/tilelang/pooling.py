@@ -1,12 +1,12 @@
-"""The pooled attention maps, in TileLang. `operators.pooling` has the signature."""
+"""The pooled attention maps, in TileLang. `presets.pooling` has the signature."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.maps import by_sequence
-from sparsecheck.impls.operators.pooling import Maps
+from sparsecheck.impls.adapter.maps import by_sequence
+from sparsecheck.impls.presets.pooling import Maps
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.config import LOWEST
 from sparsecheck.impls.tilelang.operands import config_for, operands, spans_of

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.packed import Packed
+from sparsecheck.impls.presets.packed import Packed
 
 
 def reach_of_tokens(packed: Packed) -> Tensor:

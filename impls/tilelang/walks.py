@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.packed import Packed
+from sparsecheck.impls.presets.packed import Packed
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.config import ROWS, Config
 from sparsecheck.impls.tilelang.tables import on_device, places_of_rows

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.packed import dense
+from sparsecheck.impls.presets.packed import dense
 from sparsecheck.impls.triton.compression_kernels import (
     block_mean_gradient_kernel,
     block_mean_kernel,

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.packed import CuSeqlens, Packed, dense, pack, unpack
+from sparsecheck.impls.presets.packed import CuSeqlens, Packed, dense, pack, unpack
 from sparsecheck.impls.triton.backward import (
     key_gradient_kernel,
     query_gradient_kernel,

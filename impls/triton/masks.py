@@ -1,4 +1,4 @@
-"""Attention under a block mask, in Triton. `operators.masks` has the signatures."""
+"""Attention under a block mask, in Triton. `presets.masks` has the signatures."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sparsecheck.impls.calls import takes
-from sparsecheck.impls.operators.masks import MaskedArguments
-from sparsecheck.impls.packed import dense
+from sparsecheck.impls.presets.calls import takes
+from sparsecheck.impls.presets.masks import MaskedArguments
+from sparsecheck.impls.presets.packed import dense
 from sparsecheck.impls.triton.function import triton_nsa
 from sparsecheck.impls.triton.mask_kernels import (
     masked_forward_kernel,

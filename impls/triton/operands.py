@@ -12,7 +12,7 @@ from sparsecheck.impls.emulation.provenance import (
     note_stand_in,
 )
 from sparsecheck.impls.emulation.triton_interpreter import allow_run_time_ranges
-from sparsecheck.impls.packed import dense, require_tileable
+from sparsecheck.impls.presets.packed import dense, require_tileable
 from sparsecheck.impls.triton.tiles import load_vectors
 from sparsecheck.spec.errors import UnavailableError
 

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.packed import dense
+from sparsecheck.impls.presets.packed import dense
 from sparsecheck.impls.triton.delta import row_delta
 from sparsecheck.impls.triton.operands import operands
 from sparsecheck.impls.triton.range_kernels import (

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sparsecheck.impls.packed import Packed
+from sparsecheck.impls.presets.packed import Packed
 
 _PIECES = 2048  # several for each multiprocessor, and still little memory for their sums
 _FEWEST_ROWS = 256  # in a piece

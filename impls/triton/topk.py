@@ -1,11 +1,11 @@
-"""The best columns of each row, in Triton. `operators.topk` has the signature."""
+"""The best columns of each row, in Triton. `presets.topk` has the signature."""
 
 import torch
 import triton
 from torch import Tensor
 
-from sparsecheck.impls.calls import takes
-from sparsecheck.impls.operators.topk import TopkArguments
+from sparsecheck.impls.presets.calls import takes
+from sparsecheck.impls.presets.topk import TopkArguments
 from sparsecheck.impls.triton.operands import integers, runnable
 from sparsecheck.impls.triton.topk_kernels import topk_kernel
 

@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from sparsecheck.impls.packed import Packed
+from sparsecheck.impls.presets.packed import Packed
 from sparsecheck.impls.triton.sizes import ROWS, padded
 from sparsecheck.impls.triton.walk_kernels import seating_kernel, walk_kernel
 

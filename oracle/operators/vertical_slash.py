@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sparsecheck.oracle.visibility import Sight
+from sparsecheck.oracle.visibility import KeyRanges
 from sparsecheck.spec.arrays import Integers
 from sparsecheck.spec.case import Case, Span
 
 
-def line_sights(case: Case, span: Span, kv_head: int) -> Iterator[Sight]:
+def line_key_ranges(case: Case, span: Span, kv_head: int) -> Iterator[KeyRanges]:
     if not span.q_len:
         return
     sequence, size = span.queries.start // span.q_len, case.selection.block_size
@@ -28,7 +28,7 @@ def line_sights(case: Case, span: Span, kv_head: int) -> Iterator[Sight]:
         is_shown = (starts >= 0) & (starts <= tokens)
         stops = np.where(is_shown, np.minimum(starts + lengths, tokens + 1), -1)
         heads = slice(member, member + 1)
-        yield Sight(np.where(is_shown, starts, -1), stops, False, heads, is_aligned=False)
+        yield KeyRanges(np.where(is_shown, starts, -1), stops, False, heads, is_aligned=False)
 
 
 def _key_tiles(diagonals: Integers, tokens: int, size: int) -> Integers:
@@ -43,4 +43,4 @@ def _key_tiles(diagonals: Integers, tokens: int, size: int) -> Integers:
     return firsts
 
 
-SIGHTS = {"vertical-slash": line_sights}
+KEY_RANGES = {"vertical-slash": line_key_ranges}

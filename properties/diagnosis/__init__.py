@@ -4,23 +4,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from sparsecheck.properties.diagnosis.evidence import Evidence, evidence_of
+from sparsecheck.properties.diagnosis.experiments import Experiments
 from sparsecheck.properties.diagnosis.inference import DEAD_MEMORY, infer, reads_dead_memory
-from sparsecheck.properties.diagnosis.lab import Lab
-from sparsecheck.properties.diagnosis.patterns import describe_pattern
-from sparsecheck.properties.diagnosis.pictures import Picture
-from sparsecheck.properties.diagnosis.probe import probe_keys
-from sparsecheck.properties.diagnosis.rivals import (
+from sparsecheck.properties.diagnosis.matches import (
     UNWRITTEN,
     clear_causes,
     find_causes,
     still_explain,
     would_fail,
 )
+from sparsecheck.properties.diagnosis.needs import needed_shapes
+from sparsecheck.properties.diagnosis.patterns import describe_pattern
+from sparsecheck.properties.diagnosis.pictures import Picture
+from sparsecheck.properties.diagnosis.probe import probe_keys
 from sparsecheck.properties.diagnosis.study import Study, study_failure
-from sparsecheck.properties.diagnosis.triggers import needed_shapes
-from sparsecheck.properties.shrinking import shrink
-from sparsecheck.properties.trial import Trial
-from sparsecheck.spec.kernel import Runner
+from sparsecheck.properties.search.shrinking import shrink
+from sparsecheck.properties.search.trial import Trial
+from sparsecheck.recipes.kernel import Runner
 from sparsecheck.spec.verdict import Status
 
 __all__ = ["Diagnosis", "diagnose", "find_causes", "investigate"]
@@ -63,32 +63,32 @@ def diagnose(runner: Runner, steps: Sequence[Trial]) -> Diagnosis:
     smallest, recipe, status = steps[-1], steps[-1].recipe, steps[-1].verdict.status
     if smallest.verdict.sampled:
         return Diagnosis(pattern=NOT_DIAGNOSED)
-    lab = Lab(runner, smallest)
+    experiments = Experiments(runner, smallest)
     matches, fits_all = _narrowed(find_causes(smallest), map(evidence_of, steps[-2::-1]))
-    keys, mask = probe_keys(lab, smallest)
+    keys, mask = probe_keys(experiments, smallest)
     seen = Diagnosis(_pattern(steps), keys, matches[:_MOST_CAUSES], mask=mask)
     if recipe.tensors is not None or recipe.copies > 1:
         return seen  # there is no recipe to vary, or each launch is huge
     if status is Status.FLAKY:
-        return replace(seen, inferred=DEAD_MEMORY if reads_dead_memory(lab, recipe) else "")
+        return replace(seen, inferred=DEAD_MEMORY if reads_dead_memory(experiments, recipe) else "")
     if status not in (Status.WRONG, Status.CRASH):
         return seen
 
-    study = study_failure(lab, smallest)
+    study = study_failure(experiments, smallest)
     fitting, fits_tamed = _fitting(matches, smallest, study)
     # A fault that only some shapes reach is real all the same, if ordinary values show it.
     is_shown = study.large and fits_tamed and not study.needs_extremes
 
     def surviving() -> Causes:
         """A cause must also predict the experiments that have passed so far."""
-        predicted = tuple(cause for cause in fitting if not would_fail(cause, lab.passed))
+        predicted = tuple(cause for cause in fitting if not would_fail(cause, experiments.passed))
         return predicted or (fitting if is_shown else ())
 
     causes = surviving()
     if not (causes and fits_all and fits_tamed):
-        study.needs.extend(needed_shapes(lab, study.tamed))
+        study.needs.extend(needed_shapes(experiments, study.tamed))
         causes = surviving()
-        inferred = infer(lab, study, doubted=matches)
+        inferred = infer(experiments, study, doubted=matches)
         inferred = "" if inferred in causes else inferred
         seen = replace(seen, needs=tuple(study.needs), inferred=inferred)
     refuted = tuple(cause for cause in matches if cause not in causes)

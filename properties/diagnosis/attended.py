@@ -3,20 +3,20 @@
 import numpy as np
 
 from sparsecheck.properties.diagnosis.evidence import Evidence
-from sparsecheck.properties.diagnosis.lab import Lab
+from sparsecheck.properties.diagnosis.experiments import Experiments
+from sparsecheck.properties.diagnosis.one_hot import blank, times_used
 from sparsecheck.properties.diagnosis.pairs import Pairs
 from sparsecheck.properties.diagnosis.places import Condition, Places, narrowest
-from sparsecheck.properties.diagnosis.spelling import blank, times_used
 from sparsecheck.spec.arrays import Flags, Floats
 from sparsecheck.spec.noise import Noise
 
 
-def misread_values(lab: Lab, evidence: Evidence) -> str:
+def misread_values(experiments: Experiments, evidence: Evidence) -> str:
     """With one V for all keys of a KV head, out is a multiple of it, whatever the mask."""
     case = evidence.case
     vectors = case.precision.round(Noise(0, "probe").normal(case.kv_heads, case.value_dim))
     v = np.broadcast_to(vectors, case.v.shape).astype(np.float32)
-    tensors = lab.launch(evidence.recipe, blank(case, v=v))
+    tensors = experiments.launch(evidence.recipe, blank(case, v=v))
     if tensors is None or not np.isfinite(tensors["out"]).all():
         return ""
     out = tensors["out"][:, :, None].astype(np.float64)
@@ -30,9 +30,11 @@ def misread_values(lab: Lab, evidence: Evidence) -> str:
     return "channels of V or out are mixed up: a row stride or channel mask is wrong"
 
 
-def wrong_pairs(lab: Lab, evidence: Evidence, pairs: Pairs, name: str) -> str | None:
+def wrong_pairs(
+    experiments: Experiments, evidence: Evidence, pairs: Pairs, name: str
+) -> str | None:
     """Empty if the right pairs enter the tensor, and None if that could not be measured."""
-    reading = times_used(lab, evidence.recipe, pairs, name)
+    reading = times_used(experiments, evidence.recipe, pairs, name)
     if reading is None:
         return None
     (times, zeros), due, places = reading, pairs.due, Places(pairs)

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.pass_rule import measure
-from sparsecheck.properties.trial import Trial
+from sparsecheck.properties.judge.pass_rule import measure
+from sparsecheck.properties.search.trial import Trial
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
 from sparsecheck.spec.poison import is_poison
-from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Result, Status
 
 MAX_PAIRS = 1_500_000  # explanations are dense, and many are tried

@@ -3,19 +3,19 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from sparsecheck.properties.diagnosis import triggers
+from sparsecheck.properties.diagnosis import needs
 from sparsecheck.properties.diagnosis.appearance import is_slight, plain_to_see
 from sparsecheck.properties.diagnosis.attended import misread_values, wrong_pairs
 from sparsecheck.properties.diagnosis.evidence import CLEAR_SHARE, MAX_PAIRS, Evidence, evidence_of
+from sparsecheck.properties.diagnosis.experiments import Experiments
 from sparsecheck.properties.diagnosis.fits import fitted_cause
-from sparsecheck.properties.diagnosis.lab import Lab
+from sparsecheck.properties.diagnosis.matches import IN_BACKWARD, causes_of
 from sparsecheck.properties.diagnosis.pairs import Pairs
-from sparsecheck.properties.diagnosis.rivals import IN_BACKWARD, causes_of
 from sparsecheck.properties.diagnosis.study import JUNK, NAN, REUSED, STRIDED, VALUES, Study, grown
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.operators import HINTS
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.recipe import Recipe
 
 STRIDES = "strides are ignored or misread"
 DEAD_MEMORY = FAULTS["loads-dead-memory"].cause
@@ -24,10 +24,10 @@ _BY_STORAGE = {
     REUSED: "something is kept from another call, whose values differ",
     NAN: DEAD_MEMORY,
     JUNK: "memory outside the selected keys is read, and reaches the result",
-    triggers.PAD: "padding other than -1 is not treated as padding",
-    triggers.SHUFFLED_PAGES: "pages are taken to lie in order: the block table is not followed",
-    triggers.PAGED: "a key's page, or its place in the page, is worked out wrongly",
-    triggers.MASK: "the mask is read wrongly, although the same blocks as indices are not",
+    needs.PAD: "padding other than -1 is not treated as padding",
+    needs.SHUFFLED_PAGES: "pages are taken to lie in order: the block table is not followed",
+    needs.PAGED: "a key's page, or its place in the page, is worked out wrongly",
+    needs.MASK: "the mask is read wrongly, although the same blocks as indices are not",
 }
 _IMPRECISE = "the errors are small: some value or sum is kept in too few bits"
 _SUMMED_IN_HALF = (
@@ -46,47 +46,47 @@ _BY_ELIMINATION = {
 }
 
 
-def reads_dead_memory(lab: Lab, recipe: Recipe) -> bool:
+def reads_dead_memory(experiments: Experiments, recipe: Recipe) -> bool:
     """A stray read can look like any fault where the inputs are copied first, without margins."""
     for dtype in dict.fromkeys((recipe.dtype, "float16")):  # a stand-in for bfloat16 copies too
         plain = replace(recipe, dtype=dtype).stored(strided=False, dead_memory="plain")
-        poisoned = evidence_of(lab.trial(plain.stored(dead_memory="nan")))
-        if poisoned and not poisoned.is_finite() and lab.fails(plain) is False:
+        poisoned = evidence_of(experiments.trial(plain.stored(dead_memory="nan")))
+        if poisoned and not poisoned.is_finite() and experiments.fails(plain) is False:
             return True
     return False
 
 
-def infer(lab: Lab, study: Study, doubted: tuple[str, ...]) -> str:
+def infer(experiments: Experiments, study: Study, doubted: tuple[str, ...]) -> str:
     """`doubted` are known faults that matched one failing case and not another."""
-    small, needs = study.small, study.needs
+    small, needed = study.small, study.needs
     is_finite = small is None or small.is_finite() or small.is_poison()
-    may_be_stray = STRIDED in needs or small is None or not is_finite
-    if may_be_stray and reads_dead_memory(lab, study.tamed.recipe):
+    may_be_stray = STRIDED in needed or small is None or not is_finite
+    if may_be_stray and reads_dead_memory(experiments, study.tamed.recipe):
         return DEAD_MEMORY
-    if by_storage := [cause for need, cause in _BY_STORAGE.items() if need in needs]:
+    if by_storage := [cause for need, cause in _BY_STORAGE.items() if need in needed]:
         return by_storage[0]
     wrong = {name: c for name, c in study.tamed.verdict.comparisons.items() if c.is_wrong}
     is_barely_wrong = bool(wrong) and all(c.share <= CLEAR_SHARE for c in wrong.values())
     is_imprecise = is_slight(small, small.failing[0]) if small else is_barely_wrong
-    if triggers.SPLITS in needs:
+    if needs.SPLITS in needed:
         return "one split is right: the slots are divided, or the splits merged, wrongly"
-    if triggers.LEFT_PADDED in needs:
+    if needs.LEFT_PADDED in needed:
         return "right padding works: the place of a left-padded sequence's first key is wrong"
-    if triggers.NEGATIVE_SCALE in needs and (VALUES in needs or not is_finite):
+    if needs.NEGATIVE_SCALE in needed and (VALUES in needed or not is_finite):
         return "the scale is applied after the mask or the maximum, so a negative one flips it"
-    needs_range = VALUES in needs and not (is_imprecise or study.tamed.recipe.operator.is_square)
-    if needs_range and triggers.SCALE in needs and small and _product_overflows(small.case):
+    needs_range = VALUES in needed and not (is_imprecise or study.tamed.recipe.operator.is_square)
+    if needs_range and needs.SCALE in needed and small and _product_overflows(small.case):
         return FAULTS["product-in-half"].cause
-    if needs_range and (cause := _by_range(lab, study)):
+    if needs_range and (cause := _by_range(experiments, study)):
         return cause
     if small and "logits" in small.got and small.misplaces_infinity("logits"):
         return "a key outside a row's range is taken for inside, or the reverse"
     if small and not is_finite:
-        return _by_nan(small, needs)
+        return _by_nan(small, needed)
     for evidence in filter(None, (study.large, small)):
         known = (cause for cause in causes_of(evidence) if cause not in doubted)
         is_telling = evidence is study.large and not study.needs_extremes
-        if cause := (is_telling and next(known, "")) or _measured(lab, evidence, needs):
+        if cause := (is_telling and next(known, "")) or _measured(experiments, evidence, needed):
             return cause
     return _by_precision(wrong) if is_imprecise else ""
 
@@ -100,20 +100,21 @@ def _product_overflows(case: Case) -> bool:
     return bool((abs(pairs.logits / case.scale)[pairs.due > 0] > case.precision.largest).any())
 
 
-def _by_range(lab: Lab, study: Study) -> str:
+def _by_range(experiments: Experiments, study: Study) -> str:
     recipe, evidence = study.tamed.recipe, study.small
     if evidence and evidence.in_backward:
         overflow = IN_BACKWARD + "exp is taken of masked or padded keys, and overflows"
         return "" if evidence.is_finite() else overflow
-    ascending = grown(lab, recipe).stored(order="ascending")
+    ascending = grown(experiments, recipe).stored(order="ascending")
     low, rising, falling = (
-        lab.fails(replace(ascending, values=family)) for family in ("negative", "rising", "falling")
+        experiments.fails(replace(ascending, values=family))
+        for family in ("negative", "rising", "falling")
     )
     if (low or recipe.values in ("very-negative", "bottomless")) and not rising:
         return "logits far below 0 are lost: the maximum's start or the mask's fill is finite"
     if falling and not rising:
         return "a block far below the one before it breaks the softmax: the maximum is not running"
-    if rising and not falling and triggers.SEVERAL_BLOCKS not in study.needs:
+    if rising and not falling and needs.SEVERAL_BLOCKS not in study.needs:
         return "logits far above 0 are clipped or overflow, even within one block"
     if rising and not falling:
         return "a block far above the one before it breaks the softmax: the maximum lags behind"
@@ -122,10 +123,10 @@ def _by_range(lab: Lab, study: Study) -> str:
     return ""
 
 
-def _by_nan(evidence: Evidence, needs: list[str]) -> str:
+def _by_nan(evidence: Evidence, needed: list[str]) -> str:
     prefix = IN_BACKWARD if evidence.in_backward else ""
     has_empty_rows = not Pairs(evidence.case).due.any(axis=2).all()
-    if has_empty_rows and (triggers.EMPTY_ROWS in needs or triggers.UNEQUAL in needs):
+    if has_empty_rows and (needs.EMPTY_ROWS in needed or needs.UNEQUAL in needed):
         return f"{prefix}a row that sees no key gives NaN"
     return f"{prefix}ordinary values give NaN, as a wholly masked tile does by -inf - -inf"
 
@@ -139,7 +140,7 @@ def _by_stage(evidence: Evidence, name: str) -> str:
     return plain_to_see(evidence, name) or (_IMPRECISE if is_slight(evidence, name) else cause)
 
 
-def _measured(lab: Lab, evidence: Evidence, needs: list[str]) -> str:
+def _measured(experiments: Experiments, evidence: Evidence, needed: list[str]) -> str:
     case, failing = evidence.case, evidence.failing
     if not evidence.is_finite() or len(case.q) * case.heads * len(case.k) > MAX_PAIRS:
         return ""
@@ -150,18 +151,20 @@ def _measured(lab: Lab, evidence: Evidence, needs: list[str]) -> str:
     if not (case.operator.attends and is_spelled):
         return _by_stage(evidence, name)
     pairs = Pairs(case)
-    if cause := plain_to_see(evidence, name) or (name == "out" and misread_values(lab, evidence)):
+    if cause := plain_to_see(evidence, name) or (
+        name == "out" and misread_values(experiments, evidence)
+    ):
         return cause
-    in_mask = wrong_pairs(lab, evidence, pairs, "out" if name == "lse" else name)
+    in_mask = wrong_pairs(experiments, evidence, pairs, "out" if name == "lse" else name)
     if cause := in_mask or fitted_cause(evidence, pairs, name):
         return cause
     if is_slight(evidence, name):
         return _by_precision(failing)
-    if name == "lse" and triggers.SEVERAL_BLOCKS in needs:
+    if name == "lse" and needs.SEVERAL_BLOCKS in needed:
         return "the LSE is right for one block only: it is not made of the running maximum and sum"
     if name == "lse":
         return "out is right, so the LSE's own formula or store is wrong"
-    if in_mask == "" and triggers.ODD_DIM in needs:
+    if in_mask == "" and needs.ODD_DIM in needed:
         return "the keys are right: channels past D enter a product, or a row stride is padded"
     is_complete = evidence.in_backward or "lse" in evidence.got
     return _BY_ELIMINATION.get(tuple(failing), "") if in_mask == "" and is_complete else ""

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.pass_rule import measure
-from sparsecheck.properties.trial import Trial
+from sparsecheck.properties.judge.pass_rule import measure
+from sparsecheck.properties.search.trial import Trial
+from sparsecheck.recipes.build import build_case
 from sparsecheck.spec.arrays import Flags
-from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.operators import MAPS, OUTPUTS
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.pass_rule import measure
-from sparsecheck.properties.trial import Trial
+from sparsecheck.properties.judge.pass_rule import measure
+from sparsecheck.properties.search.trial import Trial
+from sparsecheck.recipes.build import build_case
 from sparsecheck.spec.arrays import Flags, Integers
-from sparsecheck.spec.build import build_case
 
 # A digit of an error map counts the steps that its share of the budget is above.
 SHARE_STEPS = (0.0, 0.25, 1.0, 10.0, 100.0, float(np.finfo(np.float64).max))

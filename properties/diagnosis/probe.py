@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.diagnosis.lab import Lab
+from sparsecheck.properties.diagnosis.experiments import Experiments
+from sparsecheck.properties.diagnosis.one_hot import one_hot_cases
 from sparsecheck.properties.diagnosis.pictures import Picture, mask_picture
-from sparsecheck.properties.diagnosis.spelling import one_hot_cases
-from sparsecheck.properties.trial import Trial
+from sparsecheck.properties.search.trial import Trial
+from sparsecheck.recipes.build import build_case
 from sparsecheck.spec.arrays import Flags, Floats
-from sparsecheck.spec.build import build_case
 from sparsecheck.spec.case import Case, Span
 from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
 from sparsecheck.spec.verdict import Status
@@ -18,7 +18,7 @@ from sparsecheck.spec.verdict import Status
 _RUNS_SHOWN = 6
 
 
-def probe_keys(lab: Lab, trial: Trial) -> tuple[str, Picture | None]:
+def probe_keys(experiments: Experiments, trial: Trial) -> tuple[str, Picture | None]:
     """In words for the query with the worst out or LSE, and as a picture for its whole head."""
     name, worst = next(
         ((n, c) for n, c in trial.verdict.comparisons.items() if c.failed), ("", None)
@@ -33,7 +33,7 @@ def probe_keys(lab: Lab, trial: Trial) -> tuple[str, Picture | None]:
     rows = span.queries, worst.head * (case.group if OUTPUTS[name].rows == "keys" else 1)
     got, expected = [], []
     for probe in one_hot_cases(case, "v") if span.q_len else ():
-        tensors = lab.launch(recipe, probe)
+        tensors = experiments.launch(recipe, probe)
         if tensors is None or "out" not in tensors:
             return "", None
         got.append(tensors["out"][rows])

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from sparsecheck.properties.diagnosis.evidence import Evidence, evidence_of
-from sparsecheck.properties.diagnosis.lab import Lab
-from sparsecheck.properties.diagnosis.spelling import can_be_spelled
-from sparsecheck.properties.diagnosis.triggers import lengthened
-from sparsecheck.properties.trial import Trial
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.properties.diagnosis.experiments import Experiments
+from sparsecheck.properties.diagnosis.needs import lengthened
+from sparsecheck.properties.diagnosis.one_hot import can_be_spelled
+from sparsecheck.properties.search.trial import Trial
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 
 STRIDED, NAN, JUNK = "strided inputs", "NaN in dead memory", "junk in dead memory"
@@ -28,12 +28,12 @@ class Study:
         return any(need in _EXTREMES for need in self.needs)
 
 
-def study_failure(lab: Lab, failure: Trial) -> Study:
-    tamed, needs = _tame(lab, failure)
+def study_failure(experiments: Experiments, failure: Trial) -> Study:
+    tamed, needs = _tame(experiments, failure)
     small, large = evidence_of(tamed), None
     if small:
-        larger = dict.fromkeys(grown(lab, small.recipe, picks) for picks in (2, 4))
-        trials = (lab.trial(recipe) for recipe in larger if recipe != small.recipe)
+        larger = dict.fromkeys(grown(experiments, small.recipe, picks) for picks in (2, 4))
+        trials = (experiments.trial(recipe) for recipe in larger if recipe != small.recipe)
         large = next(filter(None, map(evidence_of, trials)), None)
     return Study(tamed, needs, small, large)
 
@@ -54,16 +54,18 @@ _EXTREMES: dict[str, Callable[[Recipe], Recipe]] = {
 }
 
 
-def _tame(lab: Lab, failure: Trial) -> tuple[Trial, list[str]]:
+def _tame(experiments: Experiments, failure: Trial) -> tuple[Trial, list[str]]:
     """The failure with as few extremes as it can have, and those that it keeps."""
     needs: list[str] = []
     for text, without in _EXTREMES.items():
         recipe = without(failure.recipe)
         if recipe == failure.recipe or (text == JUNK and NAN in needs):
             continue
-        trial = lab.trial(recipe, failure.relation)
+        trial = experiments.trial(recipe, failure.relation)
         if text in (VALUES, JUNK, SINKS) and trial and trial.verdict.status is Status.PASS:
-            trial = lab.trial(grown(lab, recipe)) or trial  # a tiny case may pass by luck
+            trial = (
+                experiments.trial(grown(experiments, recipe)) or trial
+            )  # a tiny case may pass by luck
         if trial and trial.verdict.status is Status.PASS:
             needs.append(text)
         elif trial:
@@ -71,7 +73,7 @@ def _tame(lab: Lab, failure: Trial) -> tuple[Trial, list[str]]:
     return failure, needs
 
 
-def grown(lab: Lab, recipe: Recipe, picks: int = 2) -> Recipe:
+def grown(experiments: Experiments, recipe: Recipe, picks: int = 2) -> Recipe:
     """A shrunk case with room to tell faults apart. It needs no compile, and probes can read it."""
 
     def longer(r: Recipe, queries: bool) -> Recipe:
@@ -81,7 +83,7 @@ def grown(lab: Lab, recipe: Recipe, picks: int = 2) -> Recipe:
         return lengthened(r, extra, queries=queries)
 
     def attempt(*candidates: Recipe) -> Recipe:
-        return next((c for c in candidates if lab.is_free(c) and can_be_spelled(c)), recipe)
+        return next((c for c in candidates if experiments.is_free(c) and can_be_spelled(c)), recipe)
 
     for _ in range(_GROWN_BLOCKS):
         recipe = attempt(longer(recipe, queries=True), longer(recipe, queries=False))

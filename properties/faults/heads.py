@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsecheck.properties.faults.model import BY_SLOT, Head, Walk
+from sparsecheck.properties.faults.model import BY_SLOT, HeadModel, Walk
 from sparsecheck.properties.faults.registry import Fault
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
@@ -24,12 +24,12 @@ class Run(NamedTuple):
         return self.fault.change(value, at) if self.fault and self.fault.stage == name else value
 
 
-def run_heads(case: Case, run: Run, kind: type[Head] = Head) -> Tensors:
+def run_heads(case: Case, run: Run, kind: type[HeadModel] = HeadModel) -> Tensors:
     """out and lse, and with a grad_out also dq, dk and dv. They are not yet rounded."""
     tensors = _zeros(case, TENSORS if case.grad_out is not None else TENSORS[:2])
     tensors["lse"][:] = -np.inf
 
-    def forward_of(head: Head) -> Head:
+    def forward_of(head: HeadModel) -> HeadModel:
         if run.backward_only:
             return kind(case, head.span, head.number, None, run.walk, run.eager)
         return head
@@ -41,7 +41,7 @@ def run_heads(case: Case, run: Run, kind: type[Head] = Head) -> Tensors:
 
 def run_pooling(case: Case, run: Run) -> Tensors:
     tensors = _zeros(case, MAPS)
-    for sequence, (head,) in _groups(case, run, Head):
+    for sequence, (head,) in _groups(case, run, HeadModel):
         _pool(tensors, head, sequence)
     return tensors
 
@@ -50,7 +50,7 @@ def _zeros(case: Case, names: tuple[str, ...]) -> Tensors:
     return {name: np.zeros(case.shape_of(name), np.float32) for name in names}
 
 
-def _groups(case: Case, run: Run, kind: type[Head]) -> Iterator[tuple[int, list[Head]]]:
+def _groups(case: Case, run: Run, kind: type[HeadModel]) -> Iterator[tuple[int, list[HeadModel]]]:
     """A sequence's number, and the heads that share one of its KV heads."""
     lists = case.list_heads // case.kv_heads
     for sequence, span in enumerate(case.sequences()):
@@ -59,7 +59,9 @@ def _groups(case: Case, run: Run, kind: type[Head]) -> Iterator[tuple[int, list[
             yield sequence, [kind(case, span, n, run.fault, run.walk, run.eager) for n in own]
 
 
-def _attend(tensors: Tensors, heads: list[Head], forward_of: Callable[[Head], Head]) -> None:
+def _attend(
+    tensors: Tensors, heads: list[HeadModel], forward_of: Callable[[HeadModel], HeadModel]
+) -> None:
     """`heads` share one KV head."""
     span, shares = heads[0].span, []
     for head in heads:
@@ -76,7 +78,7 @@ def _attend(tensors: Tensors, heads: list[Head], forward_of: Callable[[Head], He
         tensors[name][span.keys, heads[0].own_head] = summed[: span.k_len]
 
 
-def _pool(tensors: Tensors, head: Head, sequence: int) -> None:
+def _pool(tensors: Tensors, head: HeadModel, sequence: int) -> None:
     pool1d, pool2d, target = head.pool()
     tokens, blocks = head.span.queries, pool1d.shape[2]
     tensors["pool1d"][tokens, head.heads, :blocks] = pool1d.swapaxes(0, 1)

@@ -21,7 +21,7 @@ class Walk(NamedTuple):
 BY_SLOT = Walk()
 
 
-class Head:
+class HeadModel:
     """The G query heads that share a selection in one sequence. Keys run to whole blocks, K in all.
 
     ids: [Tq, S]; counts, last_key: [Tq]; copies: [Tq, K]; q: [G, Tq, D]; k: [K, D]; v: [K, Dv];

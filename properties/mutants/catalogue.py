@@ -4,32 +4,32 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from sparsecheck.properties.diagnosis.inference import STRIDES
-from sparsecheck.properties.diagnosis.rivals import UNWRITTEN
+from sparsecheck.properties.diagnosis.matches import UNWRITTEN
+from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS, Fault
-from sparsecheck.properties.faults.running import run_model
 from sparsecheck.properties.mutants.patches import PATCHES
 from sparsecheck.properties.operators import HINTS
+from sparsecheck.recipes.catalogue import OUR_DOMAINS, our_conventions
+from sparsecheck.recipes.domain import override
+from sparsecheck.recipes.kernel import ONCE, Capabilities, KernelRef, Launch, Repeats
+from sparsecheck.recipes.operator_domains import varies
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.catalogue import OUR_DOMAINS, our_conventions
-from sparsecheck.spec.domain import override
-from sparsecheck.spec.kernel import ONCE, Claims, KernelRef, Launch, Repeats
-from sparsecheck.spec.operator_domains import varies
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.verdict import Backend, Result
 
 _SIZES = {"head_dim": "24,32", "value_dim": "same,136", "block_size": "16,24,32"}
 
 
-def _claims(op: str) -> Claims:
+def _capabilities(op: str) -> Capabilities:
     """One domain for all, so that no mutant's hints at its fault. Few sizes keep compiles few."""
     wished = {**_SIZES, **HINTS[op].mutant_sizes}
     sizes = {key: given for key, given in wished.items() if varies(op, key)}
     domain = override(OUR_DOMAINS[op], sizes)
-    return Claims(domain, domain, our_conventions(op))
+    return Capabilities(domain, domain, our_conventions(op))
 
 
-CLAIMS_OF = {op: _claims(op) for op in OPERATORS}
-CLAIMS = CLAIMS_OF["nsa"]
+CAPABILITIES_OF = {op: _capabilities(op) for op in OPERATORS}
+CAPABILITIES = CAPABILITIES_OF["nsa"]
 
 _WRAPPERS = {
     "writes-past-output": ("memory", "out-of-bounds write"),
@@ -74,7 +74,7 @@ class ModelRunner:
     device = "cpu"
 
     def __init__(self, fault: Fault | None, op: str = "nsa") -> None:
-        self._fault, self.claims = fault, CLAIMS_OF[op]
+        self._fault, self.capabilities = fault, CAPABILITIES_OF[op]
 
     def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
         return Launch(Result(run_model(case, self._fault)), Backend("cpu", "numpy model"))

@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 
 import sparsecheck.impls
-from sparsecheck.impls.adapters import Adapter
+from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.builtin import adapt_ours
-from sparsecheck.properties.mutants.catalogue import CLAIMS_OF
+from sparsecheck.properties.mutants.catalogue import CAPABILITIES_OF
 from sparsecheck.properties.mutants.patches import PATCHES, Patch
 
 _COPIES = tempfile.TemporaryDirectory(prefix="sparsecheck-mutants-")
@@ -35,7 +35,7 @@ def patched_kernel(patch: Patch) -> Adapter:
         importlib.invalidate_caches()
     entry = f"{patch.language}_{'simulate' if patch.simulates else patch.op.replace('-', '_')}"
     function = getattr(importlib.import_module(name), entry)
-    return adapt_ours(function, CLAIMS_OF[patch.op], simulates=patch.simulates)
+    return adapt_ours(function, CAPABILITIES_OF[patch.op], simulates=patch.simulates)
 
 
 def __getattr__(name: str) -> Adapter:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.faults.running import run_model
-from sparsecheck.properties.trial import Trial
+from sparsecheck.properties.fault_model import run_model
+from sparsecheck.properties.search.trial import Trial
+from sparsecheck.recipes.build import build_case
 from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.build import build_case
 from sparsecheck.spec.verdict import Status
 
 Rule = Callable[[Floats, Floats, Floats], bool]  # (error, truth, eager's error) -> passes

@@ -6,19 +6,19 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from sparsecheck.properties.diagnosis import investigate
-from sparsecheck.properties.mutants.catalogue import CLAIMS_OF, Mutant
+from sparsecheck.properties.generate.signatures import nearest
+from sparsecheck.properties.mutants.catalogue import CAPABILITIES_OF, Mutant
 from sparsecheck.properties.mutants.peers import RULES, rules_that_catch
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.properties.planning.examination import Examination
-from sparsecheck.properties.search import Search
-from sparsecheck.properties.signatures import nearest
-from sparsecheck.properties.trial import Trial, run_trial
+from sparsecheck.properties.search.timed import Search
+from sparsecheck.properties.search.trial import Trial, run_trial
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.kernel import ONCE, Launch, Repeats, Runner
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.kernel import ONCE, Launch, Repeats, Runner
 from sparsecheck.spec.operators import OPERATORS
-from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Result
 
 # What a kernel's own test usually is: one aligned shape, normal values, sorted lists.
@@ -60,7 +60,7 @@ class _Watched:
     """A runner that keeps the tensors of the first launch since they were last taken."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self.claims, self.device = runner, runner.claims, runner.device
+        self._runner, self.capabilities, self.device = runner, runner.capabilities, runner.device
         self._first: Launch | None = None
 
     def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
@@ -74,7 +74,7 @@ class _Watched:
 
 
 def _fixed(op: str) -> Recipe:
-    operator, domain = OPERATORS[op], CLAIMS_OF[op].forward
+    operator, domain = OPERATORS[op], CAPABILITIES_OF[op].forward
     sizes = {key: nearest(domain[key], getattr(FIXED, key)) for key in _FIXED_KEYS}
     sizes["value_dim"] = 1 if operator.is_square else FIXED.value_dim
     width = nearest(domain["width"], FIXED.picks * FIXED.block_size // replace(FIXED, op=op).grain)
@@ -87,7 +87,7 @@ def _fixed(op: str) -> Recipe:
         picks=width,
         grad_values=FIXED.grad_values if operator.has_gradients else None,
         encoding=Encoding(layout=domain["layout"][0], width=width, splits=1 + operator.is_cached),
-        conventions=CLAIMS_OF[op].conventions,
+        conventions=CAPABILITIES_OF[op].conventions,
         options=tuple((key, nearest(domain[key], wishes.get(key))) for key in operator.options),
     )
 
@@ -101,7 +101,7 @@ def score(mutant: Mutant, runner: Runner, budget: float, seed: int) -> Score:
         result.cases, tensors = result.cases + 1, watched.take()
         if result.peers_on_generated != set(RULES):
             result.peers_on_generated |= rules_that_catch(trial, tensors)
-        if trial.is_finding(runner.claims):
+        if trial.is_finding(runner.capabilities):
             found = trial
             break
         resumed = time.monotonic()
@@ -109,6 +109,6 @@ def score(mutant: Mutant, runner: Runner, budget: float, seed: int) -> Score:
         result.symptom = found.symptom
         result.causes = investigate(runner, found, _SHRINK_SECONDS)[1].explanations
     fixed = run_trial(watched, _fixed(mutant.op))
-    result.caught_on_fixed = fixed.is_finding(runner.claims)
+    result.caught_on_fixed = fixed.is_finding(runner.capabilities)
     result.peers_on_fixed = rules_that_catch(fixed, watched.take())
     return result

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.adapters import Adapter
+from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.builtin import adapt_ours
-from sparsecheck.impls.dense import torch_nsa
-from sparsecheck.properties.mutants.catalogue import CLAIMS
+from sparsecheck.impls.torch import torch_nsa
+from sparsecheck.properties.mutants.catalogue import CAPABILITIES
 
 _LUCK = random.Random(0)
 
 
 def _mutant(function: Callable[..., Any]) -> Adapter:
-    return adapt_ours(function, CLAIMS)
+    return adapt_ours(function, CAPABILITIES)
 
 
 @_mutant

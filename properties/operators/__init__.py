@@ -1,6 +1,6 @@
 """For each operator: its `SearchHints`, and its own properties, triggers and faults."""
 
-from sparsecheck.properties.hints import SearchHints
+from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.registry import gathered
 

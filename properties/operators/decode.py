@@ -3,11 +3,11 @@
 import numpy as np
 
 from sparsecheck.properties import relations
-from sparsecheck.properties.hints import SearchHints
+from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.relations import Variation, plain_attention, stored_otherwise
 from sparsecheck.properties.triggers import ATTENDING, CACHES, COMMON, LISTS
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.recipe import Recipe
 
 _LONGEST_PREFILL = 300
 

@@ -8,9 +8,9 @@ import numpy as np
 from sparsecheck.properties import relations
 from sparsecheck.properties.facts import Facts
 from sparsecheck.properties.faults.heads import Run, run_heads
-from sparsecheck.properties.faults.model import Head
+from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.properties.hints import SearchHints
+from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.relations import Tensors, Variation
 from sparsecheck.properties.triggers import (
     ATTENDING,
@@ -21,14 +21,14 @@ from sparsecheck.properties.triggers import (
     some_of,
     without,
 )
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.recipe import Recipe
 
 WINDOWS, SINKS, _OPS = "windows", "sinks", ("dense",)
 
 
-class _Windowed(Head):
+class _Windowed(HeadModel):
     def pattern(self) -> Any:
         window = self.stage("window", self.case.options["window"] or np.inf)
         ahead = self.stage("lookahead", self.case.options["lookahead"] or np.inf)
@@ -62,32 +62,32 @@ def _model(case: Case, run: Run) -> Tensors:
 
 
 @fault(WINDOWS, "window", "the window is one key too wide", ops=_OPS)
-def window_too_wide(window: Any, at: Head) -> Any:
+def window_too_wide(window: Any, at: HeadModel) -> Any:
     return window + 1
 
 
 @fault(WINDOWS, "window", "the window is one key too narrow", ops=_OPS)
-def window_too_narrow(window: Any, at: Head) -> Any:
+def window_too_narrow(window: Any, at: HeadModel) -> Any:
     return window - 1
 
 
 @fault(WINDOWS, "window", "the window is ignored unless attention is causal", ops=_OPS)
-def window_only_if_causal(window: Any, at: Head) -> Any:
+def window_only_if_causal(window: Any, at: HeadModel) -> Any:
     return window if at.case.causal else np.inf
 
 
 @fault(WINDOWS, "first_key", "the window is not masked inside its first tile", ops=_OPS)
-def window_by_tiles(first: Any, at: Head) -> Any:
+def window_by_tiles(first: Any, at: HeadModel) -> Any:
     return np.floor(first / at.size) * at.size
 
 
 @fault(WINDOWS, "first_key", "the window's start ignores Tk - Tq", ops=_OPS)
-def window_top_left(first: Any, at: Head) -> Any:
+def window_top_left(first: Any, at: HeadModel) -> Any:
     return first - at.position + np.arange(at.span.q_len)
 
 
 @fault(WINDOWS, "lookahead", "the window ends one key too early", ops=_OPS)
-def lookahead_too_short(ahead: Any, at: Head) -> Any:
+def lookahead_too_short(ahead: Any, at: HeadModel) -> Any:
     return ahead - 1
 
 
@@ -128,7 +128,7 @@ def sink_overflows(lse: Any, at: tuple[Floats, Floats]) -> Any:
 
 
 @fault(SINKS, "lse_with_sink", "p is recomputed from an LSE that lacks the sink", ops=_OPS)
-def backward_without_sink(lse: Any, at: Head) -> Any:
+def backward_without_sink(lse: Any, at: HeadModel) -> Any:
     return np.logaddexp.reduce(at.logits, axis=2, keepdims=True)
 
 

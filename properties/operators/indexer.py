@@ -8,14 +8,14 @@ import numpy as np
 from sparsecheck.properties import relations
 from sparsecheck.properties.faults.heads import Run
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.properties.hints import SearchHints
-from sparsecheck.properties.ranges import OF_RANGES, modelled_ranges, range_lengths
+from sparsecheck.properties.operators.hints import SearchHints
+from sparsecheck.properties.operators.ranges import OF_RANGES, modelled_ranges, range_lengths
 from sparsecheck.properties.relations import Tensors, Variation
 from sparsecheck.properties.triggers import COMMON, some_of
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.precision import PRECISIONS
-from sparsecheck.spec.recipe import Recipe
 
 SCORING, _OPS = "scoring", ("indexer",)
 

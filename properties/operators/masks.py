@@ -1,7 +1,7 @@
 """Attention under a block mask."""
 
 from sparsecheck.properties import relations
-from sparsecheck.properties.hints import SearchHints
+from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.triggers import PREFILL, Triggers
 
 _MASKS: Triggers = {

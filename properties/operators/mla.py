@@ -7,9 +7,9 @@ import numpy as np
 
 from sparsecheck.properties import relations
 from sparsecheck.properties.faults.heads import Run, run_heads
-from sparsecheck.properties.faults.model import Head
+from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.properties.hints import SearchHints
+from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.relations import Tensors
 from sparsecheck.properties.triggers import CACHES, COMMON, LISTS, PREFILL, Triggers, without
 from sparsecheck.spec.case import Case
@@ -27,7 +27,7 @@ def _model(case: Case, run: Run) -> Tensors:
 
 
 @fault(LATENT, "q", "the rope channels are left out of the logits", ops=_BOTH)
-def drops_rope(q: Any, at: Head) -> Any:
+def drops_rope(q: Any, at: HeadModel) -> Any:
     return q * (np.arange(at.case.head_dim) < at.case.value_dim)
 
 
@@ -37,7 +37,7 @@ def values_from_the_end(v: Any, case: Case) -> Any:
 
 
 @fault(LATENT, "scale", "the scale is that of Dv, without the rope channels", ops=_BOTH)
-def scale_of_value_dim(scale: Any, at: Head) -> Any:
+def scale_of_value_dim(scale: Any, at: HeadModel) -> Any:
     return scale * (at.case.head_dim / at.case.value_dim) ** 0.5
 
 
@@ -52,22 +52,22 @@ def dkv_without_rope(dk: Any, case: Case) -> Any:
 
 
 @fault(LATENT, "counts", "the slots past the last whole tile of 32 are skipped", ops=_SPARSE)
-def drops_ragged_slots(counts: Any, at: Head) -> Any:
+def drops_ragged_slots(counts: Any, at: HeadModel) -> Any:
     return np.where(counts > 32, counts // 32 * 32, counts)
 
 
 @fault(LATENT, "blocks", "a repeated key counts once", ops=_SPARSE)
-def repeats_count_once(blocks: Any, at: Head) -> Any:
+def repeats_count_once(blocks: Any, at: HeadModel) -> Any:
     return blocks > 0
 
 
 @fault(LATENT, "out", "only the first 16 heads of a group are computed", ops=_DECODE)
-def one_tile_of_heads(out: Any, at: Head) -> Any:
+def one_tile_of_heads(out: Any, at: HeadModel) -> Any:
     return out * (np.arange(len(out)) < 16)[:, None, None]
 
 
 @fault(LATENT, "exists", "the cache's last, partly filled page is dropped", ops=_DECODE)
-def drops_last_page(exists: Any, at: Head) -> Any:
+def drops_last_page(exists: Any, at: HeadModel) -> Any:
     size = at.case.cache.page_size if at.case.cache and at.case.cache.kind == "paged" else 1
     return at.keys < at.span.k_len // size * size
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sparsecheck.properties import relations
-from sparsecheck.properties.hints import SearchHints
+from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.triggers import LISTS, PREFILL, Triggers, not_a_power
 
 _COUNTS_AND_REPEATS: Triggers = {

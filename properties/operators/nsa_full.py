@@ -7,20 +7,20 @@ import numpy as np
 
 from sparsecheck.properties import relations
 from sparsecheck.properties.faults.heads import Run, run_heads
-from sparsecheck.properties.faults.model import Head
+from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.properties.hints import SearchHints
+from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.relations import Tensors, Variation
 from sparsecheck.properties.triggers import ATTENDING, COMMON, PACKED, TRAINING, Triggers, some_of
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Floats, Integers
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.selection import Selection
 
 STAGES, _OPS = "stages of NSA", ("nsa-full",)
 
 
-class _Window(Head):
+class _Window(HeadModel):
     def pattern(self) -> Any:
         return self.keys > self.position[:, None] - self.case.options["window"]
 
@@ -98,7 +98,7 @@ class _Model:
         order = (-ranks).argsort(kind="stable")[..., : case.top_k]
         return np.where(np.take_along_axis(ranks, order, axis=2) >= 0, order, -1)
 
-    def _branch(self, name: str, kind: type[Head] = Head, **changes: Any) -> Tensors:
+    def _branch(self, name: str, kind: type[HeadModel] = HeadModel, **changes: Any) -> Tensors:
         case, grad_out = self.case, self.case.grad_out
         if grad_out is not None:
             gate = self._stage("backward_gate", case.extras[f"g_{name}"])

@@ -2,7 +2,7 @@
 
 from sparsecheck.properties import relations
 from sparsecheck.properties.faults.heads import run_pooling
-from sparsecheck.properties.hints import SearchHints
+from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.triggers import COMMON, PACKED
 
 HINTS = {

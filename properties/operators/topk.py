@@ -9,14 +9,14 @@ from sparsecheck.properties import relations
 from sparsecheck.properties.facts import Facts
 from sparsecheck.properties.faults.heads import Run
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.properties.hints import SearchHints
-from sparsecheck.properties.ranges import OF_RANGES, modelled_ranges, range_lengths
+from sparsecheck.properties.operators.hints import SearchHints
+from sparsecheck.properties.operators.ranges import OF_RANGES, modelled_ranges, range_lengths
 from sparsecheck.properties.relations import Tensors, Variation
 from sparsecheck.properties.triggers import COMMON, Triggers, some_of
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Floats, Integers
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.precision import PRECISIONS
-from sparsecheck.spec.recipe import Recipe
 
 CHOICE, _OPS = "top-k", ("topk",)
 

@@ -7,19 +7,19 @@ import numpy as np
 from sparsecheck.properties import relations
 from sparsecheck.properties.facts import Facts
 from sparsecheck.properties.faults.heads import run_heads
-from sparsecheck.properties.faults.model import Head
+from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.properties.hints import SearchHints
+from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.relations import Variation, stored_otherwise
 from sparsecheck.properties.triggers import ATTENDING, COMMON, PACKED, Triggers, some_of, without
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.recipe import Recipe
 
 LINES, _OPS = "columns and diagonals", ("vertical-slash",)
 
 
-class _Lines(Head):
+class _Lines(HeadModel):
     """diagonals: [n]; columns: [K]; slashes: [T, K]."""
 
     def pattern(self) -> Any:

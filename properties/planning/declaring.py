@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from sparsecheck.properties.planning.narrowing import Limit
-from sparsecheck.spec.kernel import BACKWARD
-from sparsecheck.spec.key import format_options
+from sparsecheck.recipes.kernel import BACKWARD
+from sparsecheck.recipes.key import format_options
 
 
 def spelled(limit: Limit) -> str:

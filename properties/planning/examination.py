@@ -18,15 +18,15 @@ from sparsecheck.properties.planning.schedule import (
     share_of,
     whole_plan,
 )
-from sparsecheck.properties.posing import habits_of
-from sparsecheck.properties.trial import Trial, confirmed, run_trial
-from sparsecheck.spec.build import bytes_to_judge
+from sparsecheck.properties.search.posing import habits_of
+from sparsecheck.properties.search.trial import Trial, confirmed, run_trial
+from sparsecheck.recipes.build import bytes_to_judge
+from sparsecheck.recipes.kernel import Capabilities, Runner
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.coverage import Coverage
-from sparsecheck.spec.kernel import Claims, Runner
 from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.operators import GRADIENTS, OPERATORS
 from sparsecheck.spec.profiles import WHOLE, Profile, Shard
-from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import UNDECIDED, Backend, Status, Verdict, in_brief
 
 _ATTEMPTS = 3  # at a goal whose tensor could not be judged
@@ -43,8 +43,8 @@ class Examination:
         self._runner, self._profile, self._shard = runner, profile, shard
         self._narrowing = Narrowing(runner)
         is_planned = profile is None or profile.has_plan
-        self._whole = whole_plan(runner.claims, runner.device) if is_planned else []
-        self.queue = deque(share_of(self._whole, runner.claims, shard))
+        self._whole = whole_plan(runner.capabilities, runner.device) if is_planned else []
+        self.queue = deque(share_of(self._whole, runner.capabilities, shard))
         self._open = {owed: None for planned in self.queue for owed in planned.owed}
         self._unjudged: dict[Owed, set[str]] = {}  # the tensors that no case has judged for it
         self._reasons: Counter[str] = Counter()
@@ -53,9 +53,9 @@ class Examination:
         self._too_slow = math.inf  # the cost of a case that was
 
     @property
-    def claims(self) -> Claims:
+    def capabilities(self) -> Capabilities:
         """As far as the kernel has lived up to them."""
-        return self._narrowing.claims
+        return self._narrowing.capabilities
 
     def planned(self) -> Iterator[Trial]:
         attempt = 0
@@ -76,7 +76,7 @@ class Examination:
             status, recipe = trial.verdict.status, trial.recipe
             if status.is_judged:
                 self._narrowing.note_taken(recipe)
-            elif not trial.is_finding(self.claims):
+            elif not trial.is_finding(self.capabilities):
                 yield from self._learn_from(trial)
             if status is Status.PASS and recipe.grad_values:
                 if not trial.verdict.comparisons.keys() & GRADIENTS:
@@ -87,18 +87,22 @@ class Examination:
 
     def coverage(self, cut_short: str = "") -> Coverage:
         """`cut_short` says why the plan was left unfinished, if it was."""
-        claims, limits = self._runner.claims, self._narrowing.limits
+        capabilities, limits = self._runner.capabilities, self._narrowing.limits
         gaps = [cut_short] if cut_short else []
         for limit in limits:
             gaps.append(f"{spelled(limit)}: {in_brief(limit.reason)}")
         for reason, cases in self._reasons.most_common(_MOST_REASONS):
             gaps.append(f"{reason} ({cases:,} case{'s' * (cases > 1)})")
         if not cut_short and (tensors := sorted(set().union(*self._unjudged.values()))):
-            why = UNDECIDED if claims.forward.op == "nsa-full" else "had budgets that zeros pass"
+            why = (
+                UNDECIDED
+                if capabilities.forward.op == "nsa-full"
+                else "had budgets that zeros pass"
+            )
             gaps.append(f"{', '.join(tensors)} not judged: {_ATTEMPTS} tries {why}")
-        backward = claims.backward
+        backward = capabilities.backward
         if self._without_gradients and not habits_of(self._runner).gradients:
-            if claims.declared:
+            if capabilities.declared:
                 gaps.append(
                     "the backward never ran: no gradient was returned, and out requires none. "
                     "If there is no backward, declare backward=False"
@@ -107,28 +111,28 @@ class Examination:
         if self._open and not gaps:
             gaps.append("no case that the kernel takes meets the rest of the plan")
         return Coverage(
-            plan=plan_name(claims, self._runner.device) if self._whole else "",
+            plan=plan_name(capabilities, self._runner.device) if self._whole else "",
             share=(self._shard.number, self._shard.shards),
             profile=self._profile.name if self._profile else "",
-            forward=claims.forward.describe(),
-            backward=backward.describe(unlike=claims.forward) if backward else None,
-            has_gradients=OPERATORS[claims.forward.op].has_gradients,
+            forward=capabilities.forward.describe(),
+            backward=backward.describe(unlike=capabilities.forward) if backward else None,
+            has_gradients=OPERATORS[capabilities.forward.op].has_gradients,
             gaps=tuple(gaps),
             unreached=self._unreached(),
             narrower=flags_for(limits),
-            declaration=declaration(limits, claims.declared),
+            declaration=declaration(limits, capabilities.declared),
         )
 
     def _unreached(self) -> tuple[str, ...]:
-        if self.claims.backward or not self._runner.claims.backward:
+        if self.capabilities.backward or not self._runner.capabilities.backward:
             return _named(self._open)
         return "the backward", *_named(owed for owed in self._open if not owed.gradients)
 
     def _run(self, planned: Planned, attempt: int) -> Iterator[Trial]:
-        if self.claims.violations(planned.recipe) or planned.cost >= self._too_slow:
+        if self.capabilities.violations(planned.recipe) or planned.cost >= self._too_slow:
             return
         trial = self._trial_of(planned)
-        if trial.verdict.status.is_judged or trial.is_finding(self.claims):
+        if trial.verdict.status.is_judged or trial.is_finding(self.capabilities):
             self._compiled.append(planned.recipe)
             self._credit(planned, trial.verdict, attempt)
         yield from self.watched([trial])
@@ -149,10 +153,10 @@ class Examination:
     def _credit(self, planned: Planned, verdict: Verdict, attempt: int) -> None:
         unjudged = {name for name, found in verdict.comparisons.items() if found.unjudged}
         # Extreme values may leave a tensor beyond any budget. Other goals judge it.
-        is_extreme = bool(hiding_traits(planned.recipe, self.claims.forward))
+        is_extreme = bool(hiding_traits(planned.recipe, self.capabilities.forward))
         if verdict.status is not Status.PASS or (is_extreme and attempt):
             unjudged = set()
-        met = *planned.owed, *met_by(planned.recipe, self.claims, self._open)
+        met = *planned.owed, *met_by(planned.recipe, self.capabilities, self._open)
         for owed in (owed for owed in dict.fromkeys(met) if owed in self._open):
             left = unjudged & self._unjudged.pop(owed, unjudged)
             left = left if owed.gradients else left - set(GRADIENTS)
@@ -163,7 +167,7 @@ class Examination:
 
     def _learn_from(self, trial: Trial) -> Iterator[Trial]:
         recipe, verdict = trial.recipe, trial.verdict
-        if self.claims.violations(recipe):
+        if self.capabilities.violations(recipe):
             return  # a limit explains it already
         # Telling which key is to blame takes a dozen launches of about that size.
         is_cheap = recipe.copies == 1 and recipe.tensors is None and not recipe.grad_tokens
@@ -177,19 +181,21 @@ class Examination:
     def _plan_again(self, goals: Iterable[Owed], attempt: int) -> None:
         """For what is left, inside the domain that the kernel has turned out to have."""
         owed = [one for one in goals if one != RACES]
-        if self.claims.backward is None:  # the forward is still worth judging
+        if self.capabilities.backward is None:  # the forward is still worth judging
             owed = [one._replace(gradients=False) for one in owed]
             self._open |= dict.fromkeys(owed)
-        plan = pack(self.claims, self._runner.device, owed, self._compiled, attempt)
-        plan += [race_case(self.claims)] if RACES in goals else []
-        self.queue.extend(share_of(plan, self.claims, WHOLE))
+        plan = pack(self.capabilities, self._runner.device, owed, self._compiled, attempt)
+        plan += [race_case(self.capabilities)] if RACES in goals else []
+        self.queue.extend(share_of(plan, self.capabilities, WHOLE))
 
     def _seek_gradients(self) -> Iterator[Trial]:
         """A shard that has seen none cannot tell a forward-only kernel from a faulty path."""
         if self._shard != WHOLE:
-            for first, *_ in by_signature([p for p in self._whole if p.cost < HEAVY], self.claims):
+            for first, *_ in by_signature(
+                [p for p in self._whole if p.cost < HEAVY], self.capabilities
+            ):
                 is_due = self._without_gradients and not habits_of(self._runner).gradients
-                if is_due and not self.claims.violations(first.recipe):
+                if is_due and not self.capabilities.violations(first.recipe):
                     yield from self.watched([run_trial(self._runner, first.recipe)])
 
 

@@ -5,16 +5,16 @@ from collections.abc import Hashable, Iterable
 
 from sparsecheck.properties.planning.packing import Planned, cost_of
 from sparsecheck.properties.planning.points import point_of
-from sparsecheck.properties.trial import Trial
-from sparsecheck.spec.domain import compile_key
-from sparsecheck.spec.kernel import Claims
+from sparsecheck.properties.search.trial import Trial
+from sparsecheck.recipes.domain import compile_key
+from sparsecheck.recipes.kernel import Capabilities
 
 _LEAST_COST = 0.3  # below it, a case takes as long whatever its size
 
 
 class Forecast:
-    def __init__(self, claims: Claims) -> None:
-        self._domain = claims.forward
+    def __init__(self, capabilities: Capabilities) -> None:
+        self._domain = capabilities.forward
         self._compiles: dict[Hashable, float] = {}
         self._seconds = self._cost = 0.0
 

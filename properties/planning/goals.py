@@ -14,12 +14,12 @@ from sparsecheck.properties.planning.points import (
     point_of,
     values_of,
 )
-from sparsecheck.spec.domain import KNOB, Domain
-from sparsecheck.spec.key import Key, format_options
-from sparsecheck.spec.keys import CASE_KEYS
-from sparsecheck.spec.operator_domains import varies
+from sparsecheck.recipes.domain import KNOB, Domain
+from sparsecheck.recipes.key import Key, format_options
+from sparsecheck.recipes.keys import CASE_KEYS
+from sparsecheck.recipes.operator_domains import varies
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.operators import OPERATORS
-from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.styles import tells_styles_apart
 
 Shown = dict[str, set[Any]]

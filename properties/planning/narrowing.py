@@ -6,6 +6,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+from sparsecheck.properties.generate.signatures import nearest
+from sparsecheck.properties.generate.sizes import allowed_lengths
 from sparsecheck.properties.planning.packing import cost_of
 from sparsecheck.properties.planning.points import (
     FULL_LISTS,
@@ -17,13 +19,11 @@ from sparsecheck.properties.planning.points import (
     usual_point,
     values_of,
 )
-from sparsecheck.properties.signatures import nearest
-from sparsecheck.properties.sizes import allowed_lengths
-from sparsecheck.properties.trial import Trial, run_trial
-from sparsecheck.spec.domain import Domain, narrow, override, violations
-from sparsecheck.spec.kernel import Runner
-from sparsecheck.spec.key import Options
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.properties.search.trial import Trial, run_trial
+from sparsecheck.recipes.domain import Domain, narrow, override, violations
+from sparsecheck.recipes.kernel import Runner
+from sparsecheck.recipes.key import Options
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 
 Answer = TypeVar("Answer")
@@ -48,26 +48,32 @@ class Limit(NamedTuple):
 
 class Narrowing:
     def __init__(self, runner: Runner) -> None:
-        self._runner, self.claims = runner, runner.claims
+        self._runner, self.capabilities = runner, runner.capabilities
         self.limits: list[Limit] = []
         self._taken: dict[bool, Recipe] = {}  # the cheapest so far, without and with gradients
         self._sought: set[tuple[bool, int]] = set()
         self._reason = ""  # of the latest refusal
 
     def note_taken(self, recipe: Recipe) -> None:
-        if not self.claims.violations(recipe) and recipe.copies == 1 and recipe.tensors is None:
+        if (
+            not self.capabilities.violations(recipe)
+            and recipe.copies == 1
+            and recipe.tensors is None
+        ):
             for gradients in {False, recipe.grad_values is not None}:
                 known = self._taken.get(gradients, recipe)
-                is_gone = bool(self.claims.violations(known))
+                is_gone = bool(self.capabilities.violations(known))
                 self._taken[gradients] = recipe if is_gone else min(known, recipe, key=self._size)
 
     def learn(self, refused: Trial) -> Probing[bool]:
         """Narrow the claims so that they leave the case out, if one key can do that."""
-        point, gradients = point_of(refused.recipe, self.claims.forward), False
+        point, gradients = point_of(refused.recipe, self.capabilities.forward), False
         if point[GRADIENTS]:
-            gradients = yield from self._takes(point | {GRADIENTS: False}, self.claims.forward)
+            gradients = yield from self._takes(
+                point | {GRADIENTS: False}, self.capabilities.forward
+            )
         point[GRADIENTS] = gradients
-        domain = self.claims.backward if gradients else self.claims.forward
+        domain = self.capabilities.backward if gradients else self.capabilities.forward
         assert domain is not None
         taken = yield from self._some_taken(domain, gradients, refused.verdict.status)
         if taken is None:
@@ -98,23 +104,23 @@ class Narrowing:
 
     def _adopt(self, limit: Limit) -> None:
         self.limits.append(limit)
-        forward, backward, changes = self.claims.forward, None, {limit.key: limit.values}
-        if limit.key and self.claims.backward:
-            backward = narrow(self.claims.backward, override(Domain(op=forward.op), changes))
+        forward, backward, changes = self.capabilities.forward, None, {limit.key: limit.values}
+        if limit.key and self.capabilities.backward:
+            backward = narrow(self.capabilities.backward, override(Domain(op=forward.op), changes))
         forward = forward if limit.of_backward else override(forward, changes)
-        self.claims = replace(self.claims, forward=forward, backward=backward)
+        self.capabilities = replace(self.capabilities, forward=forward, backward=backward)
 
     def _size(self, recipe: Recipe) -> tuple[bool, bool, float]:
-        point = point_of(recipe, self.claims.forward)
+        point = point_of(recipe, self.capabilities.forward)
         is_odd = recipe.values != "normal" or point["length"] <= recipe.block_size
-        return is_odd, point["ragged"], cost_of(point, self.claims.forward)
+        return is_odd, point["ragged"], cost_of(point, self.capabilities.forward)
 
     def _takes(self, point: Point, domain: Domain) -> Probing[bool]:
-        recipe = recipe_at(point, domain, self.claims.conventions)
+        recipe = recipe_at(point, domain, self.capabilities.conventions)
         if violations(domain, recipe):
             return False
         trial = run_trial(self._runner, recipe)
-        if trial.verdict.status.is_judged or trial.is_finding(self.claims):
+        if trial.verdict.status.is_judged or trial.is_finding(self.capabilities):
             yield trial
         if trial.verdict.status.is_judged:
             self.note_taken(recipe)

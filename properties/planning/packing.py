@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from sparsecheck.properties.generate.signatures import nearest, pinned_keys
+from sparsecheck.properties.generate.sizes import INTERPRETED_EFFORT
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.properties.planning.goals import (
     Goal,
@@ -28,12 +30,10 @@ from sparsecheck.properties.planning.points import (
     usual_point,
     values_of,
 )
-from sparsecheck.properties.signatures import nearest, pinned_keys
-from sparsecheck.properties.sizes import INTERPRETED_EFFORT
-from sparsecheck.spec.domain import Domain, violations
-from sparsecheck.spec.kernel import Claims
-from sparsecheck.spec.keys import CASE_KEYS
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.recipes.domain import Domain, violations
+from sparsecheck.recipes.kernel import Capabilities
+from sparsecheck.recipes.keys import CASE_KEYS
+from sparsecheck.recipes.recipe import Recipe
 
 _FOR_A_COMPILE = {"cpu": 4, "cuda": 24}  # times the usual cost that a case may have, to save one
 _LONG_BLOCK = 64  # as in models, and an interpreter has fewer to visit
@@ -55,16 +55,16 @@ class Planned(NamedTuple):
     launches: int = 1
 
 
-def owed_by(claims: Claims) -> list[Owed]:
-    forward = goals_of(claims.forward, gradients=False)
-    if claims.backward is None:
+def owed_by(capabilities: Capabilities) -> list[Owed]:
+    forward = goals_of(capabilities.forward, gradients=False)
+    if capabilities.backward is None:
         return [Owed(goal, False) for goal in forward]
-    owed = [Owed(goal, True) for goal in goals_of(claims.backward, gradients=True)]
-    return owed + [Owed(goal, False) for goal in forward + inference_goals(claims.forward)]
+    owed = [Owed(goal, True) for goal in goals_of(capabilities.backward, gradients=True)]
+    return owed + [Owed(goal, False) for goal in forward + inference_goals(capabilities.forward)]
 
 
 def pack(
-    claims: Claims,
+    capabilities: Capabilities,
     device: str,
     owed: Iterable[Owed],
     compiled: Sequence[Recipe] = (),
@@ -72,7 +72,7 @@ def pack(
 ) -> list[Planned]:
     """A goal that no case of the domain can meet is left out. A later attempt has other values."""
     open_goals, plan = dict.fromkeys(owed), list[Planned]()
-    for domain, gradients in ((claims.backward, True), (claims.forward, False)):
+    for domain, gradients in ((capabilities.backward, True), (capabilities.forward, False)):
         if domain is None:
             continue
         wishes = [] if attempt else wishes_of(domain, gradients)
@@ -84,9 +84,11 @@ def pack(
                 continue
             goals = [other.goal for other in open_goals if other.gradients == gradients]
             for point in packer.points_for(seed.goal, goals):
-                recipe = recipe_at(point, domain, claims.conventions, 1000 * attempt + len(plan))
-                if met_by(recipe, claims, [seed]) and not violations(domain, recipe):
-                    met = met_by(recipe, claims, open_goals)
+                recipe = recipe_at(
+                    point, domain, capabilities.conventions, 1000 * attempt + len(plan)
+                )
+                if met_by(recipe, capabilities, [seed]) and not violations(domain, recipe):
+                    met = met_by(recipe, capabilities, open_goals)
                     plan.append(Planned(recipe, tuple(met), cost_of(point, domain)))
                     packer.note_case(recipe)
                     for one in met:
@@ -97,9 +99,12 @@ def pack(
     return plan
 
 
-def met_by(recipe: Recipe, claims: Claims, owed: Iterable[Owed]) -> list[Owed]:
+def met_by(recipe: Recipe, capabilities: Capabilities, owed: Iterable[Owed]) -> list[Owed]:
     has_gradients = recipe.grad_values is not None
-    shown, hiding = shown_by(recipe, claims.forward), hiding_traits(recipe, claims.forward)
+    shown, hiding = (
+        shown_by(recipe, capabilities.forward),
+        hiding_traits(recipe, capabilities.forward),
+    )
     return [
         one
         for one in owed

@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sparsecheck.properties.generate.signatures import nearest, options_of
 from sparsecheck.properties.operators import HINTS
-from sparsecheck.properties.signatures import nearest, options_of
+from sparsecheck.recipes.domain import KNOB, STORED_KEYS, Domain, knob_keys
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.keys import CASE_KEYS
+from sparsecheck.recipes.operator_domains import has_key
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.domain import KNOB, STORED_KEYS, Domain, knob_keys
-from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.keys import CASE_KEYS
-from sparsecheck.spec.operator_domains import has_key
 from sparsecheck.spec.operators import OPERATORS
-from sparsecheck.spec.recipe import Recipe
 
 Point = dict[str, Any]
 Lengths = list[tuple[int, int]]  # (Tq, Tk) of each sequence

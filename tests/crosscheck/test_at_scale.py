@@ -4,16 +4,16 @@ import shutil
 
 import pytest
 
-from sparsecheck.isolation import Sandbox
-from sparsecheck.properties.large import large_recipes
-from sparsecheck.properties.races import STRESS_LAUNCHES, stress_recipe
-from sparsecheck.properties.signatures import plan_signatures
-from sparsecheck.properties.sizes import EFFORT
-from sparsecheck.properties.strategies import draw_recipes
-from sparsecheck.properties.trial import run_trial
-from sparsecheck.spec.case_file import SavedCase, format_case
-from sparsecheck.spec.kernel import KernelRef
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.files.case_file import SavedCase, format_case
+from sparsecheck.properties.generate.large import large_recipes
+from sparsecheck.properties.generate.races import STRESS_LAUNCHES, stress_recipe
+from sparsecheck.properties.generate.signatures import plan_signatures
+from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.strategies import draw_recipes
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.kernel import KernelRef
+from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.run.workers.isolation import Sandbox
 from sparsecheck.spec.verdict import Status
 from support import KERNELS, python
 from support.frozen import FAMILY
@@ -31,9 +31,9 @@ def ours(sandbox, kernel, op=None):
 @pytest.mark.parametrize("kernel", ["triton", "tilelang"])
 def test_our_kernels_repeat_bit_for_bit_on_a_full_gpu(kernel, sandbox):
     runner = ours(sandbox, kernel)
-    for signature in plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[:2]:
-        plainest = draw_recipes(runner.claims, signature, EFFORT["cuda"], 1, 0)[0]
-        recipe = stress_recipe(runner.claims, signature, plainest)
+    for signature in plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=0)[:2]:
+        plainest = draw_recipes(runner.capabilities, signature, EFFORT["cuda"], 1, 0)[0]
+        recipe = stress_recipe(runner.capabilities, signature, plainest)
         verdict = run_trial(runner, recipe, STRESS_LAUNCHES).verdict
         assert verdict.status is Status.PASS, verdict.detail
 
@@ -42,9 +42,9 @@ def test_our_kernels_repeat_bit_for_bit_on_a_full_gpu(kernel, sandbox):
 @pytest.mark.parametrize("kernel", ["triton", "tilelang"])
 def test_the_other_operators_repeat_on_a_full_gpu(kernel, op, sandbox):
     runner = ours(sandbox, kernel, op)
-    signature = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[0]
-    plainest = draw_recipes(runner.claims, signature, EFFORT["cuda"], 1, 0)[0]
-    recipe = stress_recipe(runner.claims, signature, plainest)
+    signature = plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=0)[0]
+    plainest = draw_recipes(runner.capabilities, signature, EFFORT["cuda"], 1, 0)[0]
+    recipe = stress_recipe(runner.capabilities, signature, plainest)
     assert recipe != plainest
     verdict = run_trial(runner, recipe, STRESS_LAUNCHES).verdict
     assert verdict.status is Status.PASS, verdict.detail
@@ -53,7 +53,9 @@ def test_the_other_operators_repeat_on_a_full_gpu(kernel, op, sandbox):
 def large_verdicts(ref):
     with Sandbox() as own:  # it holds tens of gigabytes until it ends
         runner = own.runner(ref)
-        verdicts = [run_trial(runner, recipe).verdict for recipe in large_recipes(runner.claims)]
+        verdicts = [
+            run_trial(runner, recipe).verdict for recipe in large_recipes(runner.capabilities)
+        ]
     for verdict in verdicts:
         if verdict.status is Status.NOT_RUN:
             pytest.skip(verdict.detail)

@@ -9,19 +9,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from sparsecheck.impls.launching import DirectRunner
+from sparsecheck.files.case_file import read_case
+from sparsecheck.impls.adapter.launching import DirectRunner
 from sparsecheck.impls.loading import load_kernel
+from sparsecheck.properties.describe import describe_recipe
 from sparsecheck.properties.diagnosis import find_causes
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.pass_rule import judge
-from sparsecheck.properties.search import Search
-from sparsecheck.properties.signatures import plan_signatures
-from sparsecheck.properties.sizes import EFFORT
-from sparsecheck.properties.trial import run_trial
-from sparsecheck.properties.wording import describe_recipe
-from sparsecheck.spec.build import build_case
-from sparsecheck.spec.case_file import read_case
-from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.properties.generate.signatures import plan_signatures
+from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.judge.pass_rule import judge
+from sparsecheck.properties.search.timed import Search
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.spec.verdict import Status
 from support import ROOT
 from support.tally import is_installed
@@ -121,7 +121,7 @@ def test_the_paged_decoder_takes_an_lse_of_0_for_an_empty_split(sandbox):
 @pytest.mark.parametrize("position", range(3))
 def test_the_sparse_mla_forward_passes_inside_its_domain(position, sandbox, crosscheck):
     runner = sandbox.runner(KernelRef(f"{ROOT / 'examples' / 'tilelang_mla.py'}:sparse"))
-    signature = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[position]
+    signature = plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=0)[position]
     crosscheck([runner], signature, crosscheck.scaled(100, "cuda"), position)
 
 

@@ -3,10 +3,10 @@
 import pytest
 
 from sparsecheck.properties.diagnosis import investigate
-from sparsecheck.properties.search import Search
-from sparsecheck.properties.signatures import plan_signatures
-from sparsecheck.properties.sizes import EFFORT
-from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.properties.generate.signatures import plan_signatures
+from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.search.timed import Search
+from sparsecheck.recipes.kernel import KernelRef
 from support.tally import is_installed
 
 SIGNATURES = 10  # fla autotunes each for about a minute
@@ -19,7 +19,7 @@ INTERPRETED = {"length": "1..20", "block_size": "16", "kv_heads": "1", "sequence
 @pytest.mark.parametrize("position", range(SIGNATURES))
 def test_fla_passes_inside_its_domain(position, sandbox, crosscheck):
     runner = sandbox.runner(KernelRef("fla", domain=INTERPRETED if sandbox.device == "cpu" else {}))
-    plan = plan_signatures(runner.claims.forward, EFFORT[sandbox.device], seed=0)
+    plan = plan_signatures(runner.capabilities.forward, EFFORT[sandbox.device], seed=0)
     cases = crosscheck.scaled(CASES[sandbox.device], sandbox.device)
     crosscheck([runner], plan[position], cases, position)
 
@@ -29,7 +29,7 @@ def test_fla_passes_inside_its_domain(position, sandbox, crosscheck):
 def test_each_stage_of_fla_s_gated_nsa_passes(position, sandbox, crosscheck):
     small = INTERPRETED if sandbox.device == "cpu" else {}
     runner = sandbox.runner(KernelRef("fla", op="nsa-full", domain=small))
-    plan = plan_signatures(runner.claims.forward, EFFORT[sandbox.device], seed=0)
+    plan = plan_signatures(runner.capabilities.forward, EFFORT[sandbox.device], seed=0)
     cases = crosscheck.scaled({"cuda": 60, "cpu": 1}[sandbox.device], sandbox.device)
     crosscheck([runner], plan[position], cases, position)
 
@@ -38,5 +38,7 @@ def test_each_stage_of_fla_s_gated_nsa_passes(position, sandbox, crosscheck):
 @pytest.mark.usefixtures("gpu")  # it takes a minute in the interpreter
 def test_an_int_count_is_found_to_be_ignored(sandbox):
     runner = sandbox.runner(KernelRef("fla", domain={"counts": "int"}))
-    trial = next(trial for trial in Search(runner, 60, seed=0) if trial.is_finding(runner.claims))
+    trial = next(
+        trial for trial in Search(runner, 60, seed=0) if trial.is_finding(runner.capabilities)
+    )
     assert "block counts are ignored" in investigate(runner, trial, seconds=5)[1].causes

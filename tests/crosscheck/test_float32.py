@@ -5,11 +5,11 @@ import os
 import pytest
 
 from sparsecheck.properties.diagnosis import diagnose
-from sparsecheck.properties.signatures import plan_signatures
-from sparsecheck.properties.sizes import EFFORT
-from sparsecheck.properties.trial import run_trial
-from sparsecheck.spec.kernel import KernelRef
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.properties.generate.signatures import plan_signatures
+from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.kernel import KernelRef
+from sparsecheck.recipes.recipe import Recipe
 from support import KERNELS
 from support.tally import is_installed
 
@@ -32,7 +32,7 @@ def test_no_false_alarm(kernel, position, sandbox, crosscheck):
     if kernel == "fla" and not is_installed("fla"):
         pytest.skip("fla-core is not installed")
     runner = sandbox.runner(RIGHT_KERNELS[kernel])
-    signature = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[position]
+    signature = plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=0)[position]
     crosscheck([runner], signature, crosscheck.scaled(150, "cuda"), position)
 
 

@@ -5,10 +5,10 @@ import math
 import pytest
 
 from sparsecheck.plugin.run import RUN
-from sparsecheck.properties.signatures import plan_signatures
-from sparsecheck.properties.sizes import EFFORT
-from sparsecheck.spec.catalogue import DEFAULT_KERNELS, OUR_DOMAIN
-from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.properties.generate.signatures import plan_signatures
+from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.recipes.catalogue import DEFAULT_KERNELS, OUR_DOMAIN
+from sparsecheck.recipes.kernel import KernelRef
 from support.tally import is_installed, name_of
 
 CASES = {"cuda": 2000, "cpu": 12}
@@ -34,7 +34,7 @@ def pytest_generate_tests(metafunc):
 def test_the_kernel_takes_part(kernel, sandbox):
     if not is_installed(kernel):
         pytest.skip(f"{kernel} is not installed, so the cross-check runs without it")
-    assert sandbox.runner(KernelRef(kernel)).claims.backward is not None
+    assert sandbox.runner(KernelRef(kernel)).capabilities.backward is not None
 
 
 def test_every_implementation_matches_the_oracle(signature, sandbox, crosscheck, pytestconfig):

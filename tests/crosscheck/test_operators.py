@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.pass_rule import disagreement
+from sparsecheck.properties.generate.signatures import plan_signatures
+from sparsecheck.properties.generate.sizes import EFFORT, INTERPRETED_EFFORT
+from sparsecheck.properties.generate.strategies import draw_recipes
+from sparsecheck.properties.judge.pass_rule import disagreement
 from sparsecheck.properties.planning.examination import Examination
-from sparsecheck.properties.signatures import plan_signatures
-from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
-from sparsecheck.properties.strategies import draw_recipes
-from sparsecheck.properties.trial import run_trial
-from sparsecheck.spec.build import build_case
-from sparsecheck.spec.catalogue import BUILT_IN, DEFAULT_KERNELS, OUR_DOMAINS
-from sparsecheck.spec.kernel import KernelRef
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.catalogue import BUILT_IN, DEFAULT_KERNELS, OUR_DOMAINS
+from sparsecheck.recipes.kernel import KernelRef
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.selection import Selection
 from sparsecheck.spec.verdict import Result, Status
 from support import OTHER_OPS
@@ -65,7 +65,7 @@ def test_every_implementation_matches_the_oracle(suffix, op, position, sandbox, 
 @pytest.mark.parametrize("op", BUILT_IN["flex"].sources)
 def test_flex_attention_raises_no_false_alarm(op, sandbox, crosscheck):
     runner = sandbox.runner(KernelRef("flex", op=op))
-    signature = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[0]
+    signature = plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=0)[0]
     cases = {"cuda": 60, "cpu": 6}[sandbox.device]
     crosscheck([runner], signature | {"group": 2}, crosscheck.scaled(cases, sandbox.device))
 
@@ -74,7 +74,9 @@ def test_flex_attention_raises_no_false_alarm(op, sandbox, crosscheck):
 def test_the_sparse_and_the_simulating_kernel_agree(language, sandbox):
     sparse = sandbox.runner(KernelRef(language, op="mask1d"))
     simulating = sandbox.runner(KernelRef(f"{language}-simulate"))
-    for recipe in draw_recipes(simulating.claims, PLANS["mask1d"][0], INTERPRETED_EFFORT, 5, 1):
+    for recipe in draw_recipes(
+        simulating.capabilities, PLANS["mask1d"][0], INTERPRETED_EFFORT, 5, 1
+    ):
         case = build_case(recipe)
         one, other = result_of(sparse, case), result_of(simulating, case)
         assert other.tensors.keys() == {"out", "lse", "dq", "dk", "dv"}

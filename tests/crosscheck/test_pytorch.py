@@ -3,11 +3,11 @@
 import pytest
 
 from sparsecheck.oracle import evaluate
+from sparsecheck.properties.generate.signatures import plan_signatures
+from sparsecheck.properties.generate.sizes import EFFORT
 from sparsecheck.properties.planning.examination import Examination
-from sparsecheck.properties.signatures import plan_signatures
-from sparsecheck.properties.sizes import EFFORT
-from sparsecheck.spec.build import build_case
-from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.kernel import KernelRef
 
 CASES = {"cuda": 200, "cpu": 3}
 # cuDNN builds a kernel for each length, so it gets fewer cases.
@@ -30,7 +30,7 @@ def test_no_false_alarm(kernel, batch, sandbox, crosscheck):
     if kernel == "cudnn" and sandbox.device == "cpu":
         pytest.skip("cuDNN needs a GPU")
     runner = sandbox.runner(KernelRef(kernel))
-    plan = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=batch)
+    plan = plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=batch)
     cases = CASES[sandbox.device] // (4 if kernel == "cudnn" else 1)
     crosscheck(
         [runner],
@@ -47,7 +47,7 @@ def test_each_back_end_passes_as_dense_attention(kernel, batch, sandbox, crossch
     if kernel in ("cudnn", "efficient") and sandbox.device == "cpu":
         pytest.skip("that back end needs a GPU")
     runner = sandbox.runner(KernelRef(kernel, op="dense"))
-    signature = plan_signatures(runner.claims.forward, EFFORT["cuda"], seed=0)[batch]
+    signature = plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=0)[batch]
     cases = {"cuda": 25 if kernel == "cudnn" else 100, "cpu": 8}[sandbox.device]
     crosscheck(
         [runner], signature, crosscheck.scaled(cases, sandbox.device), batch, KNOWN.get(kernel)

@@ -5,14 +5,14 @@ import torch
 
 import sparsecheck
 from sparsecheck import Domain, InputError, adapter, torch_nsa
+from sparsecheck.impls.adapter.launching import DirectRunner, classify
 from sparsecheck.impls.emulation.provenance import NoBfloat16Error
-from sparsecheck.impls.launching import DirectRunner, classify
 from sparsecheck.impls.loading import load_kernel
-from sparsecheck.isolation import Sandbox
-from sparsecheck.properties.trial import run_trial
-from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.kernel import KernelRef
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.kernel import KernelRef
+from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.run.workers.isolation import Sandbox
 from sparsecheck.spec.verdict import Status
 from support import KERNELS
 from support.tally import is_installed
@@ -30,7 +30,7 @@ RECIPE = Recipe(
 
 
 def verdict_of(kernel, recipe=RECIPE):
-    return run_trial(DirectRunner(kernel, kernel.claims, "cpu"), recipe).verdict
+    return run_trial(DirectRunner(kernel, kernel.capabilities, "cpu"), recipe).verdict
 
 
 def preset(name):
@@ -147,7 +147,10 @@ def test_a_gradient_that_autograd_never_reaches_is_wrong():
 
 
 def test_the_preset_passes_optional_arguments_only_where_they_are_named():
-    with_both, without = preset("right").claims.forward, preset("refuses").claims.forward
+    with_both, without = (
+        preset("right").capabilities.forward,
+        preset("refuses").capabilities.forward,
+    )
     assert (with_both["counts"], with_both["layout"]) == (("none", "tensor"), ("batched", "packed"))
     assert (without["counts"], without["layout"]) == (("none",), ("batched",))
     with pytest.raises(InputError, match="the domain needs block_counts"):
@@ -197,10 +200,10 @@ def test_a_user_s_triton_kernel_gets_a_labelled_stand_in_for_bfloat16():
 
 def test_a_domain_flag_does_not_widen_a_narrower_backward():
     forward = Domain(queries="same,one", group=16)
-    claims = adapter(forward, backward=Domain(queries="same"))(attend).claims
-    assert claims.override({"queries": "one"}, {}).backward is None
-    assert claims.override({"queries": "same,fewer"}, {}).backward["queries"] == ("same",)
-    assert claims.override({"group": "32"}, {}).backward["group"] == (32,)
+    capabilities = adapter(forward, backward=Domain(queries="same"))(attend).capabilities
+    assert capabilities.override({"queries": "one"}, {}).backward is None
+    assert capabilities.override({"queries": "same,fewer"}, {}).backward["queries"] == ("same",)
+    assert capabilities.override({"group": "32"}, {}).backward["group"] == (32,)
 
 
 @pytest.mark.parametrize(

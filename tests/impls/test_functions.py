@@ -7,7 +7,7 @@ import torch
 
 import sparsecheck
 from sparsecheck.impls.emulation.triton_interpreter import allow_run_time_ranges
-from sparsecheck.impls.packed import dense, pack
+from sparsecheck.impls.presets.packed import dense, pack
 from support.tally import is_installed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

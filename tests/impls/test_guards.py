@@ -8,10 +8,10 @@ import torch
 from torch import empty
 
 from sparsecheck import Conventions, adapter, torch_nsa
-from sparsecheck.impls.launching import DirectRunner
-from sparsecheck.properties.trial import run_trial
-from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.impls.adapter.launching import DirectRunner
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 
 RECIPE = Recipe(group=2, q_lens=(20, 20), k_lens=(20, 20), picks=2, encoding=Encoding(width=2))
@@ -26,7 +26,7 @@ def trial_of(after, recipe=RECIPE, launches=1, layout="bthd"):
         inputs = t.q, t.k, t.v, t.block_indices
         return after(t, torch_nsa(*inputs, block_size=16, cu_seqlens=t.cu_seqlens)[0])
 
-    return run_trial(DirectRunner(kernel, kernel.claims, "cpu"), recipe, launches)
+    return run_trial(DirectRunner(kernel, kernel.capabilities, "cpu"), recipe, launches)
 
 
 def beside(tensor, offset):

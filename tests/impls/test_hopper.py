@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from sparsecheck.spec.case_file import SavedCase, format_case
-from sparsecheck.spec.kernel import KernelRef
+from sparsecheck.files.case_file import SavedCase, format_case
+from sparsecheck.recipes.kernel import KernelRef
 from support import python
 from support.frozen import VARIANTS
 from support.tally import is_installed

@@ -6,7 +6,7 @@ import torch
 from torch import empty, empty_strided
 
 import sparsecheck
-from sparsecheck.impls.dense import torch_decode
+from sparsecheck.impls.torch import torch_decode
 
 LOG2_E = math.log2(math.e)
 
@@ -197,7 +197,7 @@ def forward_only(q, k, v, block_indices, block_size, scale):
 
 
 @sparsecheck.adapter
-def claims_a_backward(case):
+def capabilities_a_backward(case):
     t = case.tensors()
     return forward_only(t.q, t.k, t.v, t.block_indices, case.block_size, case.scale)
 

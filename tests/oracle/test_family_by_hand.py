@@ -9,11 +9,11 @@ import pytest
 from sparsecheck import Conventions
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.diagnosis.pairs import Pairs
-from sparsecheck.properties.pass_rule import compare
-from sparsecheck.spec.build import build_case
+from sparsecheck.properties.judge.pass_rule import compare
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
 from sparsecheck.spec.precision import PRECISIONS
-from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.verdict import Result
 from support.frozen import VARIANTS
 

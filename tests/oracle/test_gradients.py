@@ -5,7 +5,7 @@ import pytest
 
 from sparsecheck import Conventions
 from sparsecheck.oracle import evaluate, tiling
-from sparsecheck.spec.build import build_case
+from sparsecheck.recipes.build import build_case
 from support.frozen import BASE
 
 RECIPES = {

@@ -8,11 +8,11 @@ import pytest
 
 from sparsecheck.oracle import evaluate, rounding
 from sparsecheck.oracle.tiling import tiles
-from sparsecheck.spec.build import build_case
-from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.recipes.value_families import VALUE_FAMILIES
 from sparsecheck.spec.threads import spare_threads
-from sparsecheck.spec.values import VALUE_FAMILIES
 from support.frozen import BASE
 
 

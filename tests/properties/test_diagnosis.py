@@ -3,14 +3,14 @@ from dataclasses import replace
 import pytest
 
 from sparsecheck.properties.diagnosis import diagnose
-from sparsecheck.properties.diagnosis.rivals import find_causes
+from sparsecheck.properties.diagnosis.matches import find_causes
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.mutants.catalogue import ModelRunner
-from sparsecheck.properties.trial import run_trial
-from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.verdict import Status
-from support import OUR_CLAIMS
+from support import OUR_CAPABILITIES
 
 RECIPE = Recipe(
     value_dim=40,
@@ -22,7 +22,7 @@ RECIPE = Recipe(
     varied_picks=True,
     grad_values="normal",
     encoding=Encoding(layout="packed", width=4, counts="tensor"),
-    conventions=OUR_CLAIMS.conventions,
+    conventions=OUR_CAPABILITIES.conventions,
 )
 
 
@@ -74,7 +74,7 @@ def test_an_unknown_fault_matches_nothing():
 
 def test_a_match_that_a_larger_case_refutes_gets_a_second_opinion():
     runner = ModelRunner(FAULTS["dq-without-scale"]._replace(change=lambda dq, at: 4 * dq))
-    runner.claims = OUR_CLAIMS
+    runner.capabilities = OUR_CAPABILITIES
     steps = [run_trial(runner, replace(RECIPE, head_dim=dim, value_dim=dim)) for dim in (32, 16)]
     diagnosis = diagnose(runner, steps)
     assert diagnosis.causes == ("in the backward, dq lacks the scale",)

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from sparsecheck.properties import diagnosis
-from sparsecheck.properties.diagnosis import inference, lab
+from sparsecheck.properties.diagnosis import experiments, inference
 from sparsecheck.properties.faults import FAULTS, Fault
-from sparsecheck.properties.mutants.catalogue import CLAIMS, ModelRunner
-from sparsecheck.properties.trial import run_trial
-from sparsecheck.spec.domain import override
-from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.properties.mutants.catalogue import CAPABILITIES, ModelRunner
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.domain import override
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.recipe import Recipe
 
 SMALL = Recipe(
     head_dim=24,
@@ -22,7 +22,7 @@ SMALL = Recipe(
     k_lens=(37,),
     picks=2,
     encoding=Encoding(layout="packed", width=2),
-    conventions=CLAIMS.conventions,
+    conventions=CAPABILITIES.conventions,
 )
 BACKWARD = replace(SMALL, grad_values="normal")
 TWO = replace(SMALL, q_lens=(20, 37), k_lens=(20, 37))
@@ -37,7 +37,7 @@ def without_known_faults(monkeypatch):
 def diagnosed(fault, recipe):
     runner = fault if isinstance(fault, ModelRunner) else ModelRunner(FAULTS.get(fault, fault))
     trial = run_trial(runner, recipe)
-    assert trial.is_finding(runner.claims)
+    assert trial.is_finding(runner.capabilities)
     return diagnosis.diagnose(runner, [trial])
 
 
@@ -139,16 +139,20 @@ def test_what_a_failure_needs_is_listed():
 def test_a_stray_read_is_sought_in_float16_since_a_stand_in_hides_it():
     fault = changed("loaded", lambda loaded, at: loaded | (at.case.dtype == "float16"))
     runner, recipe = ModelRunner(fault), replace(SMALL, q_lens=(1,), picks=1, dtype="bfloat16")
-    assert inference.reads_dead_memory(lab.Lab(runner, run_trial(runner, recipe)), recipe)
+    assert inference.reads_dead_memory(
+        experiments.Experiments(runner, run_trial(runner, recipe)), recipe
+    )
     right = ModelRunner(None)
-    assert not inference.reads_dead_memory(lab.Lab(right, run_trial(right, recipe)), recipe)
+    assert not inference.reads_dead_memory(
+        experiments.Experiments(right, run_trial(right, recipe)), recipe
+    )
 
 
 class Recording(ModelRunner):
     def __init__(self, fault, **domain):
         super().__init__(FAULTS[fault])
-        narrow = override(CLAIMS.forward, domain)
-        self.claims, self.cases = replace(CLAIMS, forward=narrow, backward=narrow), []
+        narrow = override(CAPABILITIES.forward, domain)
+        self.capabilities, self.cases = replace(CAPABILITIES, forward=narrow, backward=narrow), []
 
     def launch(self, case, *arguments):
         self.cases.append(case)
@@ -162,7 +166,7 @@ def test_experiments_stay_inside_the_domain():
 
 
 def test_experiments_stop_when_their_time_is_up(monkeypatch):
-    monkeypatch.setattr(lab, "SECONDS", -1.0)
+    monkeypatch.setattr(experiments, "SECONDS", -1.0)
     runner = Recording("one-key-ahead")
     assert diagnosed(runner, SMALL).explanations == ()
     assert len(runner.cases) == 2  # the case, and the probe of its style

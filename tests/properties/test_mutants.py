@@ -7,26 +7,26 @@ import itertools
 import pytest
 
 from sparsecheck.oracle import evaluate
+from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.faults.running import run_model
-from sparsecheck.properties.mutants.catalogue import CLAIMS_OF, MUTANTS
+from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.strategies import draw_recipes
+from sparsecheck.properties.judge.pass_rule import compare
+from sparsecheck.properties.mutants.catalogue import CAPABILITIES_OF, MUTANTS
 from sparsecheck.properties.mutants.patched import patched_sources
 from sparsecheck.properties.mutants.patches import PATCHES
 from sparsecheck.properties.mutants.scoring import score
-from sparsecheck.properties.pass_rule import compare
-from sparsecheck.properties.sizes import EFFORT
-from sparsecheck.properties.strategies import draw_recipes
-from sparsecheck.spec.build import build_case
-from sparsecheck.spec.operator_domains import varies
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.operator_domains import varies
 from sparsecheck.spec.verdict import Result
 from support import python
 from support.tally import is_installed
 
 
-@pytest.mark.parametrize("op", CLAIMS_OF)
+@pytest.mark.parametrize("op", CAPABILITIES_OF)
 def test_generated_cases_catch_every_fault_of_the_model_and_pass_the_model_itself(op):
     signature = {"head_dim": 24} if varies(op, "head_dim") else {}
-    recipes = draw_recipes(CLAIMS_OF[op], signature, EFFORT["cpu"], 400, random_seed=0)
+    recipes = draw_recipes(CAPABILITIES_OF[op], signature, EFFORT["cpu"], 400, random_seed=0)
     recipes.sort(key=lambda r: sum(r.q_lens) * max(r.k_lens) * r.group * r.kv_heads)
 
     @functools.cache

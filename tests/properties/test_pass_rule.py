@@ -6,20 +6,20 @@ import pytest
 
 from sparsecheck import Conventions
 from sparsecheck.oracle import evaluate
+from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.faults.running import run_model
-from sparsecheck.properties.pass_rule import compare
-from sparsecheck.properties.sizes import INTERPRETED_EFFORT
-from sparsecheck.properties.style_choice import judge_by_its_own_style
-from sparsecheck.spec.build import build_case
-from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.kernel import Launch
+from sparsecheck.properties.generate.sizes import INTERPRETED_EFFORT
+from sparsecheck.properties.judge.pass_rule import compare
+from sparsecheck.properties.judge.style_choice import judge_by_its_own_style
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.kernel import Launch
+from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.recipes.value_families import GRADIENT_FAMILIES, VALUE_FAMILIES
 from sparsecheck.spec.operators import MAPS
-from sparsecheck.spec.recipe import Recipe
 from sparsecheck.spec.styles import Rounding
-from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
 from sparsecheck.spec.verdict import Backend, Result
-from support import OUR_CLAIMS, generated
+from support import OUR_CAPABILITIES, generated
 from support.frozen import BASE
 from support.models import EAGER, LOGITS, MODELS, simulate, visible
 
@@ -178,6 +178,6 @@ def test_right_pooling_kernels_pass_however_they_round(values, dtype):
 
 
 def test_the_gate_applies_to_most_generated_cases():
-    cases = map(build_case, generated(OUR_CLAIMS, each=3, effort=INTERPRETED_EFFORT))
+    cases = map(build_case, generated(OUR_CAPABILITIES, each=3, effort=INTERPRETED_EFFORT))
     gates = [compare(case, Result(run_model(case)))["out"].gate for case in cases]
     assert np.mean([gate is not None and gate < 0.02 for gate in gates]) > 0.8

@@ -12,14 +12,14 @@ from sparsecheck.oracle import evaluate
 from sparsecheck.properties.planning.examination import Examination
 from sparsecheck.properties.planning.packing import owed_by
 from sparsecheck.properties.planning.schedule import share_of, whole_plan
-from sparsecheck.spec.build import build_case
-from sparsecheck.spec.domain import STORED_KEYS, compile_key
-from sparsecheck.spec.kernel import Claims, Launch
-from sparsecheck.spec.keys import KEYS
-from sparsecheck.spec.operator_domains import varies
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.domain import STORED_KEYS, compile_key
+from sparsecheck.recipes.kernel import Capabilities, Launch
+from sparsecheck.recipes.keys import KEYS
+from sparsecheck.recipes.operator_domains import varies
 from sparsecheck.spec.profiles import PROFILES, Shard
 from sparsecheck.spec.verdict import Backend, Result, Status
-from support import CLAIMS_BY_OP, OUR_CLAIMS
+from support import CAPABILITIES_BY_OP, OUR_CAPABILITIES
 
 # Pairs that no case can have, or in which one value has nothing to act on.
 IMPOSSIBLE = ("empty_sequences=true", "blocks_as=mask", "page_order=shuffled", "lookahead=")
@@ -27,43 +27,45 @@ TINY = {"head_dim": 16, "value_dim": "same", "group": "1,2", "kv_heads": 1, "blo
 TINY |= {"width": 4, "sequences": 1, "length": "1..70", "values": "normal", "grad_values": "normal"}
 
 
-def recipes_of(claims, device="cpu"):
-    return [planned.recipe for planned in whole_plan(claims, device)]
+def recipes_of(capabilities, device="cpu"):
+    return [planned.recipe for planned in whole_plan(capabilities, device)]
 
 
-@pytest.mark.parametrize("op", CLAIMS_BY_OP)
+@pytest.mark.parametrize("op", CAPABILITIES_BY_OP)
 def test_the_plan_has_every_named_value_in_few_cases_and_compiles(op):
-    claims = CLAIMS_BY_OP[op]
-    recipes, domain = recipes_of(claims), claims.forward
-    assert not any(map(claims.violations, recipes))
+    capabilities = CAPABILITIES_BY_OP[op]
+    recipes, domain = recipes_of(capabilities), capabilities.forward
+    assert not any(map(capabilities.violations, recipes))
     for key in (key for key in STORED_KEYS if varies(op, key)):
         named = {value for value in domain[key] if type(value) is not int}
-        named -= set() if claims.backward else {"grad"}
-        if key != "grad_values" or claims.backward:
+        named -= set() if capabilities.backward else {"grad"}
+        if key != "grad_values" or capabilities.backward:
             assert named <= {recipe.value_of(key) for recipe in recipes}, key
     assert len(recipes) <= 80
     assert len({compile_key(domain, recipe) for recipe in recipes}) <= 7
-    met = {owed for planned in whole_plan(claims, "cpu") for owed in planned.owed}
-    left = [str(owed) for owed in owed_by(claims) if owed not in met]
+    met = {owed for planned in whole_plan(capabilities, "cpu") for owed in planned.owed}
+    left = [str(owed) for owed in owed_by(capabilities) if owed not in met]
     assert [text for text in left if not any(words in text for words in IMPOSSIBLE)] == []
 
 
 def test_every_pair_of_features_is_met_with_gradients_on_ordinary_values():
     ordinary = [
         r
-        for r in recipes_of(OUR_CLAIMS)
+        for r in recipes_of(OUR_CAPABILITIES)
         if r.grad_values == "normal"
         and r.values not in KEYS["values"].extremes
         and max(r.k_lens) > 1
     ]
     keys = "dtype", "layout", "counts", "causal", "pad", "order", "holes", "dead_memory", "strided"
     for one, other in itertools.combinations((*keys, "reused", "duplicates", "empty_rows"), 2):
-        pairs = set(itertools.product(OUR_CLAIMS.forward[one], OUR_CLAIMS.forward[other]))
+        pairs = set(
+            itertools.product(OUR_CAPABILITIES.forward[one], OUR_CAPABILITIES.forward[other])
+        )
         assert pairs == {(r.value_of(one), r.value_of(other)) for r in ordinary}, (one, other)
 
 
 def test_each_count_passes_every_power_of_two_and_reaches_its_bounds():
-    recipes = [r for r in recipes_of(Claims(Domain(), Domain())) if r.grad_values]
+    recipes = [r for r in recipes_of(Capabilities(Domain(), Domain())) if r.grad_values]
     full = [r for r in recipes if r.picks == r.encoding.width <= r.choices and not r.varied_picks]
     for sizes, largest in (
         ({r.group for r in recipes}, 32),
@@ -86,7 +88,7 @@ def test_each_count_passes_every_power_of_two_and_reaches_its_bounds():
 
 @pytest.mark.parametrize("op", ["nsa", "mask2d", "decode", "sparse-mla"])
 def test_the_longest_case_selects_its_last_key_on_one_head(op):
-    longest = [r for r in recipes_of(CLAIMS_BY_OP[op]) if max(r.k_lens) == 4224]
+    longest = [r for r in recipes_of(CAPABILITIES_BY_OP[op]) if max(r.k_lens) == 4224]
     assert len(longest) >= 2  # in each layout or cache
     for recipe in longest:
         assert (recipe.group, recipe.kv_heads) == (1, 1)
@@ -98,25 +100,29 @@ def test_the_longest_case_selects_its_last_key_on_one_head(op):
 @pytest.mark.parametrize("scale", ["default", "default,positive"])
 def test_sharp_logits_meet_a_scale_that_is_no_power_of_two_in_each_dtype(scale):
     domain = Domain(head_dim="64,128", scale=scale)
-    sharp = [r for r in recipes_of(Claims(domain, domain)) if r.values == "sharp" and r.grad_values]
+    sharp = [
+        r for r in recipes_of(Capabilities(domain, domain)) if r.values == "sharp" and r.grad_values
+    ]
     assert {r.dtype for r in sharp if r.effective_scale != 1 / 8} == {"float16", "bfloat16"}
 
 
 def test_a_narrower_backward_leaves_the_rest_to_the_forward():
-    claims = Claims(Domain(**TINY, queries="same,one"), Domain(**TINY))
-    decoding = [r for r in recipes_of(claims) if r.q_lens[0] == 1 < r.k_lens[0]]
+    capabilities = Capabilities(Domain(**TINY, queries="same,one"), Domain(**TINY))
+    decoding = [r for r in recipes_of(capabilities) if r.q_lens[0] == 1 < r.k_lens[0]]
     assert decoding
     assert {recipe.grad_values for recipe in decoding} == {None}
 
 
 def test_only_a_gpu_owes_a_race():
-    launches = {d: max(p.launches for p in whole_plan(OUR_CLAIMS, d)) for d in ("cpu", "cuda")}
+    launches = {
+        d: max(p.launches for p in whole_plan(OUR_CAPABILITIES, d)) for d in ("cpu", "cuda")
+    }
     assert launches == {"cpu": 1, "cuda": 100}
 
 
 def test_the_shards_add_up_to_the_plan():
-    plan = whole_plan(OUR_CLAIMS, "cpu")
-    shares = [share_of(plan, OUR_CLAIMS, Shard(number, 3)) for number in (1, 2, 3)]
+    plan = whole_plan(OUR_CAPABILITIES, "cpu")
+    shares = [share_of(plan, OUR_CAPABILITIES, Shard(number, 3)) for number in (1, 2, 3)]
     assert all(shares)
     assert sorted(map(repr, itertools.chain(*shares))) == sorted(map(repr, plan))
 
@@ -128,7 +134,7 @@ class Exact:
 
     def __init__(self, behave=lambda case: None, flags=None, **choices):
         domain = Domain(**TINY | choices)
-        self.claims = Claims(domain, domain, declared=False).override(flags or {}, {})
+        self.capabilities = Capabilities(domain, domain, declared=False).override(flags or {}, {})
         self._behave = behave
 
     def launch(self, case, signature=None, repeats=None):
@@ -195,7 +201,7 @@ def test_a_tensor_that_could_not_be_judged_needs_another_case():
     trials, coverage = examined(runner)
     assert {trial.verdict.status for trial in trials} == {Status.PASS}
     assert "dk, dq, dv not judged" in coverage.gaps[0]
-    assert len(trials) > len(whole_plan(runner.claims, "cpu"))
+    assert len(trials) > len(whole_plan(runner.capabilities, "cpu"))
 
 
 def test_a_long_case_that_times_out_without_a_gpu_is_no_hang():

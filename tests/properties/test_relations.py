@@ -6,19 +6,19 @@ import pytest
 from sparsecheck import Domain
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.large import large_recipes
+from sparsecheck.properties.generate.large import large_recipes
+from sparsecheck.properties.generate.races import stress_recipe
+from sparsecheck.properties.judge.pass_rule import disagreement
 from sparsecheck.properties.mutants.catalogue import ModelRunner
 from sparsecheck.properties.operators import RELATIONS, RELATIONS_OF
-from sparsecheck.properties.pass_rule import disagreement
-from sparsecheck.properties.races import stress_recipe
-from sparsecheck.properties.trial import run_trial
-from sparsecheck.spec.build import build_case
-from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.kernel import Claims
-from sparsecheck.spec.recipe import Recipe
-from sparsecheck.spec.values import VALUE_FAMILIES
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.kernel import Capabilities
+from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.recipes.value_families import VALUE_FAMILIES
 from sparsecheck.spec.verdict import Status
-from support import CLAIMS_BY_OP, OUR_CLAIMS
+from support import CAPABILITIES_BY_OP, OUR_CAPABILITIES
 from support.frozen import FAMILY
 from support.models import EAGER, MODELS, Simulated, simulate
 
@@ -32,7 +32,7 @@ FULL = Recipe(
     picks=3,
     grad_values="normal",
     encoding=Encoding(layout="packed", width=4, counts="tensor"),
-    conventions=OUR_CLAIMS.conventions,
+    conventions=OUR_CAPABILITIES.conventions,
 )
 _MASKED = FULL.stored(counts="none")
 RECIPES = {
@@ -50,7 +50,7 @@ _CHANGES = dict.fromkeys(("nsa-full", "dense", "sparse-mla", "indexer"), _SAME) 
     "topk": {"q_lens": (9, 1), "k_lens": (70, 21)},
 }
 for op, recipe in FAMILY.items():
-    conventions = CLAIMS_BY_OP[op].conventions
+    conventions = CAPABILITIES_BY_OP[op].conventions
     dims = {"head_dim": 1 if op == "topk" else 24}
     RECIPES[op] = replace(recipe, conventions=conventions, **dims, **_CHANGES.get(op, {}))
 RECIPES["sparse-mla"] = replace(RECIPES["sparse-mla"], kv_heads=1)
@@ -112,16 +112,16 @@ def test_dense_attention_is_not_what_a_sparse_selection_gives():
 
 def test_a_variant_outside_the_domain_is_not_launched():
     runner = RightOnlyAtFirst(None)
-    runner.claims = Claims(Domain(), Domain())
+    runner.capabilities = Capabilities(Domain(), Domain())
     trial = run_trial(runner, FULL, relation="strides")
     assert (trial.verdict.status, trial.relation) == (Status.PASS, None)
 
 
 def test_stress_and_large_cases_reach_their_limits():
     stress = stress_recipe(
-        OUR_CLAIMS, {}, replace(FULL, encoding=Encoding(layout="packed", width=3))
+        OUR_CAPABILITIES, {}, replace(FULL, encoding=Encoding(layout="packed", width=3))
     )
     assert sum(stress.q_lens) * stress.kv_heads >= 4096
-    many, long = large_recipes(OUR_CLAIMS)
+    many, long = large_recipes(OUR_CAPABILITIES)
     assert many.copies * many.kv_heads > 65_535
     assert (long.copies - 1) * long.k_lens[0] * long.kv_heads * long.head_dim > 2**31

@@ -11,20 +11,20 @@ from sparsecheck.oracle import evaluate
 from sparsecheck.oracle.sampling import sampled_if_large
 from sparsecheck.properties.diagnosis import NOT_DIAGNOSED, investigate
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.large import long_context_recipe, long_context_within
+from sparsecheck.properties.generate.large import long_context_recipe, long_context_within
+from sparsecheck.properties.judge.pass_rule import compare
+from sparsecheck.properties.judge.style_choice import judge_by_its_own_style
 from sparsecheck.properties.mutants.catalogue import ModelRunner
-from sparsecheck.properties.pass_rule import compare
-from sparsecheck.properties.style_choice import judge_by_its_own_style
-from sparsecheck.properties.trial import run_trial
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.build import build_case, bytes_to_judge
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.kernel import Capabilities, Launch
+from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.recipes.value_families import VALUE_FAMILIES
 from sparsecheck.spec import sample
-from sparsecheck.spec.build import build_case, bytes_to_judge
-from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.kernel import Claims, Launch
-from sparsecheck.spec.recipe import Recipe
-from sparsecheck.spec.sifting import read_result
-from sparsecheck.spec.values import VALUE_FAMILIES
+from sparsecheck.spec.result_copy import read_result
 from sparsecheck.spec.verdict import Backend, Result, Status
-from support import CLAIMS_BY_OP
+from support import CAPABILITIES_BY_OP
 from support.models import MODELS, simulate
 
 PAIRS = 150_000
@@ -197,15 +197,15 @@ def test_a_failure_that_stays_large_says_that_it_has_no_diagnosis():
 
 @pytest.mark.parametrize("op", ["nsa", "mask1d", "mask2d", "decode"])
 def test_a_long_context_needs_a_domain_that_allows_it(op):
-    assert long_context_within(CLAIMS_BY_OP[op]) is None
-    claims = CLAIMS_BY_OP[op].override({"length": "1..5000"}, {})
-    recipe = long_context_within(claims)
-    assert (recipe.k_lens, recipe.head_dim, claims.violations(recipe)) == ((5000,), 128, [])
+    assert long_context_within(CAPABILITIES_BY_OP[op]) is None
+    capabilities = CAPABILITIES_BY_OP[op].override({"length": "1..5000"}, {})
+    recipe = long_context_within(capabilities)
+    assert (recipe.k_lens, recipe.head_dim, capabilities.violations(recipe)) == ((5000,), 128, [])
     assert bool(recipe.grad_values) == (op != "decode")
 
 
 def test_a_backward_that_allows_no_long_context_leaves_the_forward():
-    recipe = long_context_within(Claims(Domain(length="1..8192"), Domain()))
+    recipe = long_context_within(Capabilities(Domain(length="1..8192"), Domain()))
     assert (recipe.k_lens, recipe.grad_values) == ((8192,), None)
 
 

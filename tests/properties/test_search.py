@@ -4,11 +4,11 @@ import itertools
 
 from sparsecheck import Domain
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.races import STRESS_LAUNCHES
-from sparsecheck.properties.search import Search
-from sparsecheck.properties.shrinking import COMPILE_LIMIT, shrink
-from sparsecheck.spec.domain import violations
-from sparsecheck.spec.kernel import Claims, Launch
+from sparsecheck.properties.generate.races import STRESS_LAUNCHES
+from sparsecheck.properties.search.shrinking import COMPILE_LIMIT, shrink
+from sparsecheck.properties.search.timed import Search
+from sparsecheck.recipes.domain import violations
+from sparsecheck.recipes.kernel import Capabilities, Launch
 from sparsecheck.spec.verdict import Backend, Result, Status
 
 SMALL = {"head_dim": "16,24", "value_dim": "same", "group": "1..3", "block_size": 16, "kv_heads": 2}
@@ -19,7 +19,7 @@ class FakeRunner:
 
     def __init__(self, behave=lambda case: None, compile_seconds=0.0, **choices):
         domain = Domain(**{**SMALL, "static": "head_dim,group", "length": "1..70", **choices})
-        self.claims, self.signatures = Claims(domain, domain, declared=False), set()
+        self.capabilities, self.signatures = Capabilities(domain, domain, declared=False), set()
         self._behave, self._compile_seconds = behave, compile_seconds
 
     def launch(self, case, signature=None, repeats=None):
@@ -77,7 +77,7 @@ def test_shrinking_keeps_only_what_the_failure_needs():
         1,
     )
     assert (recipe.values, recipe.grad_values) == ("normal", None)
-    assert violations(runner.claims.forward, recipe) == []
+    assert violations(runner.capabilities.forward, recipe) == []
 
 
 def test_shrinking_is_bounded_in_compiles():

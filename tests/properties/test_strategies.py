@@ -5,14 +5,14 @@ import pytest
 
 from sparsecheck import Conventions, Domain, InputError, adapter
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.signatures import plan_signatures
-from sparsecheck.properties.sizes import EFFORT, Effort
-from sparsecheck.properties.strategies import draw_recipes
-from sparsecheck.spec.build import build_case
-from sparsecheck.spec.catalogue import OUR_DOMAIN
-from sparsecheck.spec.domain import compile_key, violations
-from sparsecheck.spec.kernel import Claims
-from support import OUR_CLAIMS, generated
+from sparsecheck.properties.generate.signatures import plan_signatures
+from sparsecheck.properties.generate.sizes import EFFORT, Effort
+from sparsecheck.properties.generate.strategies import draw_recipes
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.catalogue import OUR_DOMAIN
+from sparsecheck.recipes.domain import compile_key, violations
+from sparsecheck.recipes.kernel import Capabilities
+from support import OUR_CAPABILITIES, generated
 
 SMALL = Effort(rows=512, lists=256)
 DOMAINS = {
@@ -29,30 +29,34 @@ DOMAINS = {
 @pytest.mark.parametrize("name", DOMAINS)
 def test_recipes_lie_inside_the_domain_and_share_their_signature_s_compile(name):
     domain = DOMAINS[name]
-    claims = Claims(domain, domain, Conventions(duplicates="once"))
+    capabilities = Capabilities(domain, domain, Conventions(duplicates="once"))
     for signature in plan_signatures(domain, EFFORT["cpu"], seed=1)[:8]:
-        recipes = draw_recipes(claims, signature, EFFORT["cpu"], count=15, random_seed=2)
+        recipes = draw_recipes(capabilities, signature, EFFORT["cpu"], count=15, random_seed=2)
         assert [violations(domain, recipe) for recipe in recipes] == [[]] * len(recipes)
         assert len({compile_key(domain, recipe) for recipe in recipes}) == 1
 
 
 def test_gradients_are_asked_for_only_inside_the_backward_s_domain():
     forward = Domain(queries="same,one", static="width")
-    claims = adapter(forward, backward=Domain(queries="same", width="1,2,4"))(lambda case: 0).claims
-    recipes = generated(claims, each=20)
-    assert not any(violations(claims.backward, r) for r in recipes if r.grad_values)
+    capabilities = adapter(forward, backward=Domain(queries="same", width="1,2,4"))(
+        lambda case: 0
+    ).capabilities
+    recipes = generated(capabilities, each=20)
+    assert not any(violations(capabilities.backward, r) for r in recipes if r.grad_values)
     assert any(r.grad_values for r in recipes)
-    assert any(violations(claims.backward, r) == ["queries"] for r in recipes)
+    assert any(violations(capabilities.backward, r) == ["queries"] for r in recipes)
 
 
 def test_a_seed_decides_the_recipes():
-    first, again, other = (draw_recipes(OUR_CLAIMS, {}, SMALL, 10, seed) for seed in (1, 1, 2))
+    first, again, other = (
+        draw_recipes(OUR_CAPABILITIES, {}, SMALL, 10, seed) for seed in (1, 1, 2)
+    )
     assert first == again != other
 
 
 def test_rows_are_empty_only_where_the_domain_allows_and_results_fit_the_dtype():
     domain = Domain(layout="batched,packed", counts="none,tensor,int", head_dim=16, static="dtype")
-    for recipe in generated(Claims(domain, domain), each=40, effort=SMALL):
+    for recipe in generated(Capabilities(domain, domain), each=40, effort=SMALL):
         case = build_case(recipe)
         values = evaluate(case).values
         assert np.isfinite(values.pop("lse")).all()

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from sparsecheck import Conventions, InputError, assert_correct
+from sparsecheck.properties.judge.pass_rule import compare
+from sparsecheck.properties.judge.style_choice import judge_by_its_own_style
 from sparsecheck.properties.mutants.catalogue import ModelRunner
-from sparsecheck.properties.pass_rule import compare
-from sparsecheck.properties.style_choice import judge_by_its_own_style
-from sparsecheck.properties.trial import run_trial
-from sparsecheck.spec.build import build_case
-from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.extras import SINKS
-from sparsecheck.spec.kernel import Launch
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.extras import SINKS
+from sparsecheck.recipes.kernel import Launch
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.styles import HALF_STYLES, Rounding, StyleTally
 from sparsecheck.spec.verdict import Backend, Result, Status
 from support.frozen import FAMILY

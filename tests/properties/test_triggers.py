@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from sparsecheck.properties.coverage import TRIGGERS_OF, triggers_of
-from sparsecheck.spec.build import build_case
-from support import CLAIMS_BY_OP, OTHER_OPS, OUR_CLAIMS, generated
+from sparsecheck.recipes.build import build_case
+from support import CAPABILITIES_BY_OP, OTHER_OPS, OUR_CAPABILITIES, generated
 
 # One from each kind. Every pair of these must occur together.
 CROSSED = {
@@ -33,7 +33,7 @@ CROSSED = {
 
 
 def test_every_trigger_is_reached_alone_and_crossed_with_the_others():
-    recipes = generated(OUR_CLAIMS, each=30)
+    recipes = generated(OUR_CAPABILITIES, each=30)
     found = [set(triggers_of(build_case(recipe))) for recipe in recipes]
     counts = Counter(itertools.chain(*found))
     assert {name: counts[name] for name in TRIGGERS_OF["nsa"] if counts[name] < 2} == {}
@@ -50,9 +50,9 @@ def test_every_trigger_is_reached_alone_and_crossed_with_the_others():
 
 @pytest.mark.parametrize("op", OTHER_OPS)
 def test_each_operator_reaches_all_its_triggers_inside_its_domain(op):
-    claims, missing = CLAIMS_BY_OP[op], set(TRIGGERS_OF[op])
-    for recipe in generated(claims, each=20):
-        assert claims.violations(recipe) == []
+    capabilities, missing = CAPABILITIES_BY_OP[op], set(TRIGGERS_OF[op])
+    for recipe in generated(capabilities, each=20):
+        assert capabilities.violations(recipe) == []
         if missing:
             missing -= set(triggers_of(build_case(recipe)))
     assert missing == set()

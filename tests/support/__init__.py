@@ -5,19 +5,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sparsecheck.properties.signatures import plan_signatures
-from sparsecheck.properties.sizes import EFFORT
-from sparsecheck.properties.strategies import draw_recipes
-from sparsecheck.spec.catalogue import OUR_DOMAINS, our_conventions
-from sparsecheck.spec.kernel import Claims
+from sparsecheck.properties.generate.signatures import plan_signatures
+from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.strategies import draw_recipes
+from sparsecheck.recipes.catalogue import OUR_DOMAINS, our_conventions
+from sparsecheck.recipes.kernel import Capabilities
 
 ROOT = Path(__file__).parents[2]
 KERNELS = ROOT / "tests" / "kernels"
-CLAIMS_BY_OP = {
-    op: Claims(domain, domain, our_conventions(op)) for op, domain in OUR_DOMAINS.items()
+CAPABILITIES_BY_OP = {
+    op: Capabilities(domain, domain, our_conventions(op)) for op, domain in OUR_DOMAINS.items()
 }
-OUR_CLAIMS = CLAIMS_BY_OP["nsa"]
-OTHER_OPS = [op for op in CLAIMS_BY_OP if op != "nsa"]
+OUR_CAPABILITIES = CAPABILITIES_BY_OP["nsa"]
+OTHER_OPS = [op for op in CAPABILITIES_BY_OP if op != "nsa"]
 
 
 def python(*arguments, cwd=None, **environment):
@@ -32,10 +32,12 @@ def python(*arguments, cwd=None, **environment):
     )
 
 
-def generated(claims, each, effort=EFFORT["cpu"], seed=0):
+def generated(capabilities, each, effort=EFFORT["cpu"], seed=0):
     """Recipes from every signature of a plan."""
     return [
         recipe
-        for position, signature in enumerate(plan_signatures(claims.forward, effort, seed))
-        for recipe in draw_recipes(claims, signature, effort, each + 1, 100 * seed + position)[1:]
+        for position, signature in enumerate(plan_signatures(capabilities.forward, effort, seed))
+        for recipe in draw_recipes(
+            capabilities, signature, effort, each + 1, 100 * seed + position
+        )[1:]
     ]

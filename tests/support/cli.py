@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 from typer.testing import CliRunner
 
-from sparsecheck.cli import app
-from sparsecheck.properties import search
+from sparsecheck.cli.app import app
+from sparsecheck.properties.search import timed
 from support import KERNELS
 
 QUICK = "--like", "nsa", "--budget", "600", "--domain", "group=1..2", "--domain", "head_dim=16"
@@ -22,7 +22,7 @@ QUICK = *QUICK, *TINY_FLAGS
 def run(*arguments):
     """Each case takes 100 s on the search's clock, so a busy machine changes nothing."""
     clock = SimpleNamespace(monotonic=itertools.count(step=100).__next__)
-    with patch.object(search, "time", clock):
+    with patch.object(timed, "time", clock):
         return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "200"})
 
 

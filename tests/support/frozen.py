@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
+from sparsecheck.recipes.encoding import COUNTS, DEAD_MEMORY, ORDERS, PADS, Encoding
+from sparsecheck.recipes.operator_domains import OPTIONS
+from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.recipes.selection_patterns import PATTERNS
+from sparsecheck.recipes.value_families import GRADIENT_FAMILIES, VALUE_FAMILIES
 from sparsecheck.spec.cache import CACHES
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.encoding import COUNTS, DEAD_MEMORY, ORDERS, PADS, Encoding
-from sparsecheck.spec.operator_domains import OPTIONS
-from sparsecheck.spec.patterns import PATTERNS
 from sparsecheck.spec.precision import WIDE_TYPES
-from sparsecheck.spec.recipe import Recipe
-from sparsecheck.spec.values import GRADIENT_FAMILIES, VALUE_FAMILIES
 
 BASE = Recipe(
     group=2,

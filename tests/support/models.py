@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparsecheck.properties.mutants.catalogue import CLAIMS
-from sparsecheck.spec.kernel import Launch
+from sparsecheck.properties.mutants.catalogue import CAPABILITIES
+from sparsecheck.recipes.kernel import Launch
 from sparsecheck.spec.precision import TF32
 from sparsecheck.spec.verdict import Backend, Result
 
@@ -105,8 +105,8 @@ class Simulated:
 
     device = "cpu"
 
-    def __init__(self, model, claims=CLAIMS):
-        self._model, self.claims = model, claims
+    def __init__(self, model, capabilities=CAPABILITIES):
+        self._model, self.capabilities = model, capabilities
 
     def launch(self, case, signature=None, repeats=None):
         model = self._model(case) if callable(self._model) else self._model

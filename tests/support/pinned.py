@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 import sparsecheck
-from sparsecheck.impls.operators import table
+from sparsecheck.files.case_file import parse_case
+from sparsecheck.impls.presets import table
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.pass_rule import compare
-from sparsecheck.spec.build import build_case
-from sparsecheck.spec.case_file import parse_case
+from sparsecheck.properties.judge.pass_rule import compare
+from sparsecheck.recipes.build import build_case
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.verdict import Result
 from support import ROOT

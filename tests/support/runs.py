@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from sparsecheck.properties.diagnosis import diagnose
+from sparsecheck.properties.diagnosis.findings import Finding
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.findings import Finding
 from sparsecheck.properties.mutants.catalogue import ModelRunner
-from sparsecheck.properties.trial import run_trial
-from sparsecheck.results import OutputFolder
-from sparsecheck.spec.encoding import Encoding
-from sparsecheck.spec.kernel import KernelRef
-from sparsecheck.spec.recipe import Recipe
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.kernel import KernelRef
+from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.run.results import OutputFolder
 from sparsecheck.spec.verdict import Result
 
 RECIPE = Recipe(
@@ -44,7 +44,7 @@ def record_run(path, runner, kernel="mine", seeds=range(4), recipe=RECIPE):
     for seed in seeds:
         trial = run_trial(runner, replace(recipe, seed=seed))
         folder.record(ref, trial)
-        if trial.is_finding(runner.claims) and is_first:
+        if trial.is_finding(runner.capabilities) and is_first:
             finding = Finding(trial, folder.save_case(ref, trial), diagnose(runner, [trial]))
             folder.record_finding(ref, finding)
             is_first = False

@@ -5,13 +5,13 @@ import math
 
 import pytest
 
+from sparsecheck.files.known_failures import KnownFailure
+from sparsecheck.properties.describe import describe_recipe
 from sparsecheck.properties.diagnosis import investigate
-from sparsecheck.properties.findings import Finding
-from sparsecheck.properties.sizes import EFFORT, INTERPRETED_EFFORT
-from sparsecheck.properties.strategies import draw_recipes
-from sparsecheck.properties.trial import cross_check
-from sparsecheck.properties.wording import describe_recipe
-from sparsecheck.spec.known_failures import KnownFailure
+from sparsecheck.properties.diagnosis.findings import Finding
+from sparsecheck.properties.generate.sizes import EFFORT, INTERPRETED_EFFORT
+from sparsecheck.properties.generate.strategies import draw_recipes
+from sparsecheck.properties.search.trial import cross_check
 from sparsecheck.spec.profiles import PROFILES
 from sparsecheck.spec.verdict import Status
 
@@ -36,9 +36,9 @@ class CrossCheck:
 
     def __call__(self, runners, signature, count, batch=0, is_known=None):
         """`is_known` tells a fault that the kernel has, and that docs/public-kernels.md lists."""
-        claims, effort = runners[0].claims, SUITE_EFFORT[runners[0].device]
+        capabilities, effort = runners[0].capabilities, SUITE_EFFORT[runners[0].device]
         seed = 1000 * self._run.seed + batch
-        recipes = draw_recipes(claims, signature, effort, count + 5, seed)[1 : count + 1]
+        recipes = draw_recipes(capabilities, signature, effort, count + 5, seed)[1 : count + 1]
         assert len(recipes) == count
         for recipe in recipes:
             for runner, trial in zip(runners, cross_check(runners, recipe), strict=True):

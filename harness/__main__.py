@@ -1,3 +1,0 @@
-from sparsecheck.cli import main
-
-main()

@@ -1,0 +1,157 @@
+"""The common interface: any function from a case to tensors becomes a kernel."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, overload
+
+import torch
+
+from sparsecheck.impls.adapter.guards import BadKernelError, Guards
+from sparsecheck.impls.adapter.repeating import (
+    compare_copies,
+    for_each_copy,
+    repeat,
+    tolerances_for,
+)
+from sparsecheck.impls.adapter.returns import BackwardError, collect
+from sparsecheck.impls.adapter.view import CaseView
+from sparsecheck.impls.emulation.provenance import NoBfloat16Error, note_stand_in
+from sparsecheck.recipes.domain import Domain, narrow
+from sparsecheck.recipes.kernel import ONCE, Capabilities, Repeats
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.errors import InputError, UnavailableError, invalid
+from sparsecheck.spec.memory import memory_shortfall
+from sparsecheck.spec.result_copy import read_result
+from sparsecheck.spec.verdict import Result
+
+Function = Callable[[Any], Any]
+Launcher = Callable[[], dict[str, torch.Tensor]]
+_REJECTS_AUTOGRAD = re.compile(r"(Tensor|tensors) that requires? grad")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    function: Function
+    capabilities: Capabilities
+
+    def __post_init__(self) -> None:
+        signature = inspect.signature(self.function)
+        try:
+            signature.bind(None)
+        except TypeError:
+            taken = ", ".join(signature.parameters)
+            raise InputError(
+                f"the adapter takes ({taken}); expected one parameter, the case"
+            ) from None
+
+    def run(self, case: Case, device: str, repeats: Repeats = ONCE) -> Result:
+        copied = 4 * case.copies * (case.q.nbytes + case.k.nbytes + case.v.nbytes)
+        if device == "cpu" and (shortfall := memory_shortfall("the case", copied)):
+            raise UnavailableError(shortfall)
+        try:
+            return self._run_in(case.dtype, case, device, repeats)
+        except NoBfloat16Error as limit:
+            # The inputs are already rounded, so float32 arithmetic answers the same question.
+            note_stand_in("emulator")
+            try:
+                return self._run_in("float32", case, device, repeats)
+            except (InputError, BadKernelError, BackwardError):
+                raise
+            except Exception as error:
+                reason = f"{limit}, and the kernel does not take float32 in its place: {error}"
+                raise UnavailableError(reason) from error
+
+    def _run_in(self, dtype: str, case: Case, device: str, repeats: Repeats) -> Result:
+        # Round the copies of a case, guards would double the memory.
+        guards = Guards(torch.device(device), enabled=case.copies == 1)
+        first = repeats.after or case
+        view = CaseView(first, device, dtype, guards, requires_grad=case.grad_out is not None)
+
+        def alone() -> dict[str, torch.Tensor]:
+            with guards.allocations():
+                tensors = collect(self.function(view), view, case)
+            guards.check()
+            return tensors
+
+        launch: Launcher = alone
+        try:
+            tensors, deviating = launch(), 0
+        except (RuntimeError, BufferError) as error:
+            # numpy and DLPack reject such tensors. The kernel is forward-only, not broken.
+            if case.grad_out is None or not _REJECTS_AUTOGRAD.search(str(error)):
+                raise
+            view = CaseView(first, device, dtype, guards, requires_grad=False)
+            tensors, deviating = launch(), 0
+        if repeats.after:
+            views = (CaseView(c, device, dtype, guards, "dq" in tensors) for c in (first, case))
+            launch = self._among_other_calls(launch, view, *views)
+            tensors = launch()
+        tolerances = tolerances_for(tensors, case, repeats)
+        if repeats.launches > 1:
+            is_bitwise = case.conventions.repeats == "bitwise"
+            of_all = {} if is_bitwise else for_each_copy(tolerances, case.copies)
+            tensors, deviating = repeat(tensors, launch, repeats.launches, of_all)
+        if case.copies > 1 and not deviating:
+            tensors = compare_copies(tensors, case.copies, tolerances)
+        elif case.copies > 1:
+            tensors = {name: t[: len(t) // case.copies] for name, t in tensors.items()}
+        return read_result(case, tensors, deviating)
+
+    def _among_other_calls(
+        self, launch: Launcher, view: CaseView, other: CaseView, own: CaseView
+    ) -> Launcher:
+        """As in a model: the last step used these tensors, and the next layer's forward follows."""
+
+        def among() -> dict[str, torch.Tensor]:
+            view.before_backward = lambda: None
+            view.refill(other)
+            launch()
+            view.refill(own)
+            view.before_backward = lambda: self.function(other)
+            return launch()
+
+        return among
+
+
+@overload
+def adapter(domain: Function, /) -> Adapter: ...
+@overload
+def adapter(
+    domain: Domain | None = None,
+    *,
+    backward: Domain | bool = True,
+    conventions: Conventions | None = None,
+) -> Callable[[Function], Adapter]: ...
+def adapter(
+    domain: Domain | Function | None = None,
+    *,
+    backward: Domain | bool = True,
+    conventions: Conventions | None = None,
+) -> Adapter | Callable[[Function], Adapter]:
+    """Declare a function that calls `case.tensors(layout)` and returns what its kernel gave.
+
+    It returns `out`, `(out, lse)`, or a dict of some of out, lse, dq, dk and dv. Gradients that it
+    does not return are taken by autograd if `out` requires them. `backward` is False for a
+    forward-only kernel, or a `Domain` of the keys in which the backward is narrower. The domain
+    names the operator, and so any other results.
+    """
+    if callable(domain):
+        return Adapter(domain, Capabilities(Domain(), Domain()))
+    forward = Domain() if domain is None else domain
+    if not isinstance(forward, Domain):
+        raise invalid("domain", forward, "a sparsecheck.Domain")
+    if not isinstance(backward, Domain | bool):
+        raise invalid("backward", backward, "true, false or a sparsecheck.Domain")
+    if not isinstance(conventions, Conventions | None):
+        raise invalid("conventions", conventions, "a sparsecheck.Conventions")
+    if isinstance(backward, Domain):
+        with_gradients = narrow(forward, backward)
+        if with_gradients is None:
+            raise invalid("backward", backward, f"a part of the forward's {forward}")
+    else:
+        with_gradients = forward if backward else None
+    capabilities = Capabilities(forward, with_gradients, conventions or Conventions())
+    return lambda function: Adapter(function, capabilities)

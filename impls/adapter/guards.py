@@ -1,0 +1,90 @@
+"""Catch a kernel that writes where it should not, or leaves its output unwritten."""
+
+import math
+import os
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsecheck.impls.adapter.allocators import allocations_reported_to
+from sparsecheck.spec.poison import POISON_BITS
+
+_POISON_WORD = POISON_BITS - 2**16  # as an int16
+_BAND_TOKENS = 128  # a band is as long as the overrun of one tile
+_BAND_BYTES = 4096, 2**22
+
+
+class BadKernelError(Exception):
+    """The kernel is wrong whatever its values are. The text is "short name: detail"."""
+
+
+class Guards:
+    """Watches inputs, and the tensors that a kernel's wrapper allocates."""
+
+    def __init__(self, device: torch.device, enabled: bool) -> None:
+        self._device = device
+        self.enabled = enabled and not os.environ.get("SPARSECHECK_NO_GUARDS")
+        self._inputs: list[tuple[str, Tensor]] = []
+        self._remembered: list[Tensor] = []
+        self._bands: list[tuple[str, Tensor]] = []
+
+    def watch(self, name: str, buffer: Tensor) -> None:
+        """`buffer` holds an input, and any margin round it."""
+        if self.enabled and buffer.numel():
+            self._inputs.append((name, buffer.view(-1).view(torch.uint8)))
+
+    def remember(self) -> None:
+        """The inputs must stay as they are now."""
+        self._remembered = [raw.clone() for _, raw in self._inputs]
+
+    def allocations(self) -> AbstractContextManager[None]:
+        """Put bands round new floating-point tensors, and fill the uninitialised ones with NaN."""
+        return allocations_reported_to(self._guarded)
+
+    def check(self) -> None:
+        bands, self._bands = self._bands, []
+        problems = [
+            (f"input modified: the kernel wrote to {name} or next to it", (now != before).any())
+            for (name, now), before in zip(self._inputs, self._remembered, strict=True)
+        ] + [
+            (f"out-of-bounds write: the kernel wrote {where}", (band != _POISON_WORD).any())
+            for where, band in bands
+        ]
+        if problems:
+            found = torch.stack([flag for _, flag in problems]).tolist()  # one synchronisation
+            if any(found):
+                raise BadKernelError(problems[found.index(True)][0])
+
+    def _guarded(self, tensor: Tensor, is_zeroed: bool) -> Tensor:
+        if not self._can_guard(tensor):
+            return tensor
+        with torch.no_grad():
+            tensor.set_(*self._banded_storage(tensor))
+            return tensor.zero_() if is_zeroed else tensor
+
+    def _can_guard(self, tensor: Tensor) -> bool:
+        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+        is_here = tensor.device.type == self._device.type
+        return (
+            self.enabled
+            and is_plain
+            and is_here
+            and tensor.is_floating_point()
+            and tensor.element_size() > 1
+            and tensor.numel() > 0
+        )
+
+    def _banded_storage(self, tensor: Tensor) -> tuple[Any, ...]:
+        """The arguments of `Tensor.set_` for the middle of a poisoned buffer."""
+        item, size = tensor.element_size(), tensor.untyped_storage().nbytes()
+        band = _BAND_TOKENS * math.prod(tensor.shape[-2:]) * item
+        band = min(max(band, _BAND_BYTES[0]), _BAND_BYTES[1]) // 512 * 512  # keeps the alignment
+        raw = torch.full((size // 2 + band,), _POISON_WORD, dtype=torch.int16, device=tensor.device)
+        what = f"a {str(tensor.dtype).removeprefix('torch.')} tensor of shape {tuple(tensor.shape)}"
+        self._bands += [
+            (f"before {what}", raw[: band // 2]),
+            (f"past the end of {what}", raw[-band // 2 :]),
+        ]
+        return raw.untyped_storage(), band // item, tensor.shape, tensor.stride()

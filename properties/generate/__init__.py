@@ -1,0 +1,1 @@
+"""Draw recipes inside a domain, and make those of a given size."""

@@ -1,0 +1,117 @@
+"""The large tier: cases that pass a 16- or 32-bit limit, and one of a real context's length."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from sparsecheck.properties.coverage import GRID_LIMIT, OFFSET_LIMIT
+from sparsecheck.properties.generate.signatures import (
+    nearest,
+    options_of,
+    plan_signatures,
+    with_usual_options,
+)
+from sparsecheck.properties.generate.sizes import EFFORT, allowed_lengths, at_most
+from sparsecheck.properties.generate.strategies import draw_recipes
+from sparsecheck.recipes.build import bytes_to_judge
+from sparsecheck.recipes.domain import Domain
+from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.kernel import Capabilities
+from sparsecheck.recipes.keys import KEYS
+from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.spec.memory import memory_shortfall
+from sparsecheck.spec.operators import OPERATORS
+
+_USUAL_LENGTH = KEYS["length"].default[-1]
+
+
+def is_of_large_tier(recipe: Recipe) -> bool:
+    """A case that shrinking has brought down to a usual length no longer is."""
+    is_long = recipe.grad_tokens is not None and max(recipe.k_lens) > _USUAL_LENGTH
+    return recipe.copies > 1 or is_long
+
+
+def large_recipes(capabilities: Capabilities) -> Iterator[Recipe]:
+    """A small case, copied along the batch. The oracle judges one copy, and the device the rest."""
+    domain, effort = capabilities.forward, EFFORT["cuda"]
+    if OPERATORS[domain.op].is_square:  # copies would lie along both of its axes
+        return
+    signature = plan_signatures(domain, effort, seed=0)[0]
+    plainest = draw_recipes(capabilities, signature, effort, count=1, random_seed=0)[0]
+    plainest = replace(plainest, picks=min(2, plainest.encoding.width), group=domain["group"][0])
+    plainest = with_usual_options(plainest, domain, signature)
+    if plainest.option("sinks"):  # their gradient is a sum over the copies
+        plainest = replace(plainest, grad_values=None)
+    lengths = allowed_lengths(domain, plainest.block_size)
+
+    def of_length(wish: int) -> Recipe:
+        k_len = at_most(lengths, wish)[-1]
+        q_len = 1 if plainest.q_lens[0] == 1 else k_len + plainest.q_lens[0] - plainest.k_lens[0]
+        return replace(plainest, q_lens=(max(1, q_len),), k_lens=(k_len,))
+
+    short = of_length(3)
+    yield replace(short, copies=GRID_LIMIT // short.kv_heads + 2)
+    long = of_length(1000)
+    tokens = max(long.q_lens[0] * long.group, long.k_lens[0])
+    yield replace(long, copies=OFFSET_LIMIT // (tokens * long.kv_heads * long.head_dim) + 2)
+
+
+def long_context_recipe() -> Recipe:
+    """NSA at the size it is trained at. About one token of each block has a dO."""
+    return Recipe(
+        dtype="bfloat16",
+        head_dim=128,
+        value_dim=128,
+        group=16,
+        kv_heads=4,
+        block_size=64,
+        q_lens=(65_536,),
+        k_lens=(65_536,),
+        pattern="nsa",
+        picks=16,
+        grad_values="normal",
+        grad_tokens=1024,
+        encoding=Encoding(width=16),
+    )
+
+
+def long_context_within(capabilities: Capabilities) -> Recipe | None:
+    """As near to that as the domain and the memory allow. None if it would not be long."""
+    if (
+        not OPERATORS[capabilities.forward.op].attends
+        or "none" not in capabilities.forward["sinks"]
+    ):
+        return None
+    wish, effort = long_context_recipe(), EFFORT["cuda"]
+    for domain in filter(None, (capabilities.backward, capabilities.forward)):
+        its_capabilities = Capabilities(
+            domain, domain if domain is capabilities.backward else None, capabilities.conventions
+        )
+        signature = plan_signatures(domain, effort, seed=0)[0]
+        plainest = draw_recipes(its_capabilities, signature, effort, count=1, random_seed=0)[0]
+        length = wish.k_lens[0]
+        while length > _USUAL_LENGTH:
+            recipe = _grown(plainest, wish, domain, length)
+            fits = not memory_shortfall("the case", bytes_to_judge(recipe))
+            if fits and recipe.k_lens[0] > _USUAL_LENGTH and not capabilities.violations(recipe):
+                return recipe
+            length //= 2
+    return None
+
+
+def _grown(plainest: Recipe, wish: Recipe, domain: Domain, length: int) -> Recipe:
+    keys = "dtype", "block_size", "head_dim", "group", "kv_heads", "pattern"
+    sizes = {key: nearest(options_of(domain, key), getattr(wish, key)) for key in keys}
+    value_dims = [sizes["head_dim"] if dim == "same" else dim for dim in domain["value_dim"]]
+    width, sequences = nearest(domain["width"], wish.picks), domain["sequences"][0]
+    k_len = at_most(allowed_lengths(domain, sizes["block_size"]), length)[-1]
+    q_lens = {"same": k_len, "fewer": k_len - 1, "one": 1, "more": k_len + 1}
+    return replace(
+        with_usual_options(plainest, domain, {}),
+        **sizes,
+        value_dim=nearest(sorted(value_dims), wish.value_dim),
+        q_lens=(q_lens[domain["queries"][0]],) * sequences,
+        k_lens=(k_len,) * sequences,
+        picks=width,
+        encoding=replace(plainest.encoding, width=width),
+        grad_tokens=wish.grad_tokens,
+    )

@@ -1,0 +1,51 @@
+"""Cases that fill a GPU. A race needs many programs in flight, and may strike one launch in ten."""
+
+from dataclasses import replace
+
+from sparsecheck.properties.generate.signatures import Signature, with_usual_options
+from sparsecheck.properties.generate.sizes import allowed_lengths, at_most
+from sparsecheck.properties.operators import HINTS
+from sparsecheck.recipes.kernel import Capabilities
+from sparsecheck.recipes.recipe import Recipe
+
+STRESS_LAUNCHES = 100
+CONFIRMING_LAUNCHES = {"cuda": 30, "cpu": 4}  # tell a wrong kernel from a flaky one
+_LISTS = 4096  # (token, KV head) pairs: about 30 programs for each multiprocessor of an H100
+_ROWS = 65536
+
+
+def stress_recipe(capabilities: Capabilities, signature: Signature, plainest: Recipe) -> Recipe:
+    """The signature's plainest recipe, grown as far as the domain allows."""
+    domain = (
+        capabilities.backward
+        if plainest.grad_values and capabilities.backward
+        else capabilities.forward
+    )
+
+    def size(key: str, wish: int) -> int:
+        return int(signature.get(key) or at_most(domain[key], wish)[-1])
+
+    picks = 4 * plainest.block_size // plainest.grain
+    group, kv_heads, width = size("group", 16), size("kv_heads", 2), size("width", picks)
+    has_few = HINTS[plainest.op].most_queries and "fewer" in domain["queries"]
+    is_decode = plainest.q_lens[0] == 1 and not has_few
+    sequences = size("sequences", _LISTS if is_decode else 2)
+    tokens = min(_LISTS, _ROWS // group) // (kv_heads * sequences)
+    tokens = (
+        0 if plainest.operator.is_square else int(tokens * min(1, HINTS[plainest.op].keys_each))
+    )
+    k_len = at_most(allowed_lengths(domain, plainest.block_size), max(512, tokens))[-1]
+    q_len = 1 if is_decode else max(1, k_len + plainest.q_lens[0] - plainest.k_lens[0])
+    grown = replace(
+        with_usual_options(plainest, domain, signature),
+        group=group,
+        kv_heads=kv_heads,
+        q_lens=(q_len,) * sequences,
+        k_lens=(k_len,) * sequences,
+        picks=min(width, picks),
+        encoding=replace(plainest.encoding, width=width),
+    )
+    if grown.operator.is_cached:  # one token has too few programs without its splits
+        width = size("width", 16)
+        grown = replace(grown.stored(width=width, splits=size("splits", 32)), picks=width)
+    return plainest if capabilities.violations(grown) else grown

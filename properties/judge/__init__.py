@@ -1,0 +1,1 @@
+"""The pass rule: a result against its truth, under one style of rounding."""

@@ -1,0 +1,182 @@
+"""Which style of forming logits a result is nearest to, judged on a few of its rows."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sparsecheck.oracle import attention, evaluate
+from sparsecheck.oracle.blas import one_blas_thread
+from sparsecheck.oracle.logits import FLOAT32_ERROR
+from sparsecheck.oracle.selected import place_of
+from sparsecheck.oracle.tiling import tile_of
+from sparsecheck.oracle.visibility import key_ranges
+from sparsecheck.spec.arrays import Floats, row_dots
+from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.precision import HALF_TYPES, TF32
+from sparsecheck.spec.styles import ANY, HALF_STYLES, PLAIN, STYLES, TF32_STYLES, Rounding, Style
+
+# A distance is log(1 + a row's squared error, in roundings). A kernel's own style has about 0.2.
+_FAR = math.log(30)  # all larger ones count alike, so a wrong row favours no style
+_TIE, _CLEAR, _POOR = 0.05, 0.7, 1.0
+_PAIRS_LOOKED_AT, _PAIRS_KEPT, _FEWEST_ROWS = 2**17, 2**12, 4
+
+
+class Fit(NamedTuple):
+    nearest: Rounding = PLAIN
+    possible: tuple[Rounding, ...] = ()  # all that the rows do not rule out, the nearest first
+    is_told: bool = False  # they rule some styles out, and not all
+
+    @property
+    def is_blank(self) -> bool:
+        """The rows rule no style out."""
+        return bool(self.possible) and not self.is_told
+
+
+def styles_of(case: Case) -> list[str]:
+    if case.operator.is_square:
+        return [PLAIN.style]
+    if case.precision is TF32:
+        return list(TF32_STYLES)
+    return list(HALF_STYLES) if case.dtype in HALF_TYPES else [PLAIN.style]
+
+
+def fit_style(case: Case, tensors: Mapping[str, Floats]) -> Fit:
+    """`tensors` are shaped as `Case.judged_shape_of` says."""
+    names = styles_of(case)
+    if len(names) == 1:
+        return Fit()
+    with one_blas_thread(), np.errstate(all="ignore"):
+        measure = _by_query_count if case.operator.attends else _of_the_whole
+        by_length = dict(sorted(measure(case, tensors, names), key=lambda pair: pair[0]))
+    if not by_length:
+        return Fit(PLAIN, tuple(map(Rounding, names)))
+    groups = list(by_length.values())  # each is [styles, rows]
+    distances = _mean(groups)
+    nearest, least = Rounding(names[_plainest_best(distances)]), distances.min()
+    for count, q_len in enumerate(list(by_length)[:-1], start=1):
+        short, long = _mean(groups[:count]), _mean(groups[count:])
+        of_short, of_long = _plainest_best(short), _plainest_best(long)
+        rows = [sum(group.shape[1] for group in part) for part in (groups[:count], groups[count:])]
+        split = np.average([short[of_short], long[of_long]], weights=rows)
+        if short[of_long] - short[of_short] > _CLEAR and split < least:
+            nearest, least = Rounding(names[of_long], ((f"tq<={q_len}", names[of_short]),)), split
+    if case.precision is TF32 and least > _POOR:
+        return Fit(Rounding(ANY), (Rounding(ANY),), is_told=True)
+    if least > _FAR - _CLEAR:
+        return Fit()
+    close = [Rounding(names[n]) for n in distances.argsort() if distances[n] < least + _CLEAR]
+    return Fit(nearest, tuple(dict.fromkeys((nearest, *close))), len(close) < len(names))
+
+
+def _mean(groups: list[Floats]) -> Floats:
+    means: Floats = np.concatenate(groups, axis=1).mean(axis=1)
+    return means
+
+
+def _plainest_best(distances: Floats) -> int:
+    return int(np.argmax(distances <= distances.min() + _TIE))
+
+
+def _distance(squares: Floats) -> Floats:
+    capped: Floats = np.fmin(np.log1p(squares), _FAR)
+    return capped
+
+
+def _by_query_count(
+    case: Case, tensors: Mapping[str, Floats], names: list[str]
+) -> Iterator[tuple[int, Floats]]:
+    """A kernel may take another path for short queries, so each length has its own rows."""
+    # The forward decides, so that a backward of another style is the one to fail.
+    judged = [name for name in ("out", "lse") if name in tensors] or ["dq"]
+    spans = {span.q_len: span for span in sorted(case.sequences(), key=lambda span: span.k_len)}
+    for q_len, span in spans.items() if judged[0] in tensors else ():
+        if rows := _telling_rows(case, span, {name: tensors[name] for name in judged}):
+            yield q_len, _distances(case, rows, [STYLES[name] for name in names])
+
+
+class _Rows(NamedTuple):
+    x: attention.Operands
+    grad_out: Floats | None  # [n, Dv], if dq is among the results
+    results: dict[str, Floats]  # [n, ...]
+
+
+def _telling_rows(case: Case, span: Span, tensors: Mapping[str, Floats]) -> _Rows | None:
+    """Late ones of the first KV head, whose weight is spread most: a lone key hides its logit."""
+    judged = np.arange(span.q_len)
+    judged = judged[case.sample.queries[span.queries, 0]] if case.sample else judged
+    ranges = next(key_ranges(case, span, 0)).of(judged)
+    seen = ranges.keys_seen()
+    if not seen.any():
+        return None
+    count = max(1, _PAIRS_LOOKED_AT // (ranges.members * span.k_len))
+    tile = tile_of(ranges, np.flatnonzero(seen)[-count:])
+    tokens = np.repeat(np.arange(len(tile.tokens)), tile.members)
+    heads = np.tile(np.arange(tile.heads.start, tile.heads.stop), len(tile.tokens))
+    at = span.queries.start + judged[tile.tokens][tokens], heads
+    k, v = (x[span.keys, 0][tile.keys].astype(np.float64) for x in (case.k, case.v))
+    sinks = case.extras["sinks"][heads] if "sinks" in case.extras else None
+    x = attention.Operands(
+        *(case.q[at].astype(np.float64), k, v[:, :0], tile.copies, float(case.scale)),
+        precision=case.precision,
+        style=Style(),
+        sinks=sinks,
+    )
+    p = attention.forward(x).p
+    kept = row_dots(p, p).argsort(kind="stable")[: max(_FEWEST_ROWS, _PAIRS_KEPT // seen.max())]
+    # Keys without weight under one style have none under any other.
+    is_heavy = p[kept] > 1e-30
+    has_weight = is_heavy.any(axis=0) | (not is_heavy.any(axis=1).all())
+    copies = tile.copies[tokens[kept]][:, has_weight]
+    x = x._replace(q=x.q[kept], k=k[has_weight], v=v[has_weight], copies=copies)
+    results = {
+        name: tensor[place_of(case, name, span, 0)][tile.tokens[tokens], heads][kept]
+        for name, tensor in tensors.items()
+    }
+    grad_out = case.grad_out if "dq" in tensors else None
+    return _Rows(
+        x._replace(sinks=None if sinks is None else sinks[kept]),
+        None if grad_out is None else grad_out[at][kept].astype(np.float64),
+        results,
+    )
+
+
+def _distances(case: Case, rows: _Rows, styles: list[Style]) -> Floats:
+    """[styles, rows × results]"""
+    x, u = rows.x, case.precision.roundoff
+    k2, v2 = row_dots(x.k, x.k), row_dots(x.v, x.v)
+    in_float32 = (FLOAT32_ERROR * x.scale) ** 2 * row_dots(x.q, x.q) * k2.max()
+    lse_unit = math.log(2) if case.conventions.lse_base == "2" else 1.0
+    found = []
+    for style in styles:
+        y = attention.forward(x._replace(style=style))
+        of_p = ((u**2 + in_float32)[:, None] + (0 if y.doubt is None else y.doubt**2)) * y.p**2
+        expected = {"out": (y.out, of_p @ v2), "lse": (y.lse, of_p.sum(axis=1))}
+        if rows.grad_out is not None:
+            z = attention.backward(x, y, rows.grad_out)
+            expected["dq"] = z.dq, x.scale**2 * (of_p * (z.dp**2 + z.delta[:, None] ** 2)) @ k2
+        squares = []
+        for name, got in rows.results.items():
+            values, variance = expected[name]
+            error = got * lse_unit - values if name == "lse" else got - values
+            if name != "lse":
+                stored = (u * values) ** 2 + case.precision.underflow**2
+                error, variance = np.linalg.norm(error, axis=1), variance + stored.sum(axis=1)
+            squares.append(error**2 / variance)
+        found.append(_distance(np.concatenate(squares)))
+    return np.stack(found)
+
+
+def _of_the_whole(
+    case: Case, tensors: Mapping[str, Floats], names: list[str]
+) -> Iterator[tuple[int, Floats]]:
+    """A pooled map, or a sum of branches, has no rows that could be worked out alone."""
+    name = "out" if "out" in tensors else next(iter(tensors))
+    truths = (evaluate(replace(case, rounding=Rounding(style))) for style in names)
+    plain = next(truths)
+    sigma = plain.given(tensors).sigmas[name]
+    errors = (tensors[name] - truth.given(tensors).values[name] for truth in (plain, *truths))
+    if sigma.any():
+        yield 0, np.stack([_distance((error / sigma)[sigma > 0] ** 2) for error in errors])

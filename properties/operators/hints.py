@@ -1,0 +1,25 @@
+"""How an operator is searched, modelled and diagnosed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from sparsecheck.properties.faults.heads import Run, run_heads
+from sparsecheck.properties.relations import Relation, Tensors
+from sparsecheck.properties.triggers import Triggers
+from sparsecheck.spec.case import Case
+
+
+class SearchHints(NamedTuple):
+    relations: tuple[Relation, ...]
+    triggers: Triggers
+    model: Callable[[Case, Run], Tensors] = run_heads
+    has_common_faults: bool = True  # its model has the stages of `faults.model.HeadModel`
+    stage_causes: Mapping[str, str] = {}  # what it means that a result is the first wrong one
+    # The rest shapes generation.
+    keys_each: float = 1  # keys that cost as much as one usual token with its query
+    stretches: tuple[int, ...] = ()  # factors on the usual number of blocks
+    most_queries: int | None = None  # of a sequence that has fewer than keys
+    favourites: Mapping[str, tuple[Any, ...]] = {}  # values that are drawn as often again
+    openers: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {})  # of the first two signatures
+    usual: Mapping[str, Any] = {}  # its own keys in a case that is made to size, not drawn
+    mutant_sizes: Mapping[str, Any] = {}  # few, to keep compiles few

@@ -1,0 +1,113 @@
+"""Pose one case to a kernel, and hold the result to what that kernel has shown of itself."""
+
+import functools
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field, replace
+from multiprocessing.pool import ThreadPool
+from weakref import WeakKeyDictionary
+
+from sparsecheck.oracle import Truth, evaluate
+from sparsecheck.oracle.sampling import sampled_if_large
+from sparsecheck.properties.judge.pass_rule import between_launches, judge, needed_for
+from sparsecheck.properties.judge.style_choice import judge_in_one_style
+from sparsecheck.properties.judge.style_fit import Fit, fit_style
+from sparsecheck.properties.judge.style_probe import StyleBook, Tensors
+from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.domain import compile_key
+from sparsecheck.recipes.kernel import ONCE, Launch, Repeats, Runner
+from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.operators import GRADIENTS
+from sparsecheck.spec.styles import ANY, PLAIN, Rounding
+from sparsecheck.spec.verdict import Result, Status, Verdict
+
+NO_GRADIENTS = "no gradients"
+
+
+@dataclass
+class Habits:
+    styles: StyleBook = field(default_factory=StyleBook)
+    gradients: set[str] = field(default_factory=set)  # that it has given on some case
+    symptoms: set[str] = field(default_factory=set)  # that have been seen to repeat
+
+
+_HABITS: WeakKeyDictionary[Runner, Habits] = WeakKeyDictionary()
+
+
+def habits_of(runner: Runner) -> Habits:
+    return _HABITS.setdefault(runner, Habits())
+
+
+def signature_of(runner: Runner, recipe: Recipe) -> Hashable:
+    return compile_key(runner.capabilities.forward, recipe), recipe.grad_values is not None
+
+
+class Posed:
+    """A built case, and its truth under each style that a kernel has had on it."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = replace(recipe, rounding=str(PLAIN))
+        self.case = sampled_if_large(build_case(self.recipe))
+        self._truths: dict[tuple[Rounding, bool], Truth] = {}
+        self._probe_seconds = 0.0  # of compiling
+
+    def truth(self, rounding: Rounding, tensors: Collection[str] = GRADIENTS) -> Truth:
+        case = needed_for(replace(self.case, rounding=rounding), tensors)
+        key = rounding, case.grad_out is None
+        if key not in self._truths:
+            self._truths[key] = evaluate(case)
+        return self._truths[key]
+
+    def judged_on(self, runner: Runner, launches: int) -> tuple[Launch, Rounding, Verdict]:
+        habits, self._probe_seconds = habits_of(runner), 0.0
+        launch = self._launch(runner, launches)
+        if not isinstance(result := launch.outcome, Result):
+            return launch, PLAIN, judge(self.case, launch)
+
+        def under(rounding: Rounding) -> Verdict:
+            return judge(self.case, launch, self.truth(rounding, result.tensors), launches)
+
+        if self.case.sample:  # too large to launch again
+            fit, again = fit_style(self.case, result.tensors), None
+        else:
+            fit = self._measured(runner, habits.styles)
+            again = functools.partial(self._measured, runner, StyleBook())
+        rounding, verdict = judge_in_one_style(self.case, result, under, fit, again)
+        launch = replace(launch, compile_seconds=launch.compile_seconds + self._probe_seconds)
+        return launch, rounding, self._held_to_its_gradients(habits, result, verdict)
+
+    def _launch(self, runner: Runner, launches: int) -> Launch:
+        case, recipe, repeats = self.case, self.recipe, ONCE
+        if launches > 1 or case.copies > 1:
+            styles = habits_of(runner).styles
+            rounding = Rounding(ANY) if case.sample else self._measured(runner, styles).nearest
+            repeats = Repeats(launches, between_launches(case, self.truth(rounding)))
+        if recipe.encoding.reused and recipe.tensors is None:
+            repeats = replace(repeats, after=build_case(replace(recipe, seed=recipe.seed + 1)))
+        if not case.sample:
+            return runner.launch(case, signature_of(runner, recipe), repeats)
+        # Sending a huge case takes long enough for much of its truth to be worked out meanwhile.
+        with ThreadPool(1) as pool:  # its thread does not hold up Ctrl-C
+            pending = pool.apply_async(self.truth, (PLAIN,))
+            launch = runner.launch(case, signature_of(runner, recipe), repeats)
+            pending.get()
+            return launch
+
+    def _measured(self, runner: Runner, book: StyleBook) -> Fit:
+        signature = signature_of(runner, replace(self.recipe, copies=1))
+
+        def probe(telling: Case) -> Tensors | None:
+            launch = runner.launch(telling, signature)
+            self._probe_seconds += launch.compile_seconds
+            return launch.outcome.tensors if isinstance(launch.outcome, Result) else None
+
+        return book.measured(replace(self.case, copies=1), signature, probe)
+
+    def _held_to_its_gradients(self, habits: Habits, result: Result, verdict: Verdict) -> Verdict:
+        due = [name for name in self.case.results if name in GRADIENTS]
+        habits.gradients.update(name for name in due if name in result.tensors)
+        missing = [name for name in due if name in habits.gradients and name not in result.tensors]
+        if not missing or verdict.status is not Status.PASS:
+            return verdict
+        detail = f"{NO_GRADIENTS}: {', '.join(missing)} came on other cases, and not on this one"
+        return Verdict(Status.WRONG, verdict.backend, detail)

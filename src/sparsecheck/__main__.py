@@ -1,0 +1,3 @@
+from sparsecheck.cli.app import main
+
+main()

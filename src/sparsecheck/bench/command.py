@@ -1,0 +1,55 @@
+"""The `bench` command."""
+
+from collections.abc import Callable
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from sparsecheck.bench import judging, kernels, throughput, waiting
+from sparsecheck.bench.figures import Figure
+from sparsecheck.reports.terminal import plain, print_text
+from sparsecheck.run.environment import describe_environment
+from sparsecheck.spec.errors import UnavailableError, require_choice
+
+PARTS: dict[str, Callable[[], list[Figure]]] = {
+    "help": waiting.help_text,
+    "assertion": judging.assertion,
+    "oracle": judging.oracle,
+    "finding": waiting.first_finding,
+    "throughput": throughput.throughput,
+    "long": judging.long_context,
+    "kernels": kernels.kernels,
+    "ci": waiting.ci_profile,
+}
+
+
+def run_bench(names: list[str]) -> int:
+    """A missed goal is a figure like any other. Only a wrong result is a finding."""
+    chosen = dict.fromkeys(name.strip().lower() for name in names or PARTS)
+    for name in chosen:
+        require_choice("the part", name, PARTS)
+    console, figures = Console(), []
+    print_text(console, ", ".join(map(" ".join, describe_environment().items())), "dim")
+    for name in chosen:
+        try:
+            with console.status(name):
+                measured = PARTS[name]()
+        except UnavailableError as error:
+            print_text(console, f"\n{name}: not run: {error}", "yellow")
+            continue
+        console.print("", _table(name, measured))
+        figures += measured
+    if any(figure.is_wrong for figure in figures):
+        return 1
+    return 0 if figures else 3
+
+
+def _table(part: str, figures: list[Figure]) -> Table:
+    columns = (Column(name, overflow="fold") for name in (part, "ours", "peer", "goal", ""))
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    marks = {True: plain("reached", "green"), False: plain("missed", "yellow"), None: plain("")}
+    for figure in figures:
+        mark = plain("wrong", "bold red") if figure.is_wrong else marks[figure.reached]
+        table.add_row(*map(plain, (figure.measure, figure.ours, figure.peer, figure.goal)), mark)
+    return table

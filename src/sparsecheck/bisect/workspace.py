@@ -1,0 +1,111 @@
+"""Tries releases, and keeps what it saw until the bisect ends, so that a stopped one resumes."""
+
+import hashlib
+import json
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from sparsecheck.bisect.observation import Found, Observation
+from sparsecheck.bisect.pool import run_probes
+from sparsecheck.bisect.probe import Probe, Setup
+from sparsecheck.bisect.subjects import Command, Hunt, Subject
+from sparsecheck.spec.errors import InputError
+
+VERSION = 1
+
+
+class Workspace:
+    def __init__(self, folder: Path, setup: Setup, jobs: int) -> None:
+        self._folder, self.setup, self._jobs = folder, setup, jobs
+
+    def observe(
+        self, subject: Subject, wanted: Sequence[tuple[str, int | None]]
+    ) -> Iterator[tuple[str, Observation, bool]]:
+        """For each (version, launches): the version, what was seen, and if it was seen earlier."""
+        probes = []
+        for version, launches in wanted:
+            probe = Probe(self.setup, subject, version, launches, self.kernels(subject, version))
+            if earlier := read_observation(self._record(probe)):
+                yield version, earlier, True
+            else:
+                probes.append(probe)
+        with closing(run_probes(probes, self._jobs)) as finished:
+            for probe, seen in finished:
+                if not seen.skipped:  # a download or a setting may be mended by the next run
+                    _write_observation(self._record(probe), seen)
+                yield probe.version, seen, False
+
+    def kernels(self, subject: Subject, version: str) -> Path:
+        return self._folder / fingerprint(subject) / version
+
+    def _record(self, probe: Probe) -> Path:
+        return probe.kernel_cache / f"seen-{probe.launches or 'first'}.json"
+
+
+@contextmanager
+def open_workspace(
+    out: Path, setup: Setup, subject: Subject, jobs: int, *, restart: bool
+) -> Iterator[Workspace]:
+    """Deleted unless the bisect is cut short, so a finished one is never answered from memory."""
+    place = setup.package, str(setup.source), setup.compile_only, str(Path.cwd()), sys.prefix
+    folder = out.resolve() / f".bisect-{_digest(repr(place) + fingerprint(subject))}"
+    try:
+        lock = FileLock(f"{folder}.lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"the same bisect is already running in {out}") from None
+    with lock:
+        if restart:
+            shutil.rmtree(folder, ignore_errors=True)
+        yield Workspace(folder, setup, jobs)
+        shutil.rmtree(folder, ignore_errors=True)
+        Path(f"{folder}.lock").unlink(missing_ok=True)
+
+
+def fingerprint(subject: Subject) -> str:
+    """Changes with the subject, and with any file that it names."""
+    names, stored = [], ""
+    if isinstance(subject, Command):
+        with suppress(ValueError):
+            names = [word for word in shlex.split(subject.text) if word.endswith((".py", ".sh"))]
+    elif isinstance(subject, Hunt):
+        names = [subject.ref.name.rpartition(":")[0]]
+    else:
+        names = [subject.saved.kernel.name.rpartition(":")[0]]
+        stored = subject.saved.recipe.tensors or ""
+    for name in names:
+        with suppress(OSError):
+            stored += Path(name).read_text(errors="replace")
+    return _digest(repr(subject) + stored)
+
+
+def read_observation(path: Path) -> Observation | None:
+    """None for a file that is missing, cut short or from a newer release: it is seen again."""
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored.pop("version") != VERSION:
+            return None
+        found = tuple(Found(**_frozen(entry)) for entry in stored.pop("found"))
+        return Observation(**_frozen(stored), found=found)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _write_observation(path: Path, seen: Observation) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"version": VERSION, **asdict(seen)}), encoding="utf-8")
+
+
+def _frozen(stored: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]

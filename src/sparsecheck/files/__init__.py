@@ -1,0 +1,1 @@
+"""What users store: case files, known failures and the config."""

@@ -1,0 +1,1 @@
+"""A case in a few words, the domains that such recipes lie in, and how each becomes tensors."""

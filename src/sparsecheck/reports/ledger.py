@@ -1,0 +1,98 @@
+"""Read `runs.jsonl`: which runs did not finish, and whether the shares of each plan add up."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from sparsecheck.recipes.kernel import kernel_label
+from sparsecheck.run.runs import FINISHED, UNFINISHED
+from sparsecheck.spec.coverage import Coverage
+
+_NO_RECORD = Coverage(gaps=("there is no record of its plan: runs.jsonl is missing or cut off",))
+_MOST_LISTED = 8
+_TEXTS = "plan", "profile", "forward", "narrower", "declaration"
+
+
+class Event(NamedTuple):
+    started: str
+    kind: str  # "began", "covered" or "ended"
+    text: str  # the run's folder, or how it ended
+    name: str = ""  # this and the rest are of a kernel that was covered
+    op: str = ""
+    coverage: Coverage | None = None
+
+
+def parse_event(line: dict[str, Any]) -> Event:
+    started, kind = str(line["started"]), str(line["event"])
+    if kind != "covered":
+        return Event(started, kind, str(line["folder" if kind == "began" else "how"]))
+    stored = line["coverage"]
+    number, shares = map(int, stored["share"])
+    coverage = Coverage(
+        **{name: str(stored[name]) for name in _TEXTS},
+        share=(number, shares),
+        backward=None if stored["backward"] is None else str(stored["backward"]),
+        has_gradients=bool(stored["has_gradients"]),
+        gaps=tuple(map(str, stored["gaps"])),
+        unreached=tuple(map(str, stored["unreached"])),
+    )
+    return Event(started, kind, "", str(line["kernel"]), str(line["op"]), coverage)
+
+
+class Ledger:
+    def __init__(self, *, owes_all_shares: bool = True) -> None:
+        self._owes_all_shares = owes_all_shares
+        self._folders: dict[str, str] = {}
+        self._endings: dict[str, str] = {}
+        self.kernels: dict[str, tuple[str, str]] = {}  # the name and operator, by label
+        self._events: dict[str, list[Event]] = defaultdict(list)
+
+    def add(self, event: Event) -> None:
+        if event.coverage is None:
+            (self._folders if event.kind == "began" else self._endings)[event.started] = event.text
+            return
+        label = kernel_label(event.name, event.op)
+        self.kernels[label] = event.name, event.op
+        self._events[label].append(event)
+
+    @property
+    def unfinished(self) -> list[str]:
+        """How each folder's last run ended, if badly. An earlier one shows in its coverages."""
+        latest = {folder: started for started, folder in sorted(self._folders.items())}
+        endings = (self._endings.get(started, UNFINISHED) for started in latest.values())
+        return list(dict.fromkeys(how for how in endings if how != FINISHED))
+
+    def coverages(self, kernel: str) -> list[Coverage]:
+        """One for each of its domains and devices, with the shares put together."""
+        events = sorted(self._events.get(kernel, ()), key=lambda event: event.started)
+        plans: dict[tuple[str, str], dict[tuple[int, int], Coverage]] = defaultdict(dict)
+        for event in events:
+            found = event.coverage
+            assert found is not None
+            if found.forward or event.started == events[-1].started:  # else it never loaded
+                plans[found.plan, found.forward][found.share] = found
+        return [self._joined(shares) for shares in plans.values()] or [_NO_RECORD]
+
+    def _joined(self, shares: dict[tuple[int, int], Coverage]) -> Coverage:
+        """A plan may have been cut into shards in several ways. One whole way is enough."""
+        by_count = defaultdict(list)
+        for (_, count), part in shares.items():
+            by_count[count].append(part)
+        ways = list(map(self._of_one_way, by_count.values()))
+        return next((way for way in ways if way.is_whole), ways[-1])
+
+    def _of_one_way(self, parts: list[Coverage]) -> Coverage:
+        present, count = {part.share[0] for part in parts}, parts[0].share[1]
+        gaps = [gap for part in parts for gap in part.gaps]
+        if len(present) < count and self._owes_all_shares:
+            missing = (str(n) for n in range(1, count + 1) if n not in present)
+            listed = ", ".join(itertools.islice(missing, _MOST_LISTED))
+            gaps.append(f"{count - len(present):,} of {count:,} shards are missing: {listed}")
+        fullest = max(parts, key=lambda part: (len(part.narrower), part.backward is not None))
+        return replace(
+            fullest,
+            share=(1, 1) if len(present) == count else fullest.share,
+            gaps=tuple(dict.fromkeys(gaps)),
+            unreached=tuple(dict.fromkeys(goal for part in parts for goal in part.unreached)),
+        )

@@ -1,0 +1,183 @@
+"""What the command line prints. Kernel names and error text are never read as markup."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from sparsecheck.properties.describe import describe_recipe
+from sparsecheck.properties.diagnosis import Diagnosis
+from sparsecheck.properties.diagnosis.findings import Finding
+from sparsecheck.properties.search.trial import Trial
+from sparsecheck.reports.printable import printable
+from sparsecheck.reports.report import Report, count, format_share
+from sparsecheck.run.folders import PAGE
+from sparsecheck.run.summary import Summary
+from sparsecheck.spec.coverage import PARTIAL
+from sparsecheck.spec.operators import table_columns
+from sparsecheck.spec.styles import PLAIN
+from sparsecheck.spec.verdict import UNDECIDED, Status, in_brief
+
+_MOST_LISTED = 20
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Someone else's words, with terminal control codes spelled out."""
+    return Text(printable(text), style)
+
+
+def print_text(console: Console, text: str, style: str = "") -> None:
+    _line(console, plain(text, style))
+
+
+def print_trial(console: Console, kernel: str, trial: Trial) -> None:
+    style = {Status.PASS: "green", Status.NOT_RUN: "yellow"}.get(trial.verdict.status, "red")
+    _line(
+        console, Text.assemble(plain(kernel, "bold"), ": ", plain(trial.symptom, f"bold {style}"))
+    )
+    _field(console, "case", describe_recipe(trial.recipe))
+    _field(console, "ran on", str(trial.verdict.backend))
+    if trial.verdict.rounding not in ("", str(PLAIN)):
+        _field(console, "logits", trial.verdict.rounding)
+    if trial.verdict.sampled:
+        _field(console, "sampled", str(trial.verdict.sampled))
+    print_lines(console, "detail", trial.verdict.detail.splitlines())
+
+
+def print_lines(console: Console, label: str, lines: list[str]) -> None:
+    for position, line in enumerate(lines):
+        _field(console, "" if position else label, line)
+
+
+def print_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
+    for label, text in (("pattern", diagnosis.pattern), ("probe", diagnosis.keys)):
+        if text:
+            _field(console, label, text)
+    for position, cause in enumerate(diagnosis.causes):
+        _field(console, "or" if position else "matches:", cause)
+    for label, text in (("needs", "; ".join(diagnosis.needs)), ("suggests", diagnosis.inferred)):
+        if text:
+            _field(console, label, text)
+
+
+def print_finding(console: Console, kernel: str, finding: Finding) -> None:
+    print_trial(console, kernel, finding.trial)
+    print_diagnosis(console, finding.diagnosis)
+    if finding.expected:
+        _field(console, "known", finding.expected.reason or "listed as a known failure")
+    _field(console, "replay", f"sparsecheck replay {shlex.quote(str(finding.case_file))}")
+    if finding.script:
+        _field(console, "script", str(finding.script))
+    console.print()
+
+
+def print_summaries(console: Console, summaries: list[Summary]) -> None:
+    tables = table_columns({op for summary in summaries for op in summary.ops} or {"nsa"})
+    for number, (tensors, ops) in enumerate(tables):
+        shown = [s for s in summaries if s.ops & ops or not (s.ops or number)]
+        if number:
+            console.print()
+        console.print(_summary_table(shown, tensors))
+    _line(
+        console, Text("Worst error as a share of its budget: above 1 fails, - is unchecked.", "dim")
+    )
+    console.print()
+    for summary in summaries:
+        for note in _notes(summary):
+            _line(console, Text.assemble(plain(summary.ref.label, "bold"), ": ", plain(note)))
+        print_coverage(console, summary)
+
+
+def print_coverage(console: Console, summary: Summary) -> None:
+    for label, text in summary.coverage.lines(summary.verdict):
+        _line(console, Text.assemble((f"  {label:<13}", "dim"), plain(text)))
+
+
+def _summary_table(summaries: list[Summary], tensors: tuple[str, ...]) -> Table:
+    numbers = [Column(name, justify="right", no_wrap=True) for name in ("cases", *tensors)]
+    table = Table(
+        Column("kernel", overflow="fold"),
+        Column("verdict", no_wrap=True),
+        *numbers,
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        show_edge=False,
+    )
+    for summary in summaries:
+        shares = [_share(summary.worst.get(name)) for name in tensors]
+        table.add_row(plain(summary.ref.label), _verdict(summary), f"{summary.judged:,}", *shares)
+    return table
+
+
+def print_report(console: Console, report: Report, out: Path) -> None:
+    print_text(console, report.headline, "bold")
+    for finding in report.findings[:_MOST_LISTED]:
+        print_text(
+            console, f"  {finding.kernel}: {finding.symptom}{' (known)' * bool(finding.known)}"
+        )
+    for kernel, verdict in list(report.verdicts.items())[:_MOST_LISTED]:
+        for label, text in report.coverage_lines(kernel) if verdict == PARTIAL else ():
+            print_text(console, f"  {kernel}: {label}: {text}")
+    if report.changes:
+        print_text(console, report.changes.headline, "bold")
+        for kind, kernel, text in report.changes.rows:
+            print_text(console, f"  {kind}: {kernel}: {text}")
+    print_whereabouts(console, report, out)
+
+
+def print_whereabouts(console: Console, report: Report, out: Path) -> None:
+    for warning in report.warnings:
+        print_text(Console(stderr=True), f"warning: {warning}", "yellow")
+    kept = f" (it also lists {count(len(report.earlier), 'earlier finding')})"
+    print_text(console, f"report: {out / PAGE}{kept if report.earlier else ''}")
+
+
+def _verdict(summary: Summary) -> Text:
+    verdict = summary.verdict
+    if verdict == Status.PASS:
+        return Text(summary.coverage.qualified_pass, "green")
+    return Text(verdict, "bold red" if summary.unexpected else "yellow")
+
+
+def _share(share: float | None) -> Text:
+    if share is None:
+        return Text("-", "dim")
+    return Text(format_share(share), "red" if share > 1 else "")
+
+
+def _notes(summary: Summary) -> Iterator[str]:
+    if summary.judged:
+        ran = "; ".join(f"{cases:,} on {backend}" for backend, cases in summary.backends.items())
+        yield f"{count(len(summary.signatures), 'signature')}; {ran}"
+    if styles := str(summary.styles):
+        yield f"logits are formed as {styles}"
+    for sample, cases in Counter(summary.samples).items():
+        yield f"{count(cases, 'case')} judged on a sample: {sample}"
+    if summary.undecided:
+        yield f"{count(summary.undecided, 'case')} {UNDECIDED}"
+    if summary.relations:
+        yield f"properties checked: {', '.join(sorted(summary.relations))}"
+    for finding in summary.findings:
+        name = finding.trial.symptom + (" (known)" if finding.expected else "")
+        yield f"{name} in {count(finding.cases, 'case')}: {finding.case_file}"
+    for entry in summary.stale:
+        yield f"known failure no longer fails: {entry.symptom} {entry.cause}".rstrip()
+    for status, reason in summary.gaps.items() if summary.verdict != PARTIAL else ():
+        cases, total = summary.statuses[status], summary.statuses.total()
+        share = (
+            f" {cases:,} of {count(total, 'case')} ({cases / total:.0%}), first" if cases else ""
+        )
+        yield f"{status}{share}: {in_brief(reason)}"
+
+
+def _field(console: Console, label: str, text: str) -> None:
+    _line(console, Text.assemble((f"  {label:<9}", "dim"), plain(text)))
+
+
+def _line(console: Console, text: Text) -> None:
+    console.print(text, soft_wrap=True)  # a wrapped command could not be pasted

@@ -1,0 +1,1 @@
+"""Check a kernel in a worker, and record what comes of it."""

@@ -1,0 +1,86 @@
+"""The pass rule as an assertion, for tests that already call their kernel."""
+
+import numbers
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from sparsecheck.oracle import evaluate
+from sparsecheck.oracle.sampling import sampled_if_large
+from sparsecheck.properties.judge.pass_rule import judge, needed_for
+from sparsecheck.properties.judge.style_choice import judge_by_its_own_style
+from sparsecheck.properties.judge.style_fit import styles_of
+from sparsecheck.recipes.kernel import Launch
+from sparsecheck.run.listeners import ON_ASSERTION
+from sparsecheck.spec.arrays import float_dtype_name
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.errors import InputError, invalid, require_choice
+from sparsecheck.spec.operators import GRADIENTS, TENSORS
+from sparsecheck.spec.result_copy import read_result
+from sparsecheck.spec.styles import Rounding
+from sparsecheck.spec.threads import spare_threads
+from sparsecheck.spec.verdict import Backend
+
+
+def assert_correct(
+    case: Case, *, max_pairs: float | None = None, rounding: str | None = None, **tensors: Any
+) -> None:
+    """Raise AssertionError unless every element is within its budget of the float64 truth.
+
+    Pass any of out [B, Tq, Hq, Dv], lse [B, Tq, Hq], and dq, dk and dv shaped like q, k and v.
+    All are held to one style of forming the logits: `rounding`, or else the one that they show.
+    Past `max_pairs` visible query-key pairs, 2²⁷ by default, it judges a sample and warns of that.
+    """
+    __tracebackhide__ = True
+    if not isinstance(case, Case):
+        raise invalid("case", case, "a sparsecheck.Case, as Case.from_nsa returns")
+    if not tensors:
+        raise InputError(f"nothing to check; expected at least one of {', '.join(TENSORS)}")
+    if max_pairs is not None and not (isinstance(max_pairs, numbers.Real) and max_pairs >= 1):
+        raise invalid("max_pairs", max_pairs, "a number of at least 1, or math.inf")
+    packed = {name: _packed(case, name, tensor) for name, tensor in tensors.items()}
+    needed = sampled_if_large(needed_for(case, tensors), max_pairs)
+    device = str(getattr(next(iter(tensors.values())), "device", "cpu")).partition(":")[0]
+    launch = Launch(read_result(needed, packed), Backend(device))
+    judged = replace(case, sample=needed.sample)
+    if rounding is None:
+        verdict = judge_by_its_own_style(judged, launch, spare_threads())
+    else:
+        style = _read_style(case, rounding)
+        truth = evaluate(replace(needed, rounding=style), spare_threads())
+        verdict = replace(judge(judged, launch, truth), rounding=str(style))
+    for listener in ON_ASSERTION:
+        listener(case, verdict)
+    notes = []
+    if verdict.sampled:
+        notes.append(f"only a sample was judged: {verdict.sampled}; max_pairs sets its size")
+    if verdict.detail:
+        style_line = [f"its logits are formed as {verdict.rounding}"] if verdict.rounding else []
+        lines = "the kernel disagrees with the float64 oracle", verdict.detail, *style_line, *notes
+        raise AssertionError("\n".join(lines))
+    if unjudged := [name for name, found in verdict.comparisons.items() if found.unjudged]:
+        notes.append(f"not judged, since zeros would pass on these inputs: {', '.join(unjudged)}")
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+
+
+def _read_style(case: Case, text: str) -> Rounding:
+    rounding = Rounding.parse(text)
+    for name in (rounding.style, *(name for _, name in rounding.paths)):
+        require_choice(f"rounding in {case.dtype}", name, styles_of(case))
+    return rounding
+
+
+def _packed(case: Case, name: str, tensor: Any) -> Any:
+    """Shaped as `Case.shape_of` says, and not yet copied."""
+    require_choice("a keyword of assert_correct", name, TENSORS)
+    if name in GRADIENTS and case.grad_out is None:
+        raise InputError(f"{name} is given and the case has no grad_out; expected both or neither")
+    # None is an error too: a gradient that backward() never filled in must not pass unchecked.
+    float_dtype_name(name, tensor)
+    packed = case.shape_of(name)
+    batch = len(case.q_lens) if case.layout == "batched" else 1
+    batched = batch, packed[0] // max(1, batch), *packed[1:]
+    if tuple(tensor.shape) not in (batched, packed):
+        raise invalid(f"{name}.shape", tuple(tensor.shape), str(batched))
+    return tensor.reshape(packed)

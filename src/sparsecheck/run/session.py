@@ -1,0 +1,234 @@
+"""Check one kernel: run its plan, search, record every trial, and shrink and save what fails."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from sparsecheck.files.known_failures import KnownFailure
+from sparsecheck.properties.diagnosis import investigate
+from sparsecheck.properties.diagnosis.findings import Finding, same_finding
+from sparsecheck.properties.generate.large import (
+    is_of_large_tier,
+    large_recipes,
+    long_context_within,
+)
+from sparsecheck.properties.planning.examination import Examination
+from sparsecheck.properties.planning.forecast import Forecast
+from sparsecheck.properties.search.posing import NO_GRADIENTS
+from sparsecheck.properties.search.quota import profile_trials
+from sparsecheck.properties.search.shrinking import SHRINK_SECONDS
+from sparsecheck.properties.search.timed import Search
+from sparsecheck.properties.search.trial import Trial, run_saved, run_trial
+from sparsecheck.recipes.domain import compile_key
+from sparsecheck.recipes.kernel import KernelRef
+from sparsecheck.run.reproducer import reproducer
+from sparsecheck.run.results import OutputFolder
+from sparsecheck.run.stopping import TimeLimit
+from sparsecheck.run.summary import Summary
+from sparsecheck.run.workers.isolation import COMPILE_TIMEOUT, IsolatedRunner, Sandbox
+from sparsecheck.spec.coverage import Coverage
+from sparsecheck.spec.errors import UnavailableError
+from sparsecheck.spec.profiles import WHOLE, Profile, Shard
+from sparsecheck.spec.verdict import Status, Verdict
+
+OUT_OF_TIME = "--max-time ended the run"
+_UNFINISHED = "the check did not finish"
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str | None = None
+    budget: float = 30.0
+    seed: int = 0
+    timeout: float | None = None
+    compile_timeout: float = COMPILE_TIMEOUT
+    known: tuple[KnownFailure, ...] = ()
+    large: bool = False
+    profile: Profile | None = None  # fixed counts, in place of the budget
+    shard: Shard = WHOLE
+    sandbox: Sandbox | None = None  # one that outlives this check
+    searches_until: float = math.inf  # on the monotonic clock; later kernels need their plans
+
+    @contextmanager
+    def open(self, ref: KernelRef) -> Iterator[IsolatedRunner]:
+        """By default in a worker of its own, so that no kernel can spoil another's verdicts."""
+        if self.sandbox:
+            yield self.sandbox.runner(ref)
+            return
+        with Sandbox(self.device, self.timeout, self.compile_timeout) as sandbox:
+            yield sandbox.runner(ref)
+
+
+def check_kernel(
+    summary: Summary,
+    settings: Settings,
+    folder: OutputFolder,
+    on_progress: Callable[[], None] = lambda: None,
+    on_finding: Callable[[Finding], None] = lambda finding: None,
+) -> None:
+    """Fills in `summary` as it goes, so that a run that is stopped can still be reported."""
+    ref = summary.ref
+    summary.coverage = Coverage(gaps=(_UNFINISHED,))
+    try:
+        with settings.open(ref) as runner:
+            _Check(runner, summary, settings, folder, on_progress, on_finding).run()
+    except UnavailableError as error:
+        summary.gaps[Status.NOT_RUN] = str(error)
+        folder.record_gap(ref, str(error))
+    if summary.coverage.is_whole and settings.shard == WHOLE:  # or the rest may meet them
+        met = {finding.expected for finding in summary.findings}
+        summary.stale = [k for k in settings.known if k.kernel == ref.label and k not in met]
+
+
+@dataclass
+class _Check:
+    runner: IsolatedRunner
+    summary: Summary
+    settings: Settings
+    folder: OutputFolder
+    on_progress: Callable[[], None]
+    on_finding: Callable[[Finding], None]
+
+    def __post_init__(self) -> None:
+        self._examination = Examination(self.runner, self.settings.profile, self.settings.shard)
+        self._owes_more = True  # than the random search, which a pass can do without
+        self._seconds_after_finding = 0.0
+        self._failures: Counter[Hashable] = Counter()
+
+    def run(self) -> None:
+        self._cover(cut_short := _UNFINISHED)  # in case the process is killed
+        try:
+            self._take(self._examination.watched(self._saved()))
+            cut_short = self._plan() or self._search()
+        except TimeLimit:
+            cut_short = OUT_OF_TIME if self._owes_more else ""
+            raise
+        finally:
+            self._cover(cut_short)
+
+    def _cover(self, cut_short: str) -> None:
+        self.summary.coverage = self._examination.coverage(cut_short)
+        ref = replace(self.summary.ref, op=self.runner.capabilities.forward.op)
+        self.folder.record_coverage(ref, self.summary.coverage)
+
+    @property
+    def _is_large(self) -> bool:
+        profile, is_first_shard = self.settings.profile, self.settings.shard.number == 1
+        of_profile = bool(profile and profile.large and self.runner.device == "cuda")
+        return is_first_shard and (self.settings.large or of_profile)
+
+    def _saved(self) -> Iterator[Trial]:
+        """They have failed before. Missing gradients show only beside other cases."""
+        capabilities, is_first_shard = self.runner.capabilities, self.settings.shard.number == 1
+        for saved in list(self.folder.saved_cases(self.runner.ref)) if is_first_shard else ():
+            recipe = replace(saved.recipe, conventions=capabilities.conventions)
+            is_due = self._is_large or not is_of_large_tier(recipe)
+            if is_due and not capabilities.violations(recipe) and saved.finding != NO_GRADIENTS:
+                yield run_saved(self.runner, saved)
+
+    def _plan(self) -> str:
+        """Says why, if it is left unfinished."""
+        examination, progress, settings = self._examination, self.summary.progress, self.settings
+        forecast, resumed = Forecast(self.runner.capabilities), time.monotonic()
+        self._show("plan", planned=len(examination.queue))
+        for trial in examination.planned():
+            seconds = time.monotonic() - resumed
+            # With a finding the verdict stands, and more are sought only for the search's time.
+            self._seconds_after_finding += seconds * bool(self.summary.unexpected)
+            forecast.add(trial, seconds)
+            self._add(trial)
+            if self.summary.unexpected and self._is_spent:
+                return "the plan was left after a finding"
+            progress.done += 1
+            progress.seconds_left = forecast.seconds_for(examination.queue) + settings.budget
+            self._show("plan", planned=progress.done + len(examination.queue) - 1)
+            resumed = time.monotonic()
+        if self._is_large:
+            self._show("large cases")
+            self._run_large()
+        return ""
+
+    @property
+    def _is_spent(self) -> bool:
+        return not self.settings.profile and self._seconds_after_finding >= self.settings.budget
+
+    def _run_large(self) -> None:
+        recipes = list(large_recipes(self._examination.capabilities))
+        emulated = next((backend for backend in self.summary.backends if backend.emulator), None)
+        if (long := long_context_within(self._examination.capabilities)) and emulated:
+            self._add(Trial(long, Verdict(Status.NOT_RUN, emulated, "a long context needs a GPU")))
+        elif long:
+            recipes.append(long)
+        self._take(self._examination.watched(run_trial(self.runner, r) for r in recipes))
+
+    def _search(self) -> str:
+        settings, capabilities, progress = (
+            self.settings,
+            self._examination.capabilities,
+            self.summary.progress,
+        )
+        budget = settings.budget - self._seconds_after_finding
+        self._show("searching")
+        if settings.profile:
+            progress.seconds_left = None
+            trials = profile_trials(
+                self.runner, settings.profile, settings.seed, settings.shard, capabilities
+            )
+            self._take(self._examination.watched(trials))
+        self._owes_more = False
+        if budget > 0 and not settings.profile:
+            search = Search(self.runner, budget, settings.seed, settings.shard, capabilities)
+            for trial in self._examination.watched(search):
+                self._add(trial)
+                progress.seconds_left = max(0.0, budget - search.spent)
+                self._show("searching")
+                if time.monotonic() > settings.searches_until:
+                    break
+        return ""
+
+    def _take(self, trials: Iterator[Trial]) -> None:
+        for trial in trials:
+            self._add(trial)
+            self.on_progress()
+
+    def _show(self, activity: str, planned: int | None = None) -> None:
+        self.summary.progress.activity = activity
+        self.summary.progress.planned = planned or self.summary.progress.planned
+        self.on_progress()
+
+    def _add(self, trial: Trial) -> None:
+        self.folder.record(self.summary.ref, trial, of_a_check=True)
+        self.summary.add(trial, self.runner.capabilities)
+        if not trial.is_finding(self.runner.capabilities):
+            return
+        place = trial.symptom, compile_key(self.runner.capabilities.forward, trial.recipe)
+        self._failures[place] += 1
+        if earlier := same_finding(self.summary.findings, trial, self._failures[place] <= 2):
+            earlier.cases += 1
+        else:
+            self._show(f"shrinking: {trial.symptom}")
+            self._investigate(trial)
+
+    def _investigate(self, found: Trial) -> None:
+        ref, folder, findings = self.summary.ref, self.folder, self.summary.findings
+        finding = Finding(found, folder.save_case(ref, found))
+        findings.append(finding)
+        try:
+            seconds = min(SHRINK_SECONDS, max(5.0, self.settings.budget))
+            finding.trial, finding.diagnosis = investigate(self.runner, found, seconds)
+            unshrunk, finding.case_file = finding.case_file, folder.save_case(ref, finding.trial)
+            if unshrunk not in [other.case_file for other in findings]:
+                folder.discard(unshrunk)
+            if script := reproducer(
+                ref, finding.trial, is_adapter=self.runner.capabilities.declared
+            ):
+                finding.script = folder.write(f"{finding.case_file.stem}.py", script)
+        finally:  # as it was found, if the run is stopped meanwhile
+            causes = finding.diagnosis.explanations
+            known = (k for k in self.settings.known if k.matches(ref.label, found.symptom, causes))
+            finding.expected = next(known, None)
+            folder.record_finding(ref, finding, found)
+            self.on_finding(finding)

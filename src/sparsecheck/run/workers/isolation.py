@@ -1,0 +1,118 @@
+"""Run kernels in a long-lived process of their own, so that a segfault or a hang is a verdict."""
+
+import time
+from collections.abc import Hashable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, Self
+
+from sparsecheck.recipes.kernel import ONCE, Capabilities, KernelRef, Launch, Repeats
+from sparsecheck.run.workers.compile_lock import compile_lock
+from sparsecheck.run.workers.process import WorkerLostError, WorkerProcess
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.errors import UnavailableError
+from sparsecheck.spec.verdict import Backend
+
+LAUNCH_TIMEOUT = {"cuda": 60.0, "cpu": 300.0}  # an interpreter is slow without being stuck
+COMPILE_TIMEOUT = 120.0
+_IMPORT_TIMEOUT = 300.0
+
+
+class Sandbox:
+    """A worker on one device, replaced whenever it is lost. Use it as a context manager.
+
+    Raises UnavailableError for a device or kernel that cannot run here, and InputError for a
+    malformed kernel. Those on one machine that `takes_turns` compile each signature once.
+    """
+
+    def __init__(
+        self,
+        device: str | None = None,
+        timeout: float | None = None,
+        compile_timeout: float = COMPILE_TIMEOUT,
+        *,
+        takes_turns: bool = False,
+    ) -> None:
+        self._takes_turns = takes_turns
+        self._worker: WorkerProcess | None = None
+        self._loaded: dict[str, Capabilities] = {}
+        self._compiled: set[Hashable] = set()
+        self.device: str = self._prepare(device)
+        self._timeout = timeout or LAUNCH_TIMEOUT[self.device]
+        self._compile_timeout = compile_timeout if timeout else max(compile_timeout, self._timeout)
+        self._backend = Backend(self.device)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.stop()
+        self._worker = None
+        self._loaded.clear()
+        self._compiled.clear()
+
+    def runner(self, ref: KernelRef) -> "IsolatedRunner":
+        return IsolatedRunner(self, ref, self._load(ref))
+
+    def launch(self, ref: KernelRef, case: Case, signature: Hashable, repeats: Repeats) -> Launch:
+        started = time.monotonic()
+        self._load(ref)
+        compiles = (repr(ref), signature) not in self._compiled
+        self._compiled.add((repr(ref), signature))
+        launch: Launch
+        try:
+            timeout = self._compile_timeout if compiles else self._timeout
+            with compile_lock(ref, signature) if compiles and self._takes_turns else nullcontext():
+                launch, is_usable = self._ask(
+                    (ref, case, repeats), timeout * max(1, repeats.launches / 20)
+                )
+        except WorkerLostError as lost:
+            launch, is_usable = Launch(lost.status, self._backend, lost.detail), False
+        except KeyboardInterrupt:
+            self.close()  # at once: xdist may kill this process before its cleanups run
+            raise
+        self._backend = replace(launch.backend, stand_in=False)
+        if not is_usable:
+            self.close()
+            return launch  # none of it counts as compiling, or such a kernel would never end
+        return replace(launch, compile_seconds=time.monotonic() - started) if compiles else launch
+
+    def _load(self, ref: KernelRef) -> Capabilities:
+        if self._worker is None:
+            self._prepare(self.device)
+        if repr(ref) not in self._loaded:
+            self._loaded[repr(ref)] = self._prepare((ref, None, ONCE))
+        return self._loaded[repr(ref)]
+
+    def _prepare(self, message: object) -> Any:
+        try:
+            return self._ask(message, _IMPORT_TIMEOUT)
+        except WorkerLostError as lost:
+            self.close()
+            raise UnavailableError(f"importing it failed: {lost.detail}") from None
+        except BaseException:
+            self.close()
+            raise
+
+    def _ask(self, message: object, timeout: float) -> Any:
+        self._worker = self._worker or WorkerProcess()
+        return self._worker.ask(message, timeout)
+
+
+class IsolatedRunner:
+    """The `Runner` for one kernel in a sandbox."""
+
+    def __init__(self, sandbox: Sandbox, ref: KernelRef, capabilities: Capabilities) -> None:
+        self._sandbox, self.ref, self.capabilities, self.device = (
+            sandbox,
+            ref,
+            capabilities,
+            sandbox.device,
+        )
+
+    def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
+        return self._sandbox.launch(self.ref, case, signature, repeats)

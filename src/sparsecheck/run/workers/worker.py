@@ -1,0 +1,103 @@
+"""The process in which kernels run. `isolation` starts it and speaks to it."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
+
+from sparsecheck.recipes.kernel import KernelRef, Repeats, Runner
+from sparsecheck.run.workers import wire
+from sparsecheck.run.workers.process import die_with_parent
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.errors import InputError, UnavailableError
+from sparsecheck.spec.verdict import Status
+
+_KEPT_BYTES = 2**29
+
+
+def serve(connection: Connection) -> None:
+    """Greet with the device. Then answer a kernel with its claims, and a case with a launch."""
+    try:
+        device = _prepare(wire.receive(connection))
+    except UnavailableError as error:
+        wire.send(connection, error)
+        return
+    wire.send(connection, device)
+    runners: dict[str, Runner] = {}
+    while True:
+        # Nothing here names the case or its result, so neither is held while the worker waits.
+        wire.send(connection, _answer(runners, device, *wire.receive(connection)))
+
+
+def _answer(
+    runners: dict[str, Runner], device: str, ref: KernelRef, case: Case | None, repeats: Repeats
+) -> object:
+    try:
+        runner = runners[repr(ref)] = runners.get(repr(ref)) or _load(ref, device)
+        if case is None:
+            return runner.capabilities
+        launch = runner.launch(case, repeats=repeats)
+        _release_spare_memory(device)
+        return launch, not isinstance(launch.outcome, Status) or _device_works(device)
+    except (InputError, UnavailableError) as error:
+        return error
+
+
+def _prepare(device: str | None) -> str:
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import torch
+
+    from sparsecheck.impls.emulation.setup import emulate_gpu
+
+    if torch.cuda.is_available():
+        return "cuda"
+    if device == "cuda":
+        raise UnavailableError("the device is cuda, and torch sees no GPU")
+    emulate_gpu()
+    return "cpu"
+
+
+def _load(ref: KernelRef, device: str) -> Runner:
+    from sparsecheck.impls.adapter.launching import DirectRunner, classify
+    from sparsecheck.impls.loading import load_kernel
+
+    try:
+        return DirectRunner(*load_kernel(ref), device)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        status, detail = classify(error, device)
+        if status is Status.NOT_RUN:
+            raise UnavailableError(detail) from error
+        raise InputError(f"importing {ref.name} failed: {detail}") from error
+
+
+def _release_spare_memory(device: str) -> None:
+    """torch would keep what its largest case took, and other workers' large cases need it."""
+    import torch
+
+    if device == "cuda" and torch.cuda.memory_reserved() > _KEPT_BYTES:
+        with contextlib.suppress(RuntimeError):  # a spoiled context, which the launch has reported
+            torch.cuda.empty_cache()
+
+
+def _device_works(device: str) -> bool:
+    """An illegal access spoils a CUDA context for good."""
+    import torch
+
+    try:
+        torch.zeros(1, device=device).item()
+    except RuntimeError:
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    descriptor, parent = map(int, sys.argv[1:])
+    del sys.argv[1:]  # a kernel's file may parse its arguments on import
+    die_with_parent(parent, signal.SIGKILL)
+    serve(Connection(descriptor))

@@ -1,0 +1,142 @@
+"""Each operator's preset, from the command line to the script that shows a finding."""
+
+import re
+
+import pytest
+
+from sparsecheck.impls.presets import table
+from sparsecheck.recipes.operator_domains import varies
+from sparsecheck.spec.operators import OPERATORS
+from support import KERNELS, python
+from support.cli import results, run
+from support.frozen import FAMILY
+
+PRESETS = {name: op for op, one in OPERATORS.items() if op != "nsa" for name in one.presets or [op]}
+SMALL = {"group": "1..3", "head_dim": "16", "length": "1..80"}
+SMALL |= {"sequences": "1..3", "values": "normal,rising,negative", "width": "1..5"}
+OTHERWISE = {
+    "vertical-slash": ("--domain", "group=1", "--convention", "slashes=literal"),
+    "nsa-full": ("--domain", "block_size=8"),
+    **dict.fromkeys(("sparse-mla", "mla-decode"), ("--domain", "value_dim=16")),
+}
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def check(preset, *arguments, function=None):
+    name, op = function or preset, PRESETS[preset]
+    file = "family.py" if PRESETS[name] in FAMILY else "seer.py"
+    small = [f"--domain={key}={value}" for key, value in SMALL.items() if varies(op, key)]
+    small += ["--domain=kv_heads=1,2"] * (varies(op, "kv_heads") and "mla" not in op)
+    flags = "--like", preset, *small, *OTHERWISE.get(op, ()), "--budget", "500", *arguments
+    return run("check", f"{KERNELS / file}:{name.replace('-', '_')}", *flags)
+
+
+def test_the_listed_presets_are_those_that_exist():
+    assert table("PRESETS").keys() == {"nsa", *PRESETS}
+
+
+def test_pytorch_s_own_function_needs_no_adapter():
+    flags = (
+        "--like",
+        "sdpa",
+        "--domain",
+        "dtype=fp32",
+        "--domain",
+        "length=1..40",
+        "--budget",
+        "500",
+    )
+    outcome = run("check", "torch.nn.functional:scaled_dot_product_attention", *flags)
+    assert outcome.exit_code == 0, outcome.output
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_right_kernel_passes(tmp_path, preset):
+    outcome = check(preset)
+    assert outcome.exit_code == 0, outcome.output
+    lines = results(tmp_path / "sparsecheck-out")
+    assert {(line["op"], line["verdict"]) for line in lines} == {(PRESETS[preset], "pass")}
+
+
+def test_near_ties_that_went_unjudged_are_reported_and_are_no_pass(tmp_path):
+    tying = "values=zero-q", "top_k=4", "length=60..80", "block_size=8", "group=1", "head_dim=16"
+    flags = "--like", "nsa-full", "--budget", "0", *(f"--domain={key}" for key in tying)
+    outcome = run("check", f"{KERNELS / 'family.py'}:nsa_full_without_indices", *flags)
+    folder = tmp_path / "sparsecheck-out"
+    cases = sum(bool(line["tensors"]["out"]["undecided"]) for line in results(folder))
+    assert (outcome.exit_code, cases > 1) == (3, True)
+    reports = [(folder / name).read_text() for name in ("report.html", "report.md")]
+    for text in (outcome.output, *reports):
+        assert f"{cases} cases had near-ties that were only checked to be finite" in text
+        assert "dv not judged" in text
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_wrong_kernel_gets_a_cause_a_case_and_a_script(tmp_path, preset):
+    outcome = check(preset, "--domain", "knob.wrong=true", "--budget", "500")
+    assert outcome.exit_code == 1
+    if preset != "nsa-full":  # it returns no stage, so none can be blamed
+        assert re.search(
+            r"(suggests|matches).*(scale|largest logit|0.5 times|size)", outcome.output
+        ), outcome.output
+    assert run("replay", re.search(r"sparsecheck replay (\S+)", outcome.output)[1]).exit_code == 1
+
+    script = tmp_path / re.search(r"script +(\S+)", outcome.output)[1]
+    failing = python(script)
+    assert (failing.returncode, failing.stderr) == (1, "")
+    script.write_text(script.read_text().replace("'wrong': True", "'wrong': False"))
+    assert "0 of 1 launches are wrong" in python(script).stdout
+
+
+@pytest.mark.parametrize(
+    ("preset", "function", "arguments", "words"),
+    [
+        ("mask2d", "pooling", (), "expected (q, k, v, cu_seqlens_k, cu_seqlens_q, max_seqlen"),
+        ("decode", "mask1d", (), "expected q and two caches"),
+        ("decode", "decode", ("--domain", "cache=paged"), "the domain needs block_table"),
+        ("decode", "decode", ("--domain", "cache=left"), "the domain needs left_padded"),
+        ("pooling", "pooling", ("--domain", "causal=false"), "as always in pooling"),
+        ("mask1d", "mask1d", ("--domain", "splits=2"), "which has no cache"),
+        ("mask1d", "mask1d", ("--domain", "window=8"), "which has no window to choose"),
+        (
+            "mask1d",
+            "mask1d",
+            ("--domain", "dtype=fp8"),
+            "expected some of float16,bfloat16,float32",
+        ),
+        (
+            "sparse-mla",
+            "sparse-mla",
+            ("--domain", "head_dim=64"),
+            "which has no head_dim to choose",
+        ),
+        ("flash_attn_func", "flash_attn_varlen_func", (), "expected (q, k, v), then the keywords"),
+        (
+            "flash_attn_varlen_func",
+            "flash_attn_varlen_func",
+            ("--domain", "window=8"),
+            "needs window_size",
+        ),
+        ("sdpa", "sdpa", ("--domain", "sinks=normal"), "sdpa takes none"),
+        ("mla-decode", "mla-decode", ("--domain", "cache=paged"), "the domain needs block_table"),
+        ("nsa-full", "nsa-full", ("--domain", "queries=more"), "expected some of same,fewer,one"),
+        ("topk", "indexer", (), "expected (scores, starts, ends, top_k), by position"),
+    ],
+)
+def test_a_function_or_domain_that_does_not_fit_is_named(preset, function, arguments, words):
+    outcome = check(preset, *arguments, function=function)
+    assert outcome.exit_code == 2
+    assert words in " ".join(outcome.output.split())
+
+
+def test_one_run_holds_every_operator_apart(tmp_path):
+    outcome = run("check", "oracle", "--op", "all", "--profile", "smoke")
+    assert outcome.exit_code == 0, outcome.output
+    page = (tmp_path / "sparsecheck-out" / "report.html").read_text()
+    for op in set(PRESETS.values()):
+        assert f"oracle {op}" in outcome.output
+        assert f"oracle {op}" in page

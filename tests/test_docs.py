@@ -1,0 +1,111 @@
+"""The examples in the docs run, and their links lead somewhere."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sparsecheck.files.case_file import read_case
+from sparsecheck.impls.adapter.launching import DirectRunner
+from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.spec.verdict import Status
+from support import ROOT, generated
+from support.cli import results
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NSA = """
+import sparsecheck
+
+def nsa(q, k, v, block_indices, block_size, scale):
+    return sparsecheck.torch_nsa(q, k, v, block_indices, block_size=block_size, scale=scale)
+"""
+DECODE = """
+import sparsecheck
+
+def decode(q, k, v, indices, block_size, scale):
+    inputs = (x.transpose(1, 2) for x in (q, k, v, indices))
+    out, lse = sparsecheck.torch_nsa(*inputs, block_size=block_size, scale=scale)
+    return out.transpose(1, 2), lse.transpose(1, 2) * 1.4426950408889634
+"""
+
+
+def example(page, containing):
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    (block,) = (block for block in blocks if containing in block)
+    return block
+
+
+def shell(commands, folder):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    script = f'sparsecheck() {{ python -m sparsecheck "$@"; }}\n{commands}'
+    environment = os.environ | {"PATH": path}
+    return subprocess.run(["bash", "-ec", script], cwd=folder, env=environment).returncode
+
+
+def test_the_adapter_example_checks_a_kernel(tmp_path, monkeypatch):
+    (tmp_path / "my_kernels.py").write_text(DECODE)
+    (tmp_path / "my_adapters.py").write_text(example("docs/your-kernel.md", "def my_decode"))
+    monkeypatch.syspath_prepend(tmp_path)
+    kernel = runpy.run_path(tmp_path / "my_adapters.py")["my_decode"]
+    verdict = run_trial(
+        DirectRunner(kernel, kernel.capabilities, "cpu"), generated(kernel.capabilities, 1)[0]
+    )
+    assert verdict.verdict.status is Status.PASS
+
+
+def test_the_assertion_examples_pass_a_right_kernel_and_fail_a_wrong_one():
+    names = {"scale": None}
+    exec(example("docs/your-kernel.md", "assert_correct"), names)
+    exec(example("README.md", "assert_correct"), names)
+    with pytest.raises(AssertionError):
+        exec(example("README.md", "assert_correct"), names | {"scale": 0.2})
+
+
+def test_the_plugin_example_checks_a_kernel(tmp_path):
+    (tmp_path / "my_kernels.py").write_text(NSA)
+    (tmp_path / "pyproject.toml").write_text(example("docs/ci.md", "sparsecheck_profile"))
+    (tmp_path / "test_mine.py").write_text(example("docs/ci.md", "check_kernel"))
+    assert shell("python -m pytest --sparsecheck-profile smoke", tmp_path) == 0
+    assert {line["verdict"] for line in results(tmp_path / "sparsecheck-out")} == {"pass"}
+
+
+def test_the_defaults_example_needs_no_flags(tmp_path):
+    (tmp_path / "my_kernels.py").write_text(NSA)
+    (tmp_path / "pyproject.toml").write_text(example("docs/files.md", "[tool.sparsecheck]"))
+    assert shell("sparsecheck check --budget 0.1", tmp_path) == 0
+    recipes = [line["recipe"] for line in results(tmp_path / "sparsecheck-out")]
+    assert {recipe["dtype"] for recipe in recipes} == {"float16"}
+
+
+def test_the_sdpa_example_passes_on_a_cpu(tmp_path):
+    command = example("docs/family.md", "--like sdpa").splitlines()[0]
+    assert shell(f"{command} --device cpu --budget 1", tmp_path) == 0
+
+
+def test_the_report_examples_merge_and_compare(tmp_path):
+    comparing = example("docs/reports.md", "--baseline").replace("triton", "oracle")
+    merging = example("docs/reports.md", "merged")
+    assert shell(f"{comparing}\nmv before shard-1; mv after shard-2\n{merging}", tmp_path) == 0
+    assert len(results(tmp_path / "merged")) == 2 * len(results(tmp_path / "shard-1"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    for file, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_every_saved_finding_opens_and_is_listed():
+    paths = list((ROOT / "examples" / "findings").glob("*.json"))
+    listed = re.findall(
+        r"findings/([\w-]+)\.json", (ROOT / "docs" / "public-kernels.md").read_text()
+    )
+    assert {path.stem for path in paths if read_case(path).finding} == set(listed)
