@@ -11,9 +11,10 @@ from sparsecheck.oracle.rounding import KeyShare, Sharing, accumulation_growth, 
 from sparsecheck.oracle.tiling import Tile, tiles_of
 from sparsecheck.oracle.visibility import key_ranges
 from sparsecheck.spec.arrays import Flags, Floats, Integers, first_index
-from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import invalid
 from sparsecheck.spec.precision import Precision
+from sparsecheck.spec.span import Span
 from sparsecheck.spec.threads import in_order
 
 

@@ -9,9 +9,10 @@ from sparsecheck.oracle.visibility import KeyRanges, key_ranges
 from sparsecheck.spec import sample as limits
 from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.boundary_tokens import spread_tokens
-from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.sample import Sample
+from sparsecheck.spec.span import Span
 
 _FEWEST_ROWS = 16
 _FOR_ROWS = 0.25  # of the pairs; the rest go to the readers of sampled keys

@@ -8,9 +8,10 @@ from sparsecheck.oracle.head import HeadTruth, Part
 from sparsecheck.oracle.logits import FLOAT32_ERROR
 from sparsecheck.oracle.truth import Truth
 from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.operators import TENSORS
 from sparsecheck.spec.precision import Precision
+from sparsecheck.spec.span import Span
 from sparsecheck.spec.threads import in_order
 
 _BY_KEY = "dk", "dv"

@@ -7,7 +7,8 @@ import numpy as np
 
 from sparsecheck.oracle.visibility import KeyRanges, key_ranges
 from sparsecheck.spec.arrays import Floats, Integers
-from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.span import Span
 
 TILE_PAIRS = 2**16  # query-key pairs in a usual tile: its temporaries stay in cache
 TILE_ROWS = 128  # a tile may always have as many, to pay for gathering its keys

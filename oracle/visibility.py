@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsecheck.spec.arrays import Flags, Integers, first_index
-from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.registry import gathered
+from sparsecheck.spec.span import Span
 
 
 class KeyRanges(NamedTuple):

@@ -60,7 +60,7 @@ def _sizes(recipe: Recipe) -> list[str]:
 def _cache(recipe: Recipe) -> str:
     if (cache := recipe.cache) is None:
         return ""
-    place = f"a {cache.kind}-padded cache of {cache.capacity}"
+    place = f"a {cache.kind}-padded cache" + ("" if recipe.tensors else f" of {cache.capacity}")
     if cache.kind == "paged":
         place = f"{'' if cache.page_seed is None else 'shuffled '}pages of {cache.page_size}"
     return f"Tk={_lengths(recipe.k_lens)} in {place}"

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparsecheck.properties.facts import Facts
-from sparsecheck.recipes.values import JUNK
-from sparsecheck.spec.cache import Cache
+from sparsecheck.spec.cache import JUNK, Cache
 
 Triggers = dict[str, Callable[[Facts], Any]]
 

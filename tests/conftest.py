@@ -25,7 +25,13 @@ SLOW_FILES = (
 )
 # `make test-quick`
 QUICK_FOLDERS = "spec", "recipes", "files", "oracle"
-QUICK_FILES = "test_assertion", "test_guards", "test_inference", "test_styles"
+QUICK_FILES = (
+    "test_assertion",
+    "test_every_operator",
+    "test_guards",
+    "test_inference",
+    "test_styles",
+)
 
 
 def pytest_addoption(parser):

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.adapter.guards import BadKernelError
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.errors import InputError, invalid, require_choice
+from sparsecheck.spec.errors import InputError, ShapeError, invalid, require_choice
 from sparsecheck.spec.operators import MAPS
 
 _ORDER = "pool2d", "pool1d", "target"  # SeerAttention's
@@ -26,7 +25,7 @@ def collect_maps(returned: Any, case: Case) -> dict[str, Tensor]:
     maps = {name: given for name, given in returned.items() if given is not None}
     if not maps:
         raise InputError(f"the kernel returned no map; expected {_RETURNS}")
-    return {name: _by_row(name, given, case) for name, given in maps.items()}
+    return {name: map_by_row(name, given, case) for name, given in maps.items()}
 
 
 def by_sequence(by_token: Tensor, lengths: list[int], block_size: int) -> list[Tensor]:
@@ -35,7 +34,7 @@ def by_sequence(by_token: Tensor, lengths: list[int], block_size: int) -> list[T
     return [part[..., : -(-len(part) // block_size)].transpose(0, 1) for part in parts]
 
 
-def _by_row(name: str, given: Any, case: Case) -> Tensor:
+def map_by_row(name: str, given: Any, case: Case) -> Tensor:
     (_, heads, blocks), rows = case.shape_of(name), case.rows_of(name) * case.copies
     size = case.selection.block_size
     if name == "pool2d" or isinstance(given, Tensor):
@@ -58,5 +57,4 @@ def _require_shape(name: str, tensor: Any, shape: tuple[int, ...]) -> None:
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         raise invalid(f"the returned {name}", tensor, "a floating-point torch tensor")
     if tensor.shape != shape:
-        error = invalid(f"the returned {name}.shape", tuple(tensor.shape), str(shape))
-        raise BadKernelError(f"wrong shape: {error}")
+        raise ShapeError(f"the returned {name}.shape", tuple(tensor.shape), str(shape))

@@ -10,7 +10,7 @@ from sparsecheck.impls.adapter.guards import BadKernelError
 from sparsecheck.impls.adapter.maps import collect_maps
 from sparsecheck.impls.adapter.view import CaseView, arrange, repack
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.errors import InputError, invalid, require_choice
+from sparsecheck.spec.errors import InputError, ShapeError, invalid, require_choice
 from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
 
 Pair = tuple[str | None, str]  # the names of two returned values; None is not read
@@ -32,7 +32,8 @@ def collect(returned: Any, view: CaseView, case: Case) -> dict[str, Tensor]:
         second = "indices" if case.op == "nsa-full" else "lse"
         return _read_named(returned, view, case, ("out", second))
     except InputError as error:  # it may be well formed on every other case
-        raise BadKernelError(f"bad return: {error}") from None
+        symptom = "wrong shape" if isinstance(error, ShapeError) else "bad return"
+        raise BadKernelError(f"{symptom}: {error}") from None
 
 
 def _read_choice(returned: Any, view: CaseView, case: Case) -> dict[str, Tensor]:
@@ -95,8 +96,7 @@ def _check(name: str, tensor: Any, case: Case, layout: str) -> None:
         whole = torch.empty(rows * case.copies, *rest, device="meta")
         shape = tuple(arrange(whole, case, layout).shape)
     if tensor.shape != shape:
-        error = invalid(f"the returned {name}.shape", tuple(tensor.shape), f"{shape} in {layout}")
-        raise BadKernelError(f"wrong shape: {error}")
+        raise ShapeError(f"the returned {name}.shape", tuple(tensor.shape), f"{shape} in {layout}")
 
 
 def _check_dtype(out: Tensor, view: CaseView, case: Case) -> None:

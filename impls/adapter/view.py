@@ -15,8 +15,8 @@ from sparsecheck.impls.adapter.guards import Guards
 from sparsecheck.impls.adapter.placing import Placer
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, require_choice
+from sparsecheck.spec.lay_out import tables_of
 from sparsecheck.spec.operators import GRADIENTS, INPUTS, OUTPUTS
-from sparsecheck.spec.tables import tables_of
 
 Array = NDArray[Any]
 TENSOR_LAYOUTS = ("bthd", "bhtd", "thd")
@@ -175,6 +175,8 @@ class CaseView:
         tensor = arrange(tensor, self._case, layout) if rows == "queries" else tensor
         if not tensor.is_floating_point():
             return self._integers(name, tensor)
+        # A user's own sinks or gates may be wider than q.
+        is_float32 = is_float32 or bool((self._case.precision.round(array) != array).any())
         by_row = tensor.reshape(math.prod(tensor.shape[:-1]), 1, tensor.shape[-1])
         placed = self._placer.alone(name, by_row, torch.float32 if is_float32 else self.dtype, 1)
         is_leaf = any(OUTPUTS[gradient].gradient_of == name for gradient in GRADIENTS)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sparsecheck.spec.axes import read_shapes
 from sparsecheck.spec.errors import invalid, require_flag, require_integer, require_scale
-from sparsecheck.spec.nsa_arguments import check_nsa_shapes
 from sparsecheck.spec.precision import canonical_dtype
 
 MAX_CHANNELS = 256
@@ -54,11 +54,14 @@ def pack(
     causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Packed]:
     """q, k and v as [tokens, heads, channels], and the rest. Shapes as in `Case.from_nsa`."""
-    q_lens, k_lens = check_nsa_shapes(q, k, v, block_indices, block_counts, cu_seqlens)
+    given = {"q": q, "k": k, "v": v, "block_indices": block_indices}
+    optional = {"block_counts": block_counts, "cu_seqlens": cu_seqlens}
+    _, q_lens, k_lens = read_shapes(
+        "nsa", given | {n: x for n, x in optional.items() if x is not None}
+    )
     canonical_dtype(q.dtype, "q.dtype")
     require_flag("causal", causal)
-    others = {"k": k, "v": v, "block_indices": block_indices, "block_counts": block_counts}
-    for name, tensor in others.items():
+    for name, tensor in (*given.items(), ("block_counts", block_counts)):
         if isinstance(tensor, Tensor) and tensor.device != q.device:
             raise invalid(f"{name}.device", str(tensor.device), f"q's device, {q.device}")
 
@@ -74,8 +77,8 @@ def pack(
     if isinstance(block_counts, Tensor):
         counts = block_counts.flatten(0, -2).long().clamp(0, width)
     else:
-        count = width if block_counts is None else min(width, block_counts)
-        counts = indices.new_full(indices.shape[:2], count)
+        count = width if block_counts is None else require_integer("block_counts", block_counts, 0)
+        counts = indices.new_full(indices.shape[:2], min(width, count))
     packed = Packed(
         indices=dense(indices.int()),
         counts=dense(counts.int()),

@@ -6,7 +6,8 @@ import numpy as np
 
 from sparsecheck.oracle.visibility import KeyRanges
 from sparsecheck.spec.arrays import Integers
-from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.span import Span
 
 
 def line_key_ranges(case: Case, span: Span, kv_head: int) -> Iterator[KeyRanges]:

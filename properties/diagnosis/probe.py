@@ -11,8 +11,9 @@ from sparsecheck.properties.diagnosis.pictures import Picture, mask_picture
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.spec.arrays import Flags, Floats
-from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
+from sparsecheck.spec.span import Span
 from sparsecheck.spec.verdict import Status
 
 _RUNS_SHOWN = 6

@@ -7,7 +7,8 @@ import numpy as np
 from sparsecheck.oracle.logits import form_logits
 from sparsecheck.properties.faults.registry import Fault
 from sparsecheck.spec.arrays import Floats, Integers
-from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.span import Span
 from sparsecheck.spec.styles import Style
 
 

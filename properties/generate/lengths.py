@@ -6,7 +6,7 @@ from sparsecheck.properties.generate.signatures import Signature, least
 from sparsecheck.properties.generate.sizes import MIN_BLOCKS, allowed_lengths, at_most
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.recipes.domain import Domain
-from sparsecheck.recipes.key import LARGEST
+from sparsecheck.spec.arguments import LARGEST
 from sparsecheck.spec.operators import OPERATORS
 
 Lengths = list[tuple[int, int]]  # (Tq, Tk) of each sequence

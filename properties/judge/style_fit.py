@@ -14,8 +14,9 @@ from sparsecheck.oracle.selected import place_of
 from sparsecheck.oracle.tiling import tile_of
 from sparsecheck.oracle.visibility import key_ranges
 from sparsecheck.spec.arrays import Floats, row_dots
-from sparsecheck.spec.case import Case, Span
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.precision import HALF_TYPES, TF32
+from sparsecheck.spec.span import Span
 from sparsecheck.spec.styles import ANY, HALF_STYLES, PLAIN, STYLES, TF32_STYLES, Rounding, Style
 
 # A distance is log(1 + a row's squared error, in roundings). A kernel's own style has about 0.2.

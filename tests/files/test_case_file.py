@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from sparsecheck import Conventions, InputError, save_case
+from sparsecheck import Conventions, InputError
 from sparsecheck.files.case_file import SavedCase, format_case, read_case
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.kernel import KernelRef
 from support import CAPABILITIES_BY_OP, ROOT, generated
-from support.frozen import FAMILY, VARIANTS
+from support.frozen import FAMILY
 
 SAMPLE = ROOT / "tests" / "samples" / "case-v1.json"
 
@@ -118,19 +118,6 @@ def test_version_2_keeps_the_kernel_s_style_and_the_storage():
     recipe = read_case(SAMPLE.with_stem("case-v2")).recipe
     assert (recipe.rounding, recipe.conventions.out_dtype) == ("round(q*scale)", "float32")
     assert (recipe.encoding.strided, recipe.encoding.reused) == ("interleaved", True)
-
-
-@pytest.mark.parametrize("op", [op for op in FAMILY if op != "mla-decode"] + ["mask2d", "pooling"])
-def test_a_saved_case_keeps_its_operator_options_and_inputs(tmp_path, op):
-    case = build_case(VARIANTS[f"op={op}"])
-    save_case(case, tmp_path / "mine.json")
-    again = build_case(read_case(tmp_path / "mine.json").recipe)
-    assert (again.op, again.options, again.digest()) == (op, case.options, case.digest())
-
-
-def test_a_cache_that_a_file_cannot_hold_is_refused(tmp_path):
-    with pytest.raises(InputError, match="a case file cannot hold"):
-        save_case(build_case(VARIANTS["cache=paged"]), tmp_path / "mine.json")
 
 
 @pytest.mark.parametrize(

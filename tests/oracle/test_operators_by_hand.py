@@ -8,8 +8,8 @@ import pytest
 from sparsecheck import Case
 from sparsecheck.oracle import evaluate
 from sparsecheck.spec.cache import Cache
+from sparsecheck.spec.lay_out import tables_of
 from sparsecheck.spec.selection import Selection
-from sparsecheck.spec.tables import tables_of
 
 VALUES = [1, 2, 4, 8, 16]
 

@@ -7,10 +7,11 @@ from sparsecheck.recipes.selection import RANKED_AT_ONCE, build_selection
 from sparsecheck.recipes.stored_tensors import case_held_by
 from sparsecheck.recipes.value_families import MIXING_FAMILIES
 from sparsecheck.recipes.values import DEAD_FILL, build_values
-from sparsecheck.spec.case import Case, spans
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.sample import MAX_PAIRS, PAIRS_PER_CHANNEL
+from sparsecheck.spec.span import spans
 from sparsecheck.spec.styles import Rounding
 
 

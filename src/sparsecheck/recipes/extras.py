@@ -11,10 +11,11 @@ import numpy as np
 from sparsecheck.recipes.selection_patterns import PATTERNS
 from sparsecheck.recipes.value_families import LOGIT_STEP
 from sparsecheck.spec.arrays import Floats, Integers
-from sparsecheck.spec.case import Extras, Span
+from sparsecheck.spec.case import Extras
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.operators import BRANCHES
 from sparsecheck.spec.precision import PRECISIONS
+from sparsecheck.spec.span import Span
 
 if TYPE_CHECKING:
     from sparsecheck.recipes.recipe import Recipe

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from sparsecheck.spec.arguments import LARGEST
 from sparsecheck.spec.errors import invalid, one_of
 from sparsecheck.spec.precision import PRECISIONS, canonical_dtype
 
 Options = tuple[Any, ...]
-LARGEST = 2**17
 _FLAG_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _RANGE = re.compile(r"(\d+)\.\.(\d+)(?::([1-9]\d*))?")
 

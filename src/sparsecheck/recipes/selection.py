@@ -9,10 +9,10 @@ from sparsecheck.recipes.extras import key_ranges
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.recipes.selection_patterns import FROM_FIRST_ROW, PATTERNS
 from sparsecheck.spec.arrays import Flags, Floats, Integers
-from sparsecheck.spec.case import Span, spans
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.noise import Noise
-from sparsecheck.spec.selection import Selection
+from sparsecheck.spec.selection import Selection, every_block
+from sparsecheck.spec.span import Span, spans
 from sparsecheck.spec.threads import in_order, spare_threads
 
 RANKED_AT_ONCE = 2**17  # blocks, over all rows: memory must not follow tokens × blocks
@@ -54,12 +54,10 @@ def build_selection(recipe: Recipe) -> tuple[Selection, Flags]:
 
 def _every_block(recipe: Recipe) -> tuple[Selection, Flags]:
     sequences = list(spans(recipe.q_lens, recipe.k_lens, recipe.cache))
-    blocks = max(1, *(span.blocks(recipe.block_size).stop for span in sequences))
-    ids = np.broadcast_to(np.arange(blocks), (sum(recipe.q_lens), recipe.list_heads, blocks))
     dead = np.zeros((sum(recipe.k_lens), recipe.kv_heads), dtype=bool)
     for span in sequences if recipe.op == "dense" else ():  # the keys before every window
         dead[span.keys][: key_ranges(recipe, span)[0].min(initial=span.k_len)] = True
-    return Selection(ids, recipe.block_size), dead
+    return every_block(sequences, recipe.list_heads, recipe.block_size), dead
 
 
 def _choose_blocks(recipe: Recipe, span: Span, noise: Noise) -> tuple[Integers, Integers]:

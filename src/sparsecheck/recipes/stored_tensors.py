@@ -11,34 +11,37 @@ import numpy as np
 
 from sparsecheck.recipes.encoding import Encoding
 from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.spec.axes import PARAMETERS
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.errors import InputError, invalid
+from sparsecheck.spec.errors import InputError, require_choice
+from sparsecheck.spec.lay_out import lay_out
 from sparsecheck.spec.memory import memory_shortfall
-from sparsecheck.spec.selection import Selection
 from sparsecheck.spec.styles import Rounding
 
 
 def recipe_holding(case: Case) -> Recipe:
-    arrays: dict[str, Any] = {"q": case.q, "k": case.k, "v": case.v, "grad_out": case.grad_out}
-    arrays |= {"block_indices": case.selection.indices, "block_counts": case.selection.counts}
-    arrays |= case.extras
-    archive = io.BytesIO()
-    np.savez_compressed(archive, **{name: a for name, a in arrays.items() if a is not None})
-    recipe = recipe_describing(case)
-    if recipe.cache != case.cache:
-        raise invalid("the case's cache", case.cache, "none: a case file cannot hold a given one")
-    return replace(recipe, tensors=base64.b64encode(archive.getvalue()).decode())
+    """The recipe has the case's settings, and an archive has its tensors, without a batch axis."""
+    arguments = lay_out(replace(case, layout="packed") if _may_be_packed(case.op) else case)
+    tensors = {name: a for name, a in arguments.items() if name in PARAMETERS[case.op].tensors}
+    np.savez_compressed(archive := io.BytesIO(), **tensors)
+    return replace(recipe_describing(case), tensors=base64.b64encode(archive.getvalue()).decode())
 
 
 def recipe_describing(case: Case) -> Recipe:
     """All but its tensors."""
     counts = case.selection.counts
     kind = "none" if counts is None else "tensor" if isinstance(counts, np.ndarray) else "int"
-    options = {name: value for name, value in case.options.items() if value is not None}
-    if "sinks" in case.extras:
-        options.setdefault("sinks", "normal")
-    if case.operator.is_latent:
-        options["rope_dim"] = case.head_dim - case.value_dim or "none"
+    encoding = Encoding(
+        layout=case.layout, width=max(1, case.width), counts=kind, strided=case.strided
+    )
+    if cache := case.cache:
+        encoding = replace(
+            encoding,
+            cache=cache.kind,
+            blocks_as=cache.blocks_as,
+            splits=cache.splits,
+            page_size=cache.page_size,
+        )
     return Recipe(
         op=case.op,
         dtype=case.dtype,
@@ -50,54 +53,55 @@ def recipe_describing(case: Case) -> Recipe:
         q_lens=case.q_lens,
         k_lens=case.k_lens,
         causal=case.causal,
-        scale=case.scale,
+        scale=None if case.operator.is_square else case.scale,
         grad_values=None if case.grad_out is None else "normal",
-        encoding=Encoding(
-            layout=case.layout, width=max(1, case.width), counts=kind, strided=case.strided
-        ),
+        encoding=encoding,
         conventions=case.conventions,
         knobs=tuple(case.knobs.items()),
-        options=tuple(options.items()),
+        options=tuple((name, value or "none") for name, value in case.options.items()),
         rounding=str(case.rounding),
     )
 
 
 def case_held_by(recipe: Recipe) -> Case:
-    try:
-        with np.load(
-            io.BytesIO(base64.b64decode(recipe.tensors or "")), allow_pickle=False
-        ) as file:
-            unpacked = sum(member.file_size for member in file.zip.infolist())
-            if shortfall := memory_shortfall("the case", 16 * unpacked):
-                raise MemoryError(shortfall)
-            q, k, v, indices = (file[name] for name in ("q", "k", "v", "block_indices"))
-            grad_out = file["grad_out"] if recipe.grad_values else None
-            counts = file.get("block_counts")
-            extras = {name: file[name] for name in recipe.operator.inputs if name in file}
-    except MemoryError as error:
-        raise InputError(str(error)) from None
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"tensors is damaged ({error}); expected a base64 .npz archive") from None
-    if counts is not None and counts.ndim == 0:
-        counts = int(counts)
-    return Case(
-        q=q,
-        k=k,
-        v=v,
-        grad_out=grad_out,
-        selection=Selection(indices, recipe.block_size, counts),
-        q_lens=recipe.q_lens,
-        k_lens=recipe.k_lens,
-        dtype=recipe.dtype,
-        scale=recipe.effective_scale,
-        causal=recipe.causal,
-        conventions=recipe.conventions,
-        op=recipe.op,
-        extras=extras,
-        options={name: recipe.option(name) for name in recipe.operator.options},
-        cache=recipe.cache,
-        layout=recipe.encoding.layout,
-        strided=recipe.encoding.strided,
+    parameters, encoding = PARAMETERS[recipe.op], recipe.encoding
+    settings = {
+        **{name: recipe.option(name) for name in recipe.operator.options},
+        **{name: getattr(recipe, name) for name in ("dtype", "block_size", "value_dim", "causal")},
+        "scale": recipe.effective_scale,
+        "lookahead": None if recipe.causal else recipe.option("lookahead"),
+        "cu_seqlens": np.cumsum([0, *recipe.q_lens]),
+        "cu_seqlens_k": np.cumsum([0, *recipe.k_lens]),
+        "left_padded": encoding.cache == "left",
+        "num_splits": encoding.splits,
+    }
+    arguments = {n: settings[n] for n in parameters.names if n not in parameters.tensors}
+    for name, array in _unpacked(recipe.tensors or "").items():
+        require_choice("a stored tensor", name, parameters.tensors)
+        arguments[name] = array
+    if not recipe.grad_values:
+        arguments.pop("grad_out", None)
+    return replace(
+        Case.of(recipe.op, conventions=recipe.conventions, **arguments),
+        layout=encoding.layout,
+        strided=encoding.strided,
         knobs=dict(recipe.knobs),
         rounding=Rounding.parse(recipe.rounding),
     )
+
+
+def _may_be_packed(op: str) -> bool:
+    return "cu_seqlens" in PARAMETERS[op].optional
+
+
+def _unpacked(text: str) -> dict[str, Any]:
+    try:
+        with np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False) as file:
+            size = sum(member.file_size for member in file.zip.infolist())
+            if shortfall := memory_shortfall("the case", 16 * size):
+                raise MemoryError(shortfall)
+            return {name: array if array.ndim else array.item() for name, array in file.items()}
+    except MemoryError as error:
+        raise InputError(str(error)) from None
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"tensors is damaged ({error}); expected a base64 .npz archive") from None

@@ -15,13 +15,13 @@ from sparsecheck.recipes.value_families import (
 )
 from sparsecheck.spec.arrays import Flags, Floats
 from sparsecheck.spec.boundary_tokens import spread_tokens
-from sparsecheck.spec.case import spans
+from sparsecheck.spec.cache import JUNK
 from sparsecheck.spec.memory import mostly_zeros
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.precision import PRECISIONS
+from sparsecheck.spec.span import spans
 from sparsecheck.spec.threads import in_order, spare_threads
 
-JUNK = 40.0  # far above live values, yet its products stay finite in float16
 DEAD_FILL = {"plain": 0.0, "junk": JUNK, "nan": float("nan")}
 _PIECE = 2**17  # values drafted at a time
 _PIECES_FOR_THREADS = 512

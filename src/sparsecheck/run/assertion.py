@@ -5,6 +5,8 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from sparsecheck.oracle import evaluate
 from sparsecheck.oracle.sampling import sampled_if_large
 from sparsecheck.properties.judge.pass_rule import judge, needed_for
@@ -12,10 +14,10 @@ from sparsecheck.properties.judge.style_choice import judge_by_its_own_style
 from sparsecheck.properties.judge.style_fit import styles_of
 from sparsecheck.recipes.kernel import Launch
 from sparsecheck.run.listeners import ON_ASSERTION
-from sparsecheck.spec.arrays import float_dtype_name
+from sparsecheck.spec.arrays import copy_integers, float_dtype_name
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, invalid, require_choice
-from sparsecheck.spec.operators import GRADIENTS, TENSORS
+from sparsecheck.spec.operators import GRADIENTS, MAPS, OUTPUTS
 from sparsecheck.spec.result_copy import read_result
 from sparsecheck.spec.styles import Rounding
 from sparsecheck.spec.threads import spare_threads
@@ -27,20 +29,21 @@ def assert_correct(
 ) -> None:
     """Raise AssertionError unless every element is within its budget of the float64 truth.
 
-    Pass any of out [B, Tq, Hq, Dv], lse [B, Tq, Hq], and dq, dk and dv shaped like q, k and v.
+    Pass any of the operator's results, such as out [B, Tq, Hq, Dv], lse [B, Tq, Hq], and gradients
+    shaped like their inputs.
     All are held to one style of forming the logits: `rounding`, or else the one that they show.
     Past `max_pairs` visible query-key pairs, 2²⁷ by default, it judges a sample and warns of that.
     """
     __tracebackhide__ = True
     if not isinstance(case, Case):
-        raise invalid("case", case, "a sparsecheck.Case, as Case.from_nsa returns")
+        raise invalid("case", case, "a sparsecheck.Case, as Case.of returns")
     if not tensors:
-        raise InputError(f"nothing to check; expected at least one of {', '.join(TENSORS)}")
+        raise InputError(f"nothing to check; expected at least one of {', '.join(case.results)}")
     if max_pairs is not None and not (isinstance(max_pairs, numbers.Real) and max_pairs >= 1):
         raise invalid("max_pairs", max_pairs, "a number of at least 1, or math.inf")
     packed = {name: _packed(case, name, tensor) for name, tensor in tensors.items()}
     needed = sampled_if_large(needed_for(case, tensors), max_pairs)
-    device = str(getattr(next(iter(tensors.values())), "device", "cpu")).partition(":")[0]
+    device = str(getattr(next(iter(packed.values())), "device", "cpu")).partition(":")[0]
     launch = Launch(read_result(needed, packed), Backend(device))
     judged = replace(case, sample=needed.sample)
     if rounding is None:
@@ -73,14 +76,33 @@ def _read_style(case: Case, text: str) -> Rounding:
 
 def _packed(case: Case, name: str, tensor: Any) -> Any:
     """Shaped as `Case.shape_of` says, and not yet copied."""
-    require_choice("a keyword of assert_correct", name, TENSORS)
-    if name in GRADIENTS and case.grad_out is None:
-        raise InputError(f"{name} is given and the case has no grad_out; expected both or neither")
+    require_choice("a keyword of assert_correct", name, case.operator.tensors)
+    if name not in case.results:
+        lacked = "grad_out" if name in GRADIENTS and case.grad_out is None else OUTPUTS[name].needs
+        raise InputError(f"{name} is given and the case has no {lacked}; expected both or neither")
+    if name in MAPS:
+        return _packed_map(case, name, tensor)
+    if name == "indices":
+        tensor = copy_integers(name, tensor).astype(float)
     # None is an error too: a gradient that backward() never filled in must not pass unchecked.
     float_dtype_name(name, tensor)
-    packed = case.shape_of(name)
-    batch = len(case.q_lens) if case.layout == "batched" else 1
-    batched = batch, packed[0] // max(1, batch), *packed[1:]
-    if tuple(tensor.shape) not in (batched, packed):
-        raise invalid(f"{name}.shape", tuple(tensor.shape), str(batched))
+    packed = rows, _, *columns = case.shape_of(name)
+    batch = len(case.q_lens) if case.layout == "batched" or case.cache else 1
+    usual = batch, rows // max(1, batch), *packed[1:]
+    if case.operator.is_square or OUTPUTS[name].rows == "one":
+        usual = (rows, *columns) if columns else packed[1:]
+    if tuple(tensor.shape) not in (usual, packed):
+        raise invalid(f"{name}.shape", tuple(tensor.shape), str(usual))
     return tensor.reshape(packed)
+
+
+def _packed_map(case: Case, name: str, given: Any) -> Any:
+    import torch
+
+    from sparsecheck.impls.adapter.maps import map_by_row
+
+    def as_tensor(each: Any) -> Any:
+        return torch.from_numpy(each) if isinstance(each, np.ndarray) else each
+
+    is_list = isinstance(given, list | tuple)
+    return map_by_row(name, [*map(as_tensor, given)] if is_list else as_tensor(given), case)

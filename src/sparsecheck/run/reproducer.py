@@ -17,8 +17,8 @@ from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.run import script_parts
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.lay_out import tables_of
 from sparsecheck.spec.operators import INPUTS, MAPS, OUTPUTS
-from sparsecheck.spec.tables import tables_of
 
 MAX_ELEMENTS = 300_000  # of q; past that, a script is no use in a bug report
 _VALUES = "q", "k", "v", "grad_out"

@@ -48,6 +48,11 @@ def copy_integers(field: str, tensor: Any) -> Integers:
     return np.array(tensor, dtype=np.int64, order="C")
 
 
+def copy_flags(tensor: Any) -> Flags:
+    flags = tensor != 0
+    return np.asarray(flags.cpu() if hasattr(flags, "detach") else flags)
+
+
 def row_dots(left: Floats, right: Floats) -> Floats:
     """The sum of products along the last axis. Unlike `einsum`, it uses BLAS and heeds errstate."""
     dots: Floats = (left[..., None, :] @ right[..., None])[..., 0, 0]

@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsecheck.spec.arguments import read_arguments
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.cache import Cache
 from sparsecheck.spec.conventions import Conventions
@@ -18,39 +19,16 @@ from sparsecheck.spec.errors import (
     require_integer,
     require_scale,
 )
-from sparsecheck.spec.nsa_arguments import read_nsa_arguments
-from sparsecheck.spec.operators import GRADIENTS, OPERATORS, OUTPUTS, Operator
+from sparsecheck.spec.operators import GRADIENTS, OPERATORS, OUTPUTS, Operator, read_op
 from sparsecheck.spec.precision import PRECISIONS, TF32, Precision
 from sparsecheck.spec.sample import Sample
 from sparsecheck.spec.selection import Selection
+from sparsecheck.spec.span import Span, spans
 from sparsecheck.spec.styles import PLAIN, Rounding
 
 Extras = dict[str, NDArray[Any]]
 LAYOUTS = ("batched", "packed")
 _FAMILIES = "gates", "sinks", "scores"  # options that only say how values were drawn
-
-
-class Span(NamedTuple):
-    """Where one sequence lies on the token axis."""
-
-    queries: slice
-    keys: slice
-    q_len: int
-    k_len: int
-    origin: int = 0  # key j lies in block (origin + j) // block size
-
-    def blocks(self, size: int) -> range:
-        """The ids of those that hold a key."""
-        first = self.origin // size
-        return range(first, -(-(self.origin + self.k_len) // size) if self.k_len else first)
-
-
-def spans(q_lens: tuple[int, ...], k_lens: tuple[int, ...], cache: Cache | None) -> Iterator[Span]:
-    q_start = k_start = 0
-    for q_len, k_len in zip(q_lens, k_lens, strict=True):
-        queries, keys = slice(q_start, q_start + q_len), slice(k_start, k_start + k_len)
-        yield Span(queries, keys, q_len, k_len, cache.origin(k_len) if cache else 0)
-        q_start, k_start = queries.stop, keys.stop
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -86,6 +64,16 @@ class Case:
     sample: Sample | None = field(default=None, repr=False)  # None: all of it is judged
 
     @classmethod
+    def of(cls, op: str, /, *, conventions: Conventions | None = None, **arguments: Any) -> "Case":
+        """Copy the arguments of a call of any operator, as torch tensors or numpy arrays.
+
+        They have the names under which an adapter gets them. docs/api.md gives their shapes.
+        """
+        op = read_op("op", op)
+        conventions = Conventions() if conventions is None else conventions
+        return cls(op=op, conventions=conventions, **read_arguments(op, arguments))
+
+    @classmethod
     def from_nsa(
         cls,
         q: Any,
@@ -108,11 +96,20 @@ class Case:
         cu_seqlens: [sequences + 1], or a (queries, keys) pair of those. With it, B is 1 or absent.
         scale: D ** -0.5 by default.
         """
-        fields = read_nsa_arguments(
-            q, k, v, block_indices, block_size, scale, block_counts, cu_seqlens, grad_out
+        return cls.of(
+            "nsa",
+            q=q,
+            k=k,
+            v=v,
+            block_indices=block_indices,
+            block_size=block_size,
+            scale=scale,
+            block_counts=block_counts,
+            cu_seqlens=cu_seqlens,
+            causal=causal,
+            grad_out=grad_out,
+            conventions=conventions,
         )
-        conventions = Conventions() if conventions is None else conventions
-        return cls(**fields, causal=causal, conventions=conventions)
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, PRECISIONS)

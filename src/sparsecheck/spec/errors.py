@@ -15,6 +15,11 @@ class InputError(ValueError):
     """A case, domain, adapter or file is malformed. It is never a finding about a kernel."""
 
 
+class ShapeError(InputError):
+    def __init__(self, field: str, shape: tuple[int, ...], expected: str) -> None:
+        super().__init__(f"{field} is {shape}; expected {expected}")
+
+
 class UnavailableError(RuntimeError):
     """A kernel cannot run on this machine. The message says why."""
 

@@ -3,12 +3,14 @@
 Each implementation decodes them for itself, so that no masking code is shared.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from sparsecheck.spec.arrays import Integers, first_index
+from sparsecheck.spec.arrays import Flags, Integers, first_index
 from sparsecheck.spec.errors import invalid, require_integer
+from sparsecheck.spec.span import Span
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,3 +43,29 @@ class Selection:
     @property
     def width(self) -> int:
         return int(self.indices.shape[2])
+
+
+def every_block(sequences: Sequence[Span], heads: int, size: int) -> Selection:
+    blocks = max([1, *(span.blocks(size).stop for span in sequences)])
+    tokens = sum(span.q_len for span in sequences)
+    return Selection(np.broadcast_to(np.arange(blocks), (tokens, heads, blocks)), size)
+
+
+def lists_of_mask(mask: Flags, sequences: Sequence[Span], size: int, step: int) -> Selection:
+    """mask: [sequences, heads, rows, key blocks], with a row for every `step` queries."""
+    rows = max((-(-span.q_len // step) for span in sequences), default=0)
+    blocks = max((span.blocks(size).stop for span in sequences if span.k_len), default=0)
+    if mask.shape[2] < rows or mask.shape[3] < blocks:
+        expected = f"at least {rows} and {blocks}, for blocks of {size}"
+        raise invalid("the number of block_mask's rows and blocks", mask.shape[2:], expected)
+    live = np.zeros_like(mask)
+    for number, span in enumerate(sequences):
+        ids = span.blocks(size)
+        its_own = np.s_[number, :, : -(-span.q_len // step), ids.start : ids.stop]
+        live[its_own] = mask[its_own]
+    counts = live.sum(axis=3, keepdims=True)
+    is_filled = np.arange(max(1, counts.max(initial=0))) < counts
+    lists = np.full(is_filled.shape, -1)
+    lists[is_filled] = np.flatnonzero(live) % max(1, mask.shape[3])
+    by_token = [lists[n][:, np.arange(span.q_len) // step] for n, span in enumerate(sequences)]
+    return Selection(np.concatenate(by_token, axis=1).swapaxes(0, 1), size)

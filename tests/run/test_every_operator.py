@@ -1,0 +1,237 @@
+"""`Case.of`, `assert_correct` and `save_case`, with tensors and results that a user would have."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import sparsecheck
+from sparsecheck import Case, InputError, assert_correct, save_case
+from sparsecheck.files.case_file import read_case
+from sparsecheck.impls import torch as ours
+from sparsecheck.impls.adapter.launching import DirectRunner
+from sparsecheck.impls.builtin import load_builtin
+from sparsecheck.properties.search.trial import run_saved
+from sparsecheck.recipes.build import build_case
+from sparsecheck.spec.operators import OPERATORS
+
+CU = torch.tensor([0, 40, 40, 70], dtype=torch.int32)
+SCALE = 0.2
+
+
+def normal(*shape, dtype=torch.bfloat16):
+    return torch.randn(*shape).to(dtype)
+
+
+def qkv(*lead):
+    return {
+        n: normal(*lead, heads, 32).requires_grad_()
+        for n, heads in zip("qkv", (4, 2, 2), strict=True)
+    }
+
+
+def with_gradients(arguments, results, **names):
+    arguments["grad_out"] = normal(*results["out"].shape)
+    results["out"].backward(arguments["grad_out"])
+    leaves = (n for n, x in arguments.items() if torch.is_tensor(x) and x.requires_grad)
+    return arguments, results | {names.get(n, f"d{n}"): arguments[n].grad for n in leaves}
+
+
+def attended(pair):
+    return dict(zip(("out", "lse"), pair, strict=True))
+
+
+def nsa():
+    a = qkv(2, 40) | {"block_indices": torch.tensor([1, 0]).expand(2, 40, 2, 2), "block_size": 16}
+    return with_gradients(a, attended(sparsecheck.torch_nsa(**a)))
+
+
+def masked(function, heads, rows):
+    mask = torch.rand(3, heads, rows, 4) < 0.5  # one block wider than any sequence needs
+    a = qkv(70)
+    results = attended(function(*a.values(), CU, CU, 40, SCALE, mask, 16))
+    settings = {"block_mask": mask, "block_size": 16, "cu_seqlens": CU, "scale": SCALE}
+    return with_gradients(a | settings, results)
+
+
+def paged():
+    """Two sequences share their first page, and the pool is mostly NaN."""
+    table = torch.tensor([[900, 7, -1], [900, 3, 55]], dtype=torch.int32)
+    k = torch.full((1000, 16, 2, 32), torch.nan, dtype=torch.bfloat16)
+    k[[900, 7, 3, 55]] = normal(4, 16, 2, 32)
+    lengths = torch.tensor([20, 45], dtype=torch.int32)
+    return {"q": normal(2, 4, 32), "k": k, "cache_seqlens": lengths}, {"block_table": table}
+
+
+def decode():
+    a, table = paged()
+    more = {"block_size": 16, "scale": SCALE, "block_indices": torch.tensor([1, 0]).expand(2, 2, 2)}
+    v = a["k"].flip(3)
+    pair = ours.torch_decode(a["q"], a["k"], v, a["cache_seqlens"], **more, **table)
+    return a | more | table | {"v": v}, attended(pair)
+
+
+def mla_decode():
+    a, table = paged()
+    more = {"value_dim": 24, "scale": SCALE}
+    return a | more | table, attended(ours.torch_mla_decode(*a.values(), **more, **table))
+
+
+def pooling():
+    a = {"q": normal(70, 4, 32), "k": normal(70, 2, 32), "cu_seqlens": CU}
+    maps = ours.torch_pooling(*a.values(), 40, SCALE, 16)
+    results = dict(zip(("pool2d", "pool1d", "target"), maps, strict=True))
+    return a | {"scale": SCALE, "block_size": 16}, results
+
+
+def nsa_full():
+    a = qkv(70) | {g: normal(70, 4).requires_grad_() for g in ("g_cmp", "g_slc", "g_swa")}
+    sizes = {"block_size": 8, "top_k": 4, "window": 9, "scale": SCALE}
+    results = ours.torch_nsa_full(*a.values(), CU, CU, **sizes)
+    return with_gradients(a | sizes | {"cu_seqlens": CU}, results)
+
+
+def dense():
+    a = qkv(70) | {"sinks": torch.randn(4, requires_grad=True)}  # float32, as models keep them
+    pair = ours.torch_dense(
+        a["q"], a["k"], a["v"], CU, CU, 40, 40, SCALE, window=9, sinks=a["sinks"]
+    )
+    return with_gradients(a | {"cu_seqlens": CU, "scale": SCALE, "window": 9}, attended(pair))
+
+
+def sparse_mla():
+    a = {"q": normal(70, 4, 32).requires_grad_(), "k": normal(70, 1, 32).requires_grad_()}
+    a["block_indices"] = torch.rand(70, 1, 30).argsort()[..., :20]
+    results = attended(ours.torch_sparse_mla(*a.values(), CU, CU, 24, SCALE))
+    return with_gradients(a | {"cu_seqlens": CU, "value_dim": 24, "scale": SCALE}, results, k="dkv")
+
+
+def vertical_slash():
+    a = qkv(2, 70) | {"columns": torch.rand(2, 4, 70).argsort()[..., :5]}
+    a |= {"diagonals": torch.tensor([40, 0]).expand(2, 4, 2), "block_size": 16, "scale": SCALE}
+    return a, attended(ours.torch_vertical_slash(**a))
+
+
+def ranges():
+    starts = torch.randint(20, (30,))
+    return {"starts": starts, "ends": starts + torch.randint(30, (30,))}
+
+
+def indexer():
+    a = {"q": normal(30, 4, 32, dtype=torch.float8_e4m3fn)}
+    a |= {"k": normal(50, 32, dtype=torch.float8_e4m3fn), "k_scale": torch.rand(50)}
+    a |= {"weights": torch.randn(30, 4), **ranges()}
+    return a, {"logits": ours.torch_indexer(**a)}
+
+
+def topk():
+    a = {"scores": torch.randn(30, 50), **ranges(), "top_k": 4}
+    return a, {"indices": ours.torch_topk(**a)}
+
+
+CALLS = {
+    "nsa": nsa,
+    "mask1d": lambda: masked(ours.torch_mask1d, 2, 40),
+    "mask2d": lambda: masked(ours.torch_mask2d, 4, 3),
+    "decode": decode,
+    "pooling": pooling,
+    "nsa-full": nsa_full,
+    "dense": dense,
+    "sparse-mla": sparse_mla,
+    "mla-decode": mla_decode,
+    "vertical-slash": vertical_slash,
+    "indexer": indexer,
+    "topk": topk,
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def spoilt(result):
+    if isinstance(result, list):
+        return [spoilt(each) for each in result]
+    return result * 1.1 if result.is_floating_point() else result + 1
+
+
+@pytest.mark.filterwarnings("error:not judged")
+@pytest.mark.parametrize("op", OPERATORS)
+def test_a_right_result_passes_and_each_wrong_one_fails_also_after_saving(op, tmp_path):
+    arguments, results = CALLS[op]()
+    assert results.keys() >= set(OPERATORS[op].tensors) - {"top_scores"}
+    case = Case.of(op, **arguments)
+    save_case(case, tmp_path / "mine.json")
+    saved = read_case(tmp_path / "mine.json")
+    for each in (case, build_case(saved.recipe)):
+        assert_correct(each, **results)
+        for name, result in results.items():
+            with pytest.raises(AssertionError, match=f"{name}: "):
+                assert_correct(each, **results | {name: spoilt(result)})
+    kernel = load_builtin("torch", op)
+    replayed = run_saved(DirectRunner(kernel, kernel.capabilities, "cpu"), saved).verdict
+    assert (replayed.status, replayed.detail) == ("pass", "")
+
+
+def test_pytorch_s_own_functions_need_only_a_transpose():
+    a = {name: x.detach() for name, x in qkv(2, 50).items()}
+    out = scaled_dot_product_attention(*(x.transpose(1, 2) for x in a.values()), enable_gqa=True)
+    assert_correct(Case.of("dense", **a, causal=False), out=out.transpose(1, 2))
+    with pytest.raises(AssertionError, match="out: "):
+        assert_correct(Case.of("dense", **a), out=out.transpose(1, 2))
+
+    scores = torch.randn(5, 99)
+    case = Case.of("topk", scores=scores, starts=np.zeros(5, int), ends=np.full(5, 99), top_k=7)
+    values, indices = scores.topk(7)
+    assert_correct(case, indices=indices, top_scores=values)
+
+
+@pytest.mark.parametrize(
+    ("op", "changes", "message"),
+    [
+        ("dense", {"windw": 3}, "(did you mean window?)"),
+        ("dense", {"softcap": None}, "an argument of dense is 'softcap'"),
+        ("dense", {"window": -1}, "window is -1; expected an integer of at least 1"),
+        ("dense", {"window": 10**6}, "window is 1000000; expected at most 131072"),
+        ("dense", {"lookahead": 4}, "lookahead is given and the case is causal"),
+        ("dense", {"sinks": torch.ones(2)}, "sinks.shape is (2,); expected (4)"),
+        ("dense", {"cu_seqlens": None, "cu_seqlens_k": CU}, "since cu_seqlens_k is given"),
+        ("dense", {"dtype": "fp16", "q": normal(70, 4, 32) * 1e-7}, "float16 cannot hold"),
+        ("dense", {"v": None}, "v is missing; dense needs it"),
+        ("mask1d", {"block_mask": torch.ones(3, 2, 40, 3)}, "expected bool or an integer type"),
+        ("mask1d", {"block_size": 8}, "(40, 4); expected at least 40 and 5, for blocks of 8"),
+        ("mask2d", {"block_mask": torch.ones(3, 2, 3, 3) > 0}, "expected (3, 4, rows, blocks)"),
+        ("decode", {"block_indices": None}, "exactly one of block_indices and block_mask"),
+        ("decode", {"cache_seqlens": torch.tensor([1, 49])}, "to the cache's capacity, 48"),
+        ("decode", {"cache_seqlens": torch.tensor([33, 1])}, "a live entry of block_table is -1"),
+        ("decode", {"left_padded": True}, "left_padded and block_table are both given"),
+        ("decode", {"block_table": None}, "expected (2, capacity, Hkv, 32)"),
+        ("mla-decode", {"value_dim": 33}, "value_dim is 33; expected at most k's 32 channels"),
+        ("nsa-full", {"window": None}, "only one of window and g_swa"),
+        ("nsa-full", {"cu_seqlens_k": [0, 1, 2, 70]}, "expected at most the keys'"),
+        ("vertical-slash", {"columns": torch.ones(2, 4, 2).int()}, "columns must be distinct"),
+        ("vertical-slash", {"diagonals": torch.ones(2, 4, 1).int()}, "diagonals lacks 0"),
+        ("indexer", {"q": normal(30, 4, 32), "k": normal(50, 32)}, "one of float8_e4m3fn"),
+        ("topk", {"starts": torch.ones(30)}, "starts.dtype is 'float32'; expected an integer"),
+    ],
+)
+def test_a_call_without_a_meaning_names_its_cause(op, changes, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        Case.of(op, **CALLS[op]()[0] | changes)
+
+
+@pytest.mark.parametrize(
+    ("op", "results", "message"),
+    [
+        ("decode", {"dq": torch.ones(1)}, "is 'dq'; expected one of out, lse"),
+        ("topk", {"indices": torch.ones(30, 4)}, "indices.dtype is 'float32'"),
+        ("indexer", {"logits": torch.ones(50, 30)}, "is (50, 30); expected (30, 50)"),
+        ("pooling", {"pool2d": torch.ones(3, 4, 3, 4)}, "is (3, 4, 3, 4); expected (3, 4, 3, 3)"),
+    ],
+)
+def test_a_result_that_does_not_fit_is_an_error(op, results, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        assert_correct(Case.of(op, **CALLS[op]()[0]), **results)
