@@ -12,6 +12,7 @@ from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.builtin import load_builtin
 from sparsecheck.impls.presets import table
 from sparsecheck.recipes.catalogue import BUILT_IN
+from sparsecheck.recipes.declarations import loading_kernels
 from sparsecheck.recipes.domain import KNOB
 from sparsecheck.recipes.kernel import Capabilities, Kernel, KernelRef
 from sparsecheck.spec.errors import InputError, UnavailableError, invalid, one_of, require_choice
@@ -52,7 +53,8 @@ def _load_named(ref: KernelRef) -> Kernel:
         raise invalid(
             "kernel", ref.name, f"path.py:name, module:name or {one_of(BUILT_IN, ref.name)}"
         )
-    module = import_file(source) if source.endswith(".py") else _import_module(source)
+    with loading_kernels():
+        module = import_file(source) if source.endswith(".py") else _import_module(source)
     if not hasattr(module, attribute):
         names = [
             name
@@ -63,6 +65,8 @@ def _load_named(ref: KernelRef) -> Kernel:
         raise invalid(f"the name in {source}", attribute, expected)
     found = getattr(module, attribute)
     if isinstance(found, Adapter):
+        if found.mistake:
+            raise found.mistake
         return found
     if not callable(found):
         raise invalid(ref.name, found, "a function")

@@ -1,5 +1,6 @@
 """The common interface: any function from a case to tensors becomes a kernel."""
 
+import functools
 import inspect
 import re
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from sparsecheck.impls.adapter.repeating import (
 from sparsecheck.impls.adapter.returns import BackwardError, collect
 from sparsecheck.impls.adapter.view import CaseView
 from sparsecheck.impls.emulation.provenance import NoBfloat16Error, note_stand_in
+from sparsecheck.recipes.declarations import DeclarationError, postponed
 from sparsecheck.recipes.domain import Domain, narrow
 from sparsecheck.recipes.kernel import ONCE, Capabilities, Repeats
 from sparsecheck.spec.case import Case
@@ -32,12 +34,14 @@ Launcher = Callable[[], dict[str, torch.Tensor]]
 _REJECTS_AUTOGRAD = re.compile(r"(Tensor|tensors) that requires? grad")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Adapter:
     function: Function
     capabilities: Capabilities
+    mistake: DeclarationError | None = None  # in its declaration, which then means nothing
 
     def __post_init__(self) -> None:
+        functools.update_wrapper(self, self.function, updated=())
         signature = inspect.signature(self.function)
         try:
             signature.bind(None)
@@ -46,6 +50,9 @@ class Adapter:
             raise InputError(
                 f"the adapter takes ({taken}); expected one parameter, the case"
             ) from None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
 
     def run(self, case: Case, device: str, repeats: Repeats = ONCE) -> Result:
         copied = 4 * case.copies * (case.q.nbytes + case.k.nbytes + case.v.nbytes)
@@ -139,19 +146,31 @@ def adapter(
     names the operator, and so any other results.
     """
     if callable(domain):
-        return Adapter(domain, Capabilities(Domain(), Domain()))
-    forward = Domain() if domain is None else domain
+        return adapter()(domain)
+    try:
+        capabilities = _declared(Domain() if domain is None else domain, backward, conventions)
+    except InputError as error:
+        mistake = postponed(error)
+        return lambda function: Adapter(function, Capabilities(Domain(), None), mistake)
+    return lambda function: Adapter(function, capabilities)
+
+
+def _declared(
+    forward: Domain, backward: Domain | bool, conventions: Conventions | None
+) -> Capabilities:
     if not isinstance(forward, Domain):
         raise invalid("domain", forward, "a sparsecheck.Domain")
     if not isinstance(backward, Domain | bool):
         raise invalid("backward", backward, "true, false or a sparsecheck.Domain")
     if not isinstance(conventions, Conventions | None):
         raise invalid("conventions", conventions, "a sparsecheck.Conventions")
+    for domain in (forward, backward):
+        if isinstance(domain, Domain) and domain.mistake:
+            raise domain.mistake
     if isinstance(backward, Domain):
         with_gradients = narrow(forward, backward)
         if with_gradients is None:
             raise invalid("backward", backward, f"a part of the forward's {forward}")
     else:
         with_gradients = forward if backward else None
-    capabilities = Capabilities(forward, with_gradients, conventions or Conventions())
-    return lambda function: Adapter(function, capabilities)
+    return Capabilities(forward, with_gradients, conventions or Conventions())

@@ -18,6 +18,7 @@ from sparsecheck.properties.search.beyond import excursions
 from sparsecheck.properties.search.trial import run_saved
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.catalogue import BUILT_IN
+from sparsecheck.recipes.declarations import DeclarationError
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.key import format_options
 from sparsecheck.recipes.keys import KEYS
@@ -49,6 +50,7 @@ def check(
 ) -> int:
     """`deadline` is on the monotonic clock."""
     console, summaries = Console(), [Summary(ref) for ref in refs]
+    mistakes: dict[str, None] = {}
     try:
         with stopping_at(deadline):
             for place, summary in enumerate(summaries):
@@ -56,8 +58,13 @@ def check(
                     fair_share = (deadline - time.monotonic()) / (len(summaries) - place)
                     settings = replace(settings, searches_until=time.monotonic() + fair_share)
                 on_finding = functools.partial(terminal.print_finding, console, summary.ref.label)
-                with progress_shown(console, summary) as redraw:
-                    check_kernel(summary, settings, folder, redraw, on_finding)
+                try:
+                    with progress_shown(console, summary) as redraw:
+                        check_kernel(summary, settings, folder, redraw, on_finding)
+                except DeclarationError as error:
+                    mistakes[str(error)] = None
+                    if summary is not summaries[-1]:
+                        terminal.print_text(console, f"{summary.ref.label} is left out: {error}")
     except TimeLimit:
         for summary in summaries:
             if not summary.coverage.forward and not summary.gaps:  # it had not loaded
@@ -67,6 +74,8 @@ def check(
         # Also after a later kernel's bad input: what was checked before it still counts.
         if any(s.statuses or s.gaps or OUT_OF_TIME in s.coverage.gaps for s in summaries):
             terminal.print_summaries(console, summaries)
+    if mistakes:
+        raise InputError("; ".join(mistakes))
     for summary in summaries:
         if requires_gpu and summary.off_the_gpu:
             terminal.print_text(

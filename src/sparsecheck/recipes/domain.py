@@ -4,12 +4,13 @@ import functools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
+from sparsecheck.recipes.declarations import DeclarationError, postponed
 from sparsecheck.recipes.encoding import Encoding
 from sparsecheck.recipes.key import Options, format_options, read_knob
 from sparsecheck.recipes.keys import CASE_KEYS, KEYS
 from sparsecheck.recipes.operator_domains import CACHE_KEYS, DOMAINS, OPTIONS, has_key, varies
 from sparsecheck.recipes.recipe import Recipe
-from sparsecheck.spec.errors import invalid, require_choice
+from sparsecheck.spec.errors import InputError, invalid, require_choice
 from sparsecheck.spec.operators import read_op
 
 KNOB = "knob."
@@ -33,11 +34,20 @@ class Domain:
     def __init__(
         self, knobs: Mapping[str, Any] | None = None, *, op: str = "nsa", **choices: Any
     ) -> None:
-        if not isinstance(knobs, Mapping | None):
-            raise invalid("knobs", knobs, "a dict of names and their values")
-        self.op = read_op("op", op)
-        choices |= {KNOB + name: given for name, given in (knobs or {}).items()}
-        self._declared = read_choices(choices)
+        self.op = "nsa"
+        self.mistake: DeclarationError | None = None
+        self._declared: dict[str, Options] = {}
+        try:
+            if not isinstance(knobs, Mapping | None):
+                raise invalid("knobs", knobs, "a dict of names and their values")
+            self.op = read_op("op", op)
+            choices |= {KNOB + name: given for name, given in (knobs or {}).items()}
+            self._declared = read_choices(choices)
+            self._check_against_operator()
+        except InputError as error:
+            self.mistake = postponed(error)
+
+    def _check_against_operator(self) -> None:
         operator, defaults = DOMAINS[self.op], _defaults(self.op)
         for key, options in self._declared.items():
             if key in operator.fixed and options != defaults[key]:
@@ -51,6 +61,8 @@ class Domain:
                 raise invalid(key, format_options(options), expected)
 
     def __getitem__(self, key: str) -> Options:
+        if self.mistake:
+            raise self.mistake
         return self._declared[key] if key in self._declared else _defaults(self.op)[key]
 
     def describe(self, unlike: "Domain | None" = None) -> str:

@@ -134,9 +134,7 @@ CALL_PRESET = {
 _CASE = """\
     case = types.SimpleNamespace(**SIZES, tensors=tensors, dtype=DTYPE, device=torch.device(device))
 """
-CALL_ADAPTER = (
-    _CASE + "    got = kernel.function(case)  # the adapter's own file imports sparsecheck"
-)
+CALL_ADAPTER = _CASE + "    got = kernel(case)  # the adapter's own file imports sparsecheck"
 CALL_COPIED = Template(_CASE + "    got = $function(kernel, case)")
 
 READ_NAMED = Template("""\
