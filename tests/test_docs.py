@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import sparsecheck
 from sparsecheck.files.case_file import read_case
 from sparsecheck.impls.adapter.launching import DirectRunner
 from sparsecheck.properties.search.trial import run_trial
@@ -33,9 +34,12 @@ def decode(q, k, v, indices, block_size, scale):
 """
 
 
+def blocks(page, language=r"\w+"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
 def example(page, containing):
-    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    (block,) = (block for block in blocks if containing in block)
+    (block,) = (block for block in blocks(page) if containing in block)
     return block
 
 
@@ -44,6 +48,30 @@ def shell(commands, folder):
     script = f'sparsecheck() {{ python -m sparsecheck "$@"; }}\n{commands}'
     environment = os.environ | {"PATH": path}
     return subprocess.run(["bash", "-ec", script], cwd=folder, env=environment).returncode
+
+
+def test_the_tutorial_leads_to_a_finding_and_then_to_a_pass(tmp_path, capfd):
+    page, folder = "docs/tutorial.md", tmp_path / "tutorial"
+    finding, replay, passing = (block.removeprefix("$ ") for block in blocks(page, "console"))
+
+    def follow(transcript, status, *phrases):
+        command, shown = transcript.split("\n", 1)
+        assert shell(f"{command} --device cpu --budget 0.1", folder) == status
+        printed = " ".join(capfd.readouterr().out.split())
+        for phrase in phrases:
+            assert phrase in shown
+            assert phrase in printed
+
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    assert shell(example(page, "mkdir"), tmp_path) == 0
+    (folder / "pyproject.toml").write_text(example(page, "[tool.sparsecheck]"))
+    follow(finding, 1, "non-finite out", "listed future blocks", "a wholly masked tile")
+
+    old, new = (line[1:] for line in blocks(page, "diff")[0].splitlines())
+    kernel = folder / "first_kernel.py"
+    kernel.write_text(kernel.read_text().replace(old, new))
+    follow(replay, 0, "first_kernel.py:nsa: pass")
+    follow(passing, 0, "pass (forward only)", "dtype=float16 block_size=16 head_dim=32")
 
 
 def test_the_adapter_example_checks_a_kernel(tmp_path, monkeypatch):
@@ -82,7 +110,7 @@ def test_the_defaults_example_needs_no_flags(tmp_path):
 
 
 def test_the_sdpa_example_passes_on_a_cpu(tmp_path):
-    command = example("docs/family.md", "--like sdpa").splitlines()[0]
+    command = example("docs/presets.md", "--like sdpa").splitlines()[0]
     assert shell(f"{command} --device cpu --budget 1", tmp_path) == 0
 
 
@@ -93,7 +121,7 @@ def test_the_report_examples_merge_and_compare(tmp_path):
     assert len(results(tmp_path / "merged")) == 2 * len(results(tmp_path / "shard-1"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     for file, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
@@ -101,6 +129,16 @@ def test_links_lead_to_files(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+    assert {ROOT / file for file in listed} == set(PAGES[1:])
+
+
+def test_the_api_page_has_every_public_name():
+    titles = re.findall(r"^## .*", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", " ".join(titles))) == {*sparsecheck.__all__, "check_kernel"}
 
 
 def test_every_saved_finding_opens_and_is_listed():

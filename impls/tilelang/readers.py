@@ -1,7 +1,8 @@
 """Invert the selection: the *readers* of a block are the query tokens that see it.
 
 Some blocks have far more than others, as every token selects block 0. So each list is cut into
-*pieces* of one size, whose gradients are summed afterwards.
+*pieces* of one size. Their gradients are summed afterwards, in order, so dk and dv need no atomics.
+The pieces' float32 sums take at least twice the memory of dk and dv.
 """
 
 import itertools

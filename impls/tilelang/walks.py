@@ -1,7 +1,12 @@
 """Merge the index lists of a tile's tokens into one *walk*: their union, in ascending order.
 
-A tile holds the query heads of as many whole tokens as fit, for one KV head. A block that several
-of them select is then loaded once, and the kernels' loops can load ahead.
+The forward and dq are bound by loading K and V from L2, so they load less. A tile holds the query
+heads of as many whole tokens as fit, for one KV head, and a block that several of them select is
+loaded once. Multiplying all rows with it costs nothing more, even at group 4.
+
+A small kernel writes the walks first, since a loop that skips blocks cannot load ahead. Along a
+walk, a partial block repeats its last key with a weight of 0, since TileLang does not pipeline
+masked loads.
 """
 
 import itertools

@@ -1,8 +1,10 @@
 """Invert the selection: the *readers* of a block are the query tokens that see it.
 
 Some blocks have far more than others, as every token selects block 0. So each list is cut into
-*pieces* of one size, whose gradients are summed afterwards. The *owner* of a list is a sequence, a
-KV head and a block.
+*pieces* of one size. Their gradients are summed afterwards, in order, so dk and dv need no atomics.
+The pieces' float32 sums take at least twice the memory of dk and dv.
+
+The *owner* of a list is a sequence, a KV head and a block.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""What the queries see under lists of columns and diagonals. docs/family.md has the rule."""
+"""What the queries see under lists of columns and diagonals. docs/operators.md has the rule."""
 
 from collections.abc import Iterator
 
