@@ -51,7 +51,7 @@ def test_folders_merge_once_however_often_they_are_named():
     merged = page("merged")
     for words in ("1 finding in 1 of 2 kernels", f"replay {case_file}", "seed 7", "numpy model"):
         assert words in merged.text
-    assert merged.tags.count("svg") == 4
+    assert merged.tags.count("svg") == 2 + 3 + 5  # of the finding, trends and tensors
     assert all(link.startswith(("#", "data:")) for link in merged.links)
     suites = ElementTree.parse("merged/junit.xml").getroot()
     assert (suites.get("tests"), suites.get("failures")) == ("2", "1")
@@ -131,8 +131,10 @@ def test_the_page_stays_small_whatever_the_results_hold():
         many = (stored | {"kernel": f"k{n}", "detail": "x" * 20_000} for n in range(1000))
         Path(f"out/{name}.jsonl").write_text("\n".join(map(json.dumps, many)))
     run("report", "out")
-    assert Path("out/report.html").stat().st_size < 2e6
-    assert "Left out: 850 more findings" in page("out").text
+    assert Path("out/report.html").stat().st_size < 2.5e6
+    text = page("out").text
+    assert "Left out: 850 more findings" in text
+    assert text.count("Only the first 200 have details") == 800
 
 
 def test_memory_grows_no_faster_than_the_results_and_keeps_no_line():

@@ -1,7 +1,7 @@
 """Output folders from the numpy model, which needs no worker process."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -49,6 +49,22 @@ def record_run(path, runner, kernel="mine", seeds=range(4), recipe=RECIPE):
             folder.record_finding(ref, finding)
             is_first = False
     return path
+
+
+def record_line(path, kernel, verdict="pass", op="nsa", share=0.25, **rest):
+    """One more result, with the given verdict and share of the budget."""
+    line = {
+        "version": 1,
+        "kernel": kernel,
+        "op": op,
+        "verdict": verdict,
+        "backend": {"device": "cpu", "emulator": "", "stand_in": False},
+        "recipe": asdict(RECIPE) | {"op": op},
+        "tensors": {} if share is None else {"out": {"share": share}},
+    }
+    path.mkdir(exist_ok=True)
+    with (path / "results.jsonl").open("a") as file:
+        print(json.dumps(line | rest), file=file)
 
 
 def multiply(source, target, count):

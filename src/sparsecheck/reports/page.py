@@ -2,9 +2,13 @@
 
 import importlib
 import math
+import re
 import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from decimal import ROUND_CEILING, Context
 from importlib import resources
+from types import ModuleType
 from typing import Any
 
 import jinja2
@@ -12,54 +16,72 @@ import numpy as np
 from markupsafe import Markup
 
 from sparsecheck.properties.coverage import trigger_names
-from sparsecheck.reports.colours import KERNEL_COLOURS, MASK_COLOURS, SHARE_COLOURS
+from sparsecheck.reports.colours import KERNEL_PENS, MASK_COLOURS, SHARE_COLOURS, Pen
+from sparsecheck.reports.grid import build_grid, gravity, in_order
 from sparsecheck.reports.printable import printable
 from sparsecheck.reports.report import Report, count, diagnosis_lines, format_share, replay_command
-from sparsecheck.reports.tally import TensorTally
+from sparsecheck.reports.tally import Tally, TensorTally
+from sparsecheck.spec.operators import OPERATORS, OUTPUTS
 from sparsecheck.spec.precision import ASSERT_CLOSE_RTOL
 from sparsecheck.spec.verdict import UNDECIDED
 
-# These keep the page small, whatever the results hold. It says what they leave out.
-LIMITS = {"pictured": 24, "findings": 150, "kernels": 60, "groups": 120, "runs": 12, "text": 2500}
-_PANELS = 8  # in one row
+# These keep the page small, though it names every kernel. It says what they leave out.
+LIMITS = {"pictured": 24, "findings": 150, "detailed": 200, "runs": 12, "text": 2500}
 _SHARE_WORDS = "exact", "≤ 0.25", "≤ 1", "≤ 10", "≤ 100", "more", "not finite"
 _MASK_WORDS = "not attended", "rightly attended", "missed", "wrongly attended"
 
 
 def render_page(report: Report, has_plots: bool = True) -> str:
-    tally = report.tally
+    tally, grid = report.tally, build_grid(report)
     # matplotlib takes seconds to import and to draw.
     plots = importlib.import_module(f"{__package__}.plots") if has_plots and report.judged else None
-    palette = dict(zip(tally.compared, KERNEL_COLOURS, strict=False))
-    colours = {label: palette[k.name] for label, k in tally.kernels.items() if k.name in palette}
-    by_tensor: dict[str, dict[str, list[TensorTally]]] = {name: {} for name in tally.tensors}
-    for (kernel, _, _), group in tally.groups.items():
-        for name in group.tensors.keys() & by_tensor.keys() if kernel in colours else ():
-            by_tensor[name].setdefault(colours[kernel], []).append(group.tensors[name])
-    by_tensor = {name: by_colour for name, by_colour in by_tensor.items() if by_colour}
-    panels = list(by_tensor.items())
-    points = {
-        colour: np.concatenate(
-            [k.points for k in tally.kernels.values() if k.name == name]
-        ).reshape(-1, 4)
-        for name, colour in palette.items()
-    }
+    pens = dict(zip(tally.compared, KERNEL_PENS, strict=False))
+    in_the_grid = dict.fromkeys(label for cell in grid.cells for label in cell.kernels)
+    labels = sorted(in_the_grid, key=lambda label: gravity(report.verdicts[label]))
+    measured = (kernel.implementation for kernel in tally.kernels.values() if kernel.points)
     return _template().render(
         report=report,
         tally=tally,
-        kernels=[(name, tally.kernels[name]) for name in report.verdicts][: LIMITS["kernels"]],
-        groups=sorted((key, group) for key, group in tally.groups.items() if group.tensors),
-        colours=colours,
-        palette=palette,
-        tensors=tally.tensors,
-        distributions=[
-            plots.distributions(dict(panels[start : start + _PANELS]))
-            for start in range(0, len(panels), _PANELS)
-            if plots
-        ],
-        trends=by_tensor and plots and plots.trends(points),
+        grid=grid,
+        numbers={label: number for number, label in enumerate(labels, start=1)},
+        kernels=[label for label in labels if not tally.kernels[label].is_a_test],
+        tests=[label for label in labels if tally.kernels[label].is_a_test],
         plots=plots,
+        pens=pens,
+        unplotted=[name for name in dict.fromkeys(measured) if name not in pens],
+        distributions=_distributions(plots, tally, pens) if plots else [],
+        trends=_trends(plots, tally, pens) if plots and pens else [],
+        distances=_distances_by_op(tally),
     )
+
+
+def _distributions(plots: ModuleType, tally: Tally, pens: dict[str, Pen]) -> list[Markup]:
+    by_tensor: dict[str, dict[Pen, list[TensorTally]]] = defaultdict(lambda: defaultdict(list))
+    for (label, _, _), group in tally.groups.items():
+        if pen := pens.get(tally.kernels[label].implementation):
+            for name, tensor in group.tensors.items():
+                by_tensor[name][pen].append(tensor)
+    return [plots.distribution(name, by_tensor[name]) for name in OUTPUTS if name in by_tensor]
+
+
+def _trends(plots: ModuleType, tally: Tally, pens: dict[str, Pen]) -> list[Markup]:
+    points = {
+        pen: np.concatenate([k.points for k in tally.kernels.values() if k.implementation == name])
+        for name, pen in pens.items()
+    }
+    return list(plots.trends({pen: flat.reshape(-1, 4) for pen, flat in points.items()}))
+
+
+def _distances_by_op(tally: Tally) -> dict[str, dict[tuple[str, str], Any]]:
+    by_op: dict[str, dict[tuple[str, str], Any]] = defaultdict(dict)
+    for pair, by_tensor in tally.distances.items():
+        by_op[tally.kernels[pair[0]].op][pair] = by_tensor
+    return {op: by_op[op] for op in in_order(set(by_op))}
+
+
+def _tensors_in(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    present = {name for row in rows for name in row}
+    return [name for name in OUTPUTS if name in present]
 
 
 def _template() -> jinja2.Template:
@@ -78,11 +100,14 @@ def _template() -> jinja2.Template:
         "error": lambda value: "-" if value is None else f"{value:.1e}" if value else "0",
         "tolerance": round_up,
         "median": statistics.median_high,
+        "percent": lambda share: f"{min(1.0, share or 0.0):.0%}",
+        "tensors": _tensors_in,
+        "path_parts": lambda name: re.split(r"(?<=[/:])(?!:)", _as_text(name)),
     }
     style = resources.files(__package__).joinpath("templates/style.css").read_text("utf-8")
     environment.globals |= {
         "style": Markup(style),
-        "most_colours": len(KERNEL_COLOURS),
+        "operators": OPERATORS,
         "limits": LIMITS,
         "trigger_names": trigger_names,
         "undecided": UNDECIDED,

@@ -34,7 +34,7 @@ class Report:
         """A kernel may have been stopped before its first result."""
         self.ledger.add(event)
         for label, (name, op) in self.ledger.kernels.items():
-            self.tally.kernels.setdefault(label, KernelTally(name, op))
+            self.tally.kernels.setdefault(label, KernelTally(name, op)).has_a_check = True
 
     @cached_property
     def findings(self) -> list[FindingRecord]:
@@ -52,6 +52,14 @@ class Report:
     def unexpected(self) -> list[FindingRecord]:
         return [finding for finding in self.findings if not finding.known]
 
+    @cached_property
+    def findings_by_kernel(self) -> dict[str, dict[int, FindingRecord]]:
+        """Each under its place among all findings, counted from 1."""
+        by_kernel: dict[str, dict[int, FindingRecord]] = {}
+        for number, finding in enumerate(self.findings, start=1):
+            by_kernel.setdefault(finding.kernel, {})[number] = finding
+        return by_kernel
+
     @property
     def known_symptoms(self) -> set[tuple[str, str]]:
         """Each kernel and symptom whose findings are all known."""
@@ -68,7 +76,7 @@ class Report:
         return {
             name: self.ledger.coverages(name)
             for name, kernel in self.tally.kernels.items()
-            if kernel.has_a_check or name in self.ledger.kernels
+            if kernel.has_a_check
         }
 
     @cached_property
@@ -105,19 +113,14 @@ class Report:
         if unfinished := self.ledger.unfinished:
             findings = f", after {count(len(self.unexpected), 'finding')}" * bool(self.unexpected)
             return f"No verdict{findings}: the run {'; another '.join(unfinished)}"
-        kernels = len(self.tally.kernels)
-
-        def among_all(some: int) -> str:
-            return f"{some:,} of {count(kernels, 'kernel')}" if kernels > 1 else "the kernel"
-
         if self.unexpected:
-            failing = len({finding.kernel for finding in self.unexpected})
-            return f"{count(len(self.unexpected), 'finding')} in {among_all(failing)}"
+            failing = self._among_all({finding.kernel for finding in self.unexpected})
+            return f"{count(len(self.unexpected), 'finding')} in {failing}"
         if not self.judged:
             return "Nothing was checked"
-        if short := sum(verdict in (PARTIAL, Status.REFUSED) for verdict in self.verdicts.values()):
-            cases = count(self.judged, "case")
-            return f"Partial: no finding in {cases}, but {among_all(short)} fell short of the plan"
+        if short := {k for k, v in self.verdicts.items() if v in (PARTIAL, Status.REFUSED)}:
+            cases, some = count(self.judged, "case"), self._among_all(short)
+            return f"Partial: no finding in {cases}, but {some} fell short of the plan"
         if self.findings:
             return f"No new finding in {count(self.judged, 'case')}"
         unchecked = sum(not kernel.judged for kernel in self.tally.kernels.values())
@@ -139,6 +142,18 @@ class Report:
         if self.changes:
             return 0 if self.changes.shared and not self.changes.unchecked else 3
         return exit_status_of(self.verdicts.values())
+
+    def _among_all(self, some: set[str]) -> str:
+        tests = {label for label, kernel in self.tally.kernels.items() if kernel.is_a_test}
+        kinds = (
+            ("kernel", len(some - tests), len(self.tally.kernels) - len(tests)),
+            ("test", len(some & tests), len(tests)),
+        )
+        return " and ".join(
+            f"{part:,} of {count(whole, noun)}" if whole > 1 else f"the {noun}"
+            for noun, part, whole in kinds
+            if part
+        )
 
     def _cases(self, finding: FindingRecord) -> int:
         failure = self.tally.failures.get((finding.kernel, finding.symptom))

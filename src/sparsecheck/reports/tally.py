@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sparsecheck.reports.reading import FAILURES, Figures, Row
-from sparsecheck.spec.operators import tensors_of
 from sparsecheck.spec.styles import StyleTally
 from sparsecheck.spec.verdict import Backend, Status
 
-MOST_COMPARED = 10  # kernels that get a colour in the plots, and a distance from each other
+ASSERTIONS = "assert_correct"  # what the tests that call it are gathered under
+MOST_COMPARED = 10  # implementations that are plotted, and get a distance from each other
 _REASONS = 5  # kept for each kernel and status
 
 
@@ -82,11 +82,18 @@ class Group:
     def judged(self) -> int:
         return self.backends.total()
 
+    @property
+    def failed(self) -> int:
+        return self.judged - self.statuses[Status.PASS]
+
 
 @dataclass
 class KernelTally:
+    """One kernel, or one test that calls `assert_correct`."""
+
     name: str
     op: str
+    groups: dict[tuple[str, str], Group] = field(default_factory=dict)  # by operator and dtype
     statuses: Counter[Status] = field(default_factory=Counter)
     backends: Counter[Backend] = field(default_factory=Counter)
     reasons: dict[Status, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
@@ -104,6 +111,24 @@ class KernelTally:
     def judged(self) -> int:
         return self.backends.total()
 
+    @property
+    def worst(self) -> float | None:
+        return max(self.points[::4], default=None)
+
+    @property
+    def is_a_test(self) -> bool:
+        """Its name is then pytest's id, where a kernel's has one colon at most."""
+        return "::" in self.name and not self.has_a_check
+
+    @property
+    def implementation(self) -> str:
+        return ASSERTIONS if self.is_a_test else self.name
+
+    @property
+    def ops(self) -> set[str]:
+        """A result without a dtype had no case, and its operator is a guess."""
+        return {op for op, dtype in self.groups if dtype} or {self.op}
+
 
 @dataclass
 class Failure:
@@ -117,7 +142,6 @@ class Failure:
 class Tally:
     def __init__(self) -> None:
         self.kernels: dict[str, KernelTally] = {}
-        self.groups: dict[tuple[str, str, str], Group] = defaultdict(Group)
         self.failures: dict[tuple[str, str], Failure] = {}
         self.distances: dict[tuple[str, str], dict[str, array[float]]] = defaultdict(
             lambda: defaultdict(_floats)
@@ -128,14 +152,21 @@ class Tally:
         self._sketches: dict[int, dict[str, dict[str, Sequence[float]]]] = defaultdict(dict)
 
     @property
-    def tensors(self) -> tuple[str, ...]:
-        return tensors_of({op for (_, op, _), group in self.groups.items() if group.tensors})
+    def groups(self) -> dict[tuple[str, str, str], Group]:
+        """By kernel, operator and dtype."""
+        return {
+            (label, *key): group
+            for label, kernel in self.kernels.items()
+            for key, group in kernel.groups.items()
+        }
 
     def add(self, row: Row) -> None:
         if row.kernel not in self.kernels:
             self.kernels[row.kernel] = KernelTally(row.name, row.op)
         kernel = self.kernels[row.kernel]
-        group = self.groups[row.kernel, row.op, row.dtype]
+        if (row.op, row.dtype) not in kernel.groups:
+            kernel.groups[row.op, row.dtype] = Group()
+        group = kernel.groups[row.op, row.dtype]
         self.runs[row.started] = row.seed
         self.environments[row.environment] += 1
         kernel.statuses[row.status] += 1
@@ -165,7 +196,10 @@ class Tally:
         kernel.unjudged += row.is_unjudged
         if row.tensors and row.recipe:
             self._add_figures(row, kernel, group)
-            self._add_distances(row)
+            if kernel.implementation not in self.compared and len(self.compared) < MOST_COMPARED:
+                self.compared.append(kernel.implementation)
+            if row.name in self.compared:
+                self._add_distances(row)
 
     def _add_figures(self, row: Row, kernel: KernelTally, group: Group) -> None:
         recipe, length = row.recipe, max(row.recipe["k_lens"], default=0)
@@ -187,10 +221,8 @@ class Tally:
                 group.ordinary.add(row)
 
     def _add_distances(self, row: Row) -> None:
-        if row.name not in self.compared and len(self.compared) < MOST_COMPARED:
-            self.compared.append(row.name)
         earlier = self._sketches[row.case]
-        if row.name not in self.compared or row.kernel in earlier:
+        if row.kernel in earlier:
             return
         ours = {name: f.sketch for name, f in row.tensors.items() if f.sketch}
         for other, theirs in earlier.items():
