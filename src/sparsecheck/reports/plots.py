@@ -70,7 +70,7 @@ def _trend(points: Mapping[Pen, Floats], column: int, title: str) -> Markup:
             shares, used = np.clip(cases[:, 0], _LEAST, _MOST), np.unique(bins)
             medians = [np.median(shares[bins == one]) for one in used]
             worst = [shares[bins == one].max() for one in used]
-            axes.plot(2**used, medians, color=pen.colour, linewidth=1.3)
+            axes.plot(2**used, medians, color=pen.colour, linewidth=1.3, marker=".", markersize=2)
             axes.plot(2**used, worst, linestyle="", **_marks(pen))
         axes.axhline(1, color=_RED, linewidth=1, linestyle="--")
         axes.set_xlim(0.4, max(1.3 * axes.get_xlim()[1], 10))
