@@ -1,13 +1,11 @@
 """The kernels that have a short name. Each is imported only when it is asked for."""
 
-import functools
 import importlib
 from dataclasses import dataclass
 
 from sparsecheck.impls.adapter.adapters import Adapter
-from sparsecheck.impls.presets import table
-from sparsecheck.impls.presets.calls import Function
-from sparsecheck.impls.presets.masks import call_masked
+from sparsecheck.impls.presets.binding import Bound
+from sparsecheck.impls.presets.signatures import OURS, Function
 from sparsecheck.oracle import evaluate
 from sparsecheck.recipes.catalogue import BUILT_IN, OUR_DOMAINS, our_conventions
 from sparsecheck.recipes.kernel import ONCE, Capabilities, Kernel, Repeats
@@ -48,11 +46,8 @@ def load_builtin(name: str, op: str | None) -> Kernel:
 def adapt_ours(
     function: Function, capabilities: Capabilities, *, simulates: bool = False
 ) -> Adapter:
-    """A function with the signature that `presets` gives the claims' operator."""
-    if not simulates:
-        return Adapter(
-            functools.partial(table("CALLS")[capabilities.forward.op], function), capabilities
-        )
-    # Dense tiles give an unselected block a weight of 0, which does not stop its NaN.
-    finite = capabilities.override({"dead_memory": "plain,junk"}, {})
-    return Adapter(functools.partial(call_masked, function, repeats_kv=True), finite)
+    """A function with our signature for the kernel's operator."""
+    preset = OURS[capabilities.forward.op]._replace(repeats_kv=simulates)
+    if simulates:  # dense tiles give an unselected block a weight of 0, which does not stop its NaN
+        capabilities = capabilities.override({"dead_memory": "plain,junk"}, {})
+    return Adapter(Bound(preset, function, takes_knobs=False), capabilities)

@@ -10,7 +10,8 @@ from types import ModuleType
 
 from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.builtin import load_builtin
-from sparsecheck.impls.presets import table
+from sparsecheck.impls.presets.binding import adapt
+from sparsecheck.impls.presets.table import PRESETS
 from sparsecheck.recipes.catalogue import BUILT_IN
 from sparsecheck.recipes.declarations import loading_kernels
 from sparsecheck.recipes.domain import KNOB
@@ -21,7 +22,7 @@ from sparsecheck.spec.errors import InputError, UnavailableError, invalid, one_o
 def load_kernel(ref: KernelRef) -> tuple[Kernel, Capabilities]:
     """The kernel, and its claims after the reference's overrides."""
     if ref.like is not None:
-        require_choice("--like", ref.like, table("PRESETS"))
+        require_choice("--like", ref.like, PRESETS)
     kernel = load_builtin(ref.name, ref.op) if ref.name in BUILT_IN else _load_named(ref)
     if ref.op not in (None, own := kernel.capabilities.forward.op):
         raise UnavailableError(f"{ref.name} has no {ref.op}, only {own}")
@@ -76,8 +77,7 @@ def _load_named(ref: KernelRef) -> Kernel:
             f"or a preset such as --like nsa"
         )
     knobs = [key.removeprefix(KNOB) for key in ref.domain if key.startswith(KNOB)]
-    adapted: Adapter = table("PRESETS")[ref.like](found, knobs)
-    return adapted
+    return adapt(PRESETS[ref.like], found, knobs)
 
 
 def _import_module(name: str) -> ModuleType:

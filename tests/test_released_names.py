@@ -60,7 +60,7 @@ def test_operators_and_their_cases(op, own):
 
 
 def test_names_that_commands_and_case_files_take():
-    assert not missing(RELEASED["presets"], table("PRESETS"))
+    assert not missing(RELEASED["presets"], table.PRESETS)
     assert not missing(RELEASED["kernels"], BUILT_IN)
     assert not missing(RELEASED["profiles"], PROFILES)
     assert not missing(RELEASED["bench"], PARTS)

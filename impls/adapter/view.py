@@ -176,7 +176,8 @@ class CaseView:
         if not tensor.is_floating_point():
             return self._integers(name, tensor)
         # A user's own sinks or gates may be wider than q.
-        is_float32 = is_float32 or bool((self._case.precision.round(array) != array).any())
+        rounded = self._case.precision.round(array)
+        is_float32 = is_float32 or not np.array_equal(rounded, array, equal_nan=True)
         by_row = tensor.reshape(math.prod(tensor.shape[:-1]), 1, tensor.shape[-1])
         placed = self._placer.alone(name, by_row, torch.float32 if is_float32 else self.dtype, 1)
         is_leaf = any(OUTPUTS[gradient].gradient_of == name for gradient in GRADIENTS)

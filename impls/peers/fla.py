@@ -9,7 +9,8 @@ from fla.utils import check_shared_mem
 
 from sparsecheck.impls.adapter.adapters import adapter
 from sparsecheck.impls.adapter.view import CaseView, cu_seqlens_argument
-from sparsecheck.impls.presets.nsa_full import call_like_nsa_full
+from sparsecheck.impls.presets.binding import bound
+from sparsecheck.impls.presets.table import PRESETS
 from sparsecheck.recipes.domain import Domain
 from sparsecheck.spec.conventions import Conventions
 
@@ -77,4 +78,4 @@ def fla_nsa_full(case: CaseView) -> Any:
     o_cmp, lse = parallel_nsa_compression(q, k_cmp, v_cmp, **sizes)
     indices = parallel_nsa_topk(q, k_cmp, lse=lse, block_counts=case.top_k, **sizes)
     stages = {"k_cmp": k_cmp, "v_cmp": v_cmp, "o_cmp": o_cmp, "indices": indices}
-    return stages | {"out": call_like_nsa_full(parallel_nsa, case)}
+    return stages | {"out": bound(PRESETS["nsa-full"], parallel_nsa)(case)}

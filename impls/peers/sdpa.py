@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparsecheck.impls.adapter.adapters import Adapter, adapter
 from sparsecheck.impls.adapter.view import CaseView
-from sparsecheck.impls.presets.dense import call_like_sdpa
+from sparsecheck.impls.presets.binding import bound
+from sparsecheck.impls.presets.table import PRESETS
 from sparsecheck.recipes.domain import Domain, override
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.errors import UnavailableError
@@ -23,6 +24,7 @@ _SHAPES: dict[str, Any] = {
 _FULL = Domain(selection="full", value_dim="same", **_SHAPES)
 _DENSE = Domain(op="dense", value_dim="same", queries="same,fewer,one,more", **_SHAPES)
 _CUDNN = {"head_dim": "16..128:8", "length": "2..2048"}
+_SDPA = bound(PRESETS["sdpa"], torch.nn.functional.scaled_dot_product_attention)
 _ON_GPU = torch.cuda.is_available()
 
 
@@ -39,7 +41,7 @@ def _through(backend: SDPBackend, domain: Domain) -> Adapter:
         if needs_gpu and case.device.type != "cuda":
             raise UnavailableError(f"{backend.name.partition('_')[0].lower()} needs a GPU")
         with sdpa_kernel(backend):
-            return call_like_sdpa(torch.nn.functional.scaled_dot_product_attention, case)
+            return _SDPA(case)
 
     return attend
 

@@ -1,11 +1,10 @@
-"""Sparse decoding from a cache, in TileLang. `presets.decode` has the signature."""
+"""Sparse decoding from a cache, in TileLang. `presets.signatures` has the arguments."""
 
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.decode import DecodeArguments
 from sparsecheck.impls.presets.packed import dense
+from sparsecheck.impls.presets.signatures import DecodeArguments, takes
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.decode_kernels import merge_kernel, split_kernel
 from sparsecheck.impls.tilelang.operands import config_for, operands

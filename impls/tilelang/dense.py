@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.dense import DenseArguments
 from sparsecheck.impls.presets.packed import dense
+from sparsecheck.impls.presets.signatures import DenseArguments, takes
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.config import LOWEST
 from sparsecheck.impls.tilelang.operands import config_for, operands

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.indexer import IndexerArguments
 from sparsecheck.impls.presets.packed import dense, require_tileable
+from sparsecheck.impls.presets.signatures import IndexerArguments, takes
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.indexer_kernels import indexer_kernel
 from sparsecheck.impls.tilelang.operands import config_for, unchecked_operands

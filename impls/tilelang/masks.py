@@ -1,4 +1,4 @@
-"""Attention under a block mask, in TileLang. `presets.masks` has the signatures."""
+"""Attention under a block mask, in TileLang. `presets.signatures` has the arguments."""
 
 from typing import Any
 
@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.masks import MaskedArguments
 from sparsecheck.impls.presets.packed import dense
+from sparsecheck.impls.presets.signatures import MaskedArguments, takes
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.function import tilelang_nsa
 from sparsecheck.impls.tilelang.mask_kernels import (

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.mla import MlaDecodeArguments, SparseMlaArguments
 from sparsecheck.impls.presets.packed import dense
+from sparsecheck.impls.presets.signatures import MlaDecodeArguments, SparseMlaArguments, takes
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.config import Config
 from sparsecheck.impls.tilelang.decode_kernels import merge_kernel

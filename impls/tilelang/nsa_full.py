@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.nsa_full import FullNsaArguments
+from sparsecheck.impls.presets.signatures import FullNsaArguments, takes
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.compression_kernels import block_means_kernel, importance_kernel
 from sparsecheck.impls.tilelang.dense import Visibility, attend_ranges

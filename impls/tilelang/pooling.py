@@ -1,4 +1,4 @@
-"""The pooled attention maps, in TileLang. `presets.pooling` has the signature."""
+"""The pooled attention maps, in TileLang. It has the `pooling` preset's signature."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsecheck.impls.adapter.maps import by_sequence
-from sparsecheck.impls.presets.pooling import Maps
+from sparsecheck.impls.presets.signatures import Maps
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.config import LOWEST
 from sparsecheck.impls.tilelang.operands import config_for, operands, spans_of

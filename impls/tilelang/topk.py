@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.topk import TopkArguments
+from sparsecheck.impls.presets.signatures import TopkArguments, takes
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.operands import config_for_any_size, unchecked_operands
 from sparsecheck.impls.tilelang.ranges import clipped_ranges

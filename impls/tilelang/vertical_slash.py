@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
 from sparsecheck.impls.presets.packed import dense
-from sparsecheck.impls.presets.vertical_slash import VerticalSlashArguments
+from sparsecheck.impls.presets.signatures import VerticalSlashArguments, takes
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.operands import config_for, config_for_any_size, operands
 from sparsecheck.impls.tilelang.vertical_slash_kernels import plan_kernel, planned_forward_kernel

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.decode import DecodeArguments
+from sparsecheck.impls.presets.signatures import DecodeArguments, takes
 from sparsecheck.impls.torch.attention import attend
 
 

@@ -1,10 +1,9 @@
-"""Attention under a block mask. `presets.masks` has the signatures."""
+"""Attention under a block mask. `presets.signatures` has the arguments."""
 
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.masks import MaskedArguments
+from sparsecheck.impls.presets.signatures import MaskedArguments, takes
 from sparsecheck.impls.torch.attention import attend, require_room
 
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.mla import MlaDecodeArguments, SparseMlaArguments
+from sparsecheck.impls.presets.signatures import MlaDecodeArguments, SparseMlaArguments, takes
 from sparsecheck.impls.torch.attention import attend, by_sequence, distances, require_room
 from sparsecheck.impls.torch.decode import cached_keys
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.nsa_full import FullNsaArguments
+from sparsecheck.impls.presets.signatures import FullNsaArguments, takes
 from sparsecheck.impls.torch.attention import attend, by_sequence, distances, require_room
 from sparsecheck.impls.torch.ranges import best_of
 

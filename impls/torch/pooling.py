@@ -1,10 +1,10 @@
-"""The pooled attention maps, from the whole matrix. `presets.pooling` has the signature."""
+"""The pooled attention maps, from the whole matrix. It has the `pooling` preset's signature."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d
 
-from sparsecheck.impls.presets.pooling import Maps
+from sparsecheck.impls.presets.signatures import Maps
 from sparsecheck.impls.torch.attention import require_room
 
 

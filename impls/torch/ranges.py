@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.indexer import IndexerArguments
-from sparsecheck.impls.presets.topk import TopkArguments
+from sparsecheck.impls.presets.signatures import IndexerArguments, TopkArguments, takes
 from sparsecheck.impls.torch.attention import require_room
 
 

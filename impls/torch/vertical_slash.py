@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.vertical_slash import VerticalSlashArguments
+from sparsecheck.impls.presets.signatures import VerticalSlashArguments, takes
 from sparsecheck.impls.torch.attention import attend, require_room
 
 

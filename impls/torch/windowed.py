@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.dense import DenseArguments
+from sparsecheck.impls.presets.signatures import DenseArguments, takes
 from sparsecheck.impls.torch.attention import attend, by_sequence, distances, require_room
 
 

@@ -1,12 +1,11 @@
-"""Sparse decoding from a cache, in Triton. `presets.decode` has the signature."""
+"""Sparse decoding from a cache, in Triton. `presets.signatures` has the arguments."""
 
 import torch
 import triton
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.decode import DecodeArguments
 from sparsecheck.impls.presets.packed import dense
+from sparsecheck.impls.presets.signatures import DecodeArguments, takes
 from sparsecheck.impls.triton.decode_kernels import merge_kernel, split_kernel
 from sparsecheck.impls.triton.operands import operands
 from sparsecheck.impls.triton.sizes import tile_sizes

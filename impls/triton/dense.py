@@ -1,9 +1,8 @@
-"""Flash attention with a window and sinks, in Triton. `presets.dense` has the signature."""
+"""Flash attention with a window and sinks, in Triton. `presets.signatures` has the arguments."""
 
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.dense import DenseArguments
+from sparsecheck.impls.presets.signatures import DenseArguments, takes
 from sparsecheck.impls.triton.range_attention import RangePlan, range_attention
 from sparsecheck.impls.triton.ranges import key_ranges, locate_queries
 

@@ -1,12 +1,11 @@
-"""The fp8 indexer, in Triton. `presets.indexer` has the signature."""
+"""The fp8 indexer, in Triton. `presets.signatures` has the arguments."""
 
 import torch
 import triton
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.indexer import IndexerArguments
 from sparsecheck.impls.presets.packed import dense
+from sparsecheck.impls.presets.signatures import IndexerArguments, takes
 from sparsecheck.impls.triton.indexer_kernels import FP8_DEPTH, indexer_kernel
 from sparsecheck.impls.triton.operands import integers, operands
 from sparsecheck.impls.triton.sizes import ROWS, padded

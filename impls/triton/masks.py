@@ -1,4 +1,4 @@
-"""Attention under a block mask, in Triton. `presets.masks` has the signatures."""
+"""Attention under a block mask, in Triton. `presets.signatures` has the arguments."""
 
 from typing import Any
 
@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.masks import MaskedArguments
 from sparsecheck.impls.presets.packed import dense
+from sparsecheck.impls.presets.signatures import MaskedArguments, takes
 from sparsecheck.impls.triton.function import triton_nsa
 from sparsecheck.impls.triton.mask_kernels import (
     masked_forward_kernel,

@@ -1,4 +1,4 @@
-"""Sparse MLA and MLA decoding, in Triton. `presets.mla` has the signatures."""
+"""Sparse MLA and MLA decoding, in Triton. `presets.signatures` has the arguments."""
 
 from typing import Any, NamedTuple
 
@@ -7,9 +7,8 @@ import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.mla import MlaDecodeArguments, SparseMlaArguments
 from sparsecheck.impls.presets.packed import dense
+from sparsecheck.impls.presets.signatures import MlaDecodeArguments, SparseMlaArguments, takes
 from sparsecheck.impls.triton.decode_kernels import merge_kernel
 from sparsecheck.impls.triton.delta import row_delta
 from sparsecheck.impls.triton.mla_kernels import (

@@ -1,12 +1,10 @@
-"""All of NSA, from our other Triton kernels. `presets.nsa_full` has the signature."""
+"""All of NSA, from our other Triton kernels. `presets.signatures` has the arguments."""
 
 import torch
 import triton
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.nsa_full import FullNsaArguments
-from sparsecheck.impls.presets.topk import TopkArguments
+from sparsecheck.impls.presets.signatures import FullNsaArguments, TopkArguments, takes
 from sparsecheck.impls.triton.compression import Blocks, block_means, cut_into_blocks
 from sparsecheck.impls.triton.compression_kernels import importance_kernel
 from sparsecheck.impls.triton.function import triton_nsa

@@ -1,11 +1,11 @@
-"""The pooled attention maps, in Triton. `presets.pooling` has the signature."""
+"""The pooled attention maps, in Triton. It has the `pooling` preset's signature."""
 
 import torch
 import triton
 from torch import Tensor
 
 from sparsecheck.impls.adapter.maps import by_sequence
-from sparsecheck.impls.presets.pooling import Maps
+from sparsecheck.impls.presets.signatures import Maps
 from sparsecheck.impls.triton.operands import operands
 from sparsecheck.impls.triton.pooling_kernels import block_maxima_kernel, pool_rows_kernel
 from sparsecheck.impls.triton.sizes import tile_sizes

@@ -1,11 +1,10 @@
-"""The best columns of each row, in Triton. `presets.topk` has the signature."""
+"""The best columns of each row, in Triton. `presets.signatures` has the arguments."""
 
 import torch
 import triton
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.topk import TopkArguments
+from sparsecheck.impls.presets.signatures import TopkArguments, takes
 from sparsecheck.impls.triton.operands import integers, runnable
 from sparsecheck.impls.triton.topk_kernels import topk_kernel
 

@@ -1,11 +1,10 @@
-"""Vertical-and-slash attention, in Triton. `presets.vertical_slash` has the signature."""
+"""Vertical-and-slash attention, in Triton. `presets.signatures` has the arguments."""
 
 import torch
 import triton
 from torch import Tensor
 
-from sparsecheck.impls.presets.calls import takes
-from sparsecheck.impls.presets.vertical_slash import VerticalSlashArguments
+from sparsecheck.impls.presets.signatures import VerticalSlashArguments, takes
 from sparsecheck.impls.triton.operands import integers, operands
 from sparsecheck.impls.triton.sizes import tile_sizes
 from sparsecheck.impls.triton.vertical_slash_kernels import cover_kernel, vertical_slash_kernel

@@ -6,12 +6,11 @@ import pytest
 
 from sparsecheck.impls.presets import table
 from sparsecheck.recipes.operator_domains import varies
-from sparsecheck.spec.operators import OPERATORS
 from support import KERNELS, python
 from support.cli import results, run
 from support.frozen import FAMILY
 
-PRESETS = {name: op for op, one in OPERATORS.items() if op != "nsa" for name in one.presets or [op]}
+PRESETS = {name: preset.op for name, preset in table.PRESETS.items() if name != "nsa"}
 SMALL = {"group": "1..3", "head_dim": "16", "length": "1..80"}
 SMALL |= {"sequences": "1..3", "values": "normal,rising,negative", "width": "1..5"}
 OTHERWISE = {
@@ -33,10 +32,6 @@ def check(preset, *arguments, function=None):
     small += ["--domain=kv_heads=1,2"] * (varies(op, "kv_heads") and "mla" not in op)
     flags = "--like", preset, *small, *OTHERWISE.get(op, ()), "--budget", "500", *arguments
     return run("check", f"{KERNELS / file}:{name.replace('-', '_')}", *flags)
-
-
-def test_the_listed_presets_are_those_that_exist():
-    assert table("PRESETS").keys() == {"nsa", *PRESETS}
 
 
 def test_pytorch_s_own_function_needs_no_adapter():
@@ -96,7 +91,7 @@ def test_a_wrong_kernel_gets_a_cause_a_case_and_a_script(tmp_path, preset):
     ("preset", "function", "arguments", "words"),
     [
         ("mask2d", "pooling", (), "expected (q, k, v, cu_seqlens_k, cu_seqlens_q, max_seqlen"),
-        ("decode", "mask1d", (), "expected q and two caches"),
+        ("decode", "mask1d", (), "expected (q, k_cache, v_cache), then the keywords"),
         ("decode", "decode", ("--domain", "cache=paged"), "the domain needs block_table"),
         ("decode", "decode", ("--domain", "cache=left"), "the domain needs left_padded"),
         ("pooling", "pooling", ("--domain", "causal=false"), "as always in pooling"),
@@ -121,7 +116,7 @@ def test_a_wrong_kernel_gets_a_cause_a_case_and_a_script(tmp_path, preset):
             ("--domain", "window=8"),
             "needs window_size",
         ),
-        ("sdpa", "sdpa", ("--domain", "sinks=normal"), "sdpa takes none"),
+        ("sdpa", "sdpa", ("--domain", "sinks=normal"), "has sinks; expected none"),
         ("mla-decode", "mla-decode", ("--domain", "cache=paged"), "the domain needs block_table"),
         ("nsa-full", "nsa-full", ("--domain", "queries=more"), "expected some of same,fewer,one"),
         ("topk", "indexer", (), "expected (scores, starts, ends, top_k), by position"),

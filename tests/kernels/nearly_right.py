@@ -197,7 +197,7 @@ def forward_only(q, k, v, block_indices, block_size, scale):
 
 
 @sparsecheck.adapter
-def capabilities_a_backward(case):
+def claims_a_backward(case):
     t = case.tensors()
     return forward_only(t.q, t.k, t.v, t.block_indices, case.block_size, case.scale)
 

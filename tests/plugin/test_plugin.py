@@ -94,7 +94,7 @@ def test_a_run_with_workers_writes_one_report_of_its_assertions():
     verdicts = sorted((line["kernel"], line["verdict"]) for line in results(Path("out")))
     right, wrong = ("test_mine.py::test_right", "pass"), ("test_mine.py::test_wrong", "wrong")
     assert verdicts == [right, right, wrong]
-    assert "1 finding in 1 of 2 kernels" in Path("out/report.html").read_text()
+    assert "1 finding in 1 of 2 tests" in Path("out/report.html").read_text()
 
 
 def test_require_gpu_fails_without_one():

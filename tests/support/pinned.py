@@ -16,6 +16,7 @@ import torch
 import sparsecheck
 from sparsecheck.files.case_file import parse_case
 from sparsecheck.impls.presets import table
+from sparsecheck.impls.presets.binding import adapt
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.judge.pass_rule import compare
 from sparsecheck.recipes.build import build_case
@@ -84,7 +85,7 @@ def arguments_of(recipe):
         seen[layout] = _digest_of_call(sparsecheck.adapter(spy), case)
     for preset, (op, parameters) in PRESETS.items():
         if op == recipe.op:
-            seen[preset] = _digest_of_call(table("PRESETS")[preset](_spy(parameters)), case)
+            seen[preset] = _digest_of_call(adapt(table.PRESETS[preset], _spy(parameters)), case)
     return seen
 
 

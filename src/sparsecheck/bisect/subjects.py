@@ -26,7 +26,7 @@ from sparsecheck.properties.search.trial import Trial, run_saved
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.recipe import Recipe
-from sparsecheck.run.reproducer import reproducer
+from sparsecheck.run.reproducer import standalone_script
 from sparsecheck.run.results import OutputFolder
 from sparsecheck.run.session import Settings, check_kernel
 from sparsecheck.run.summary import Summary
@@ -171,7 +171,7 @@ def _observed(runner: IsolatedRunner, trial: Trial) -> Observation:
         causes=find_causes(trial),
         detail=verdict.detail,
         failures=verdict.deviating or verdict.launches,
-        script=reproducer(runner.ref, trial, is_adapter=runner.capabilities.declared) or "",
+        script=standalone_script(runner, trial) or "",
     )
 
 

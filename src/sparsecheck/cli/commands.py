@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from sparsecheck.files.case_file import SavedCase, read_case
+from sparsecheck.impls.presets.table import PRESETS
 from sparsecheck.properties.diagnosis import Diagnosis, diagnose
 from sparsecheck.properties.diagnosis.findings import Finding
 from sparsecheck.properties.operators import RELATIONS
@@ -169,7 +170,7 @@ def list_names() -> int:
     for name, operator in DOMAINS.items():
         own = (f"{key}={given}" for key, given in operator.defaults.items() if key != "static")
         defaults = "\n".join(own).lower().replace(",", ", ")
-        presets = "\n".join(operator.presets) or name
+        presets = "\n".join(like for like, preset in PRESETS.items() if preset.op == name)
         operators.add_row(name, OPERATORS[name].summary, presets, defaults)
     domain = _table("--domain key", "meaning", "default", "also")
     for key in KEYS.values():

@@ -58,7 +58,6 @@ OPTIONS = by_name(
 
 
 class OperatorDomain(NamedTuple):
-    presets: tuple[str, ...] = ()  # by default one, which has the operator's name
     fixed: Mapping[str, Any] = {}  # keys that can have no other value
     limits: Mapping[str, Any] = {"dtype": WIDE_TYPES}  # those that can have only some
     defaults: Mapping[str, Any] = {}  # those whose default is not the usual one
@@ -101,7 +100,7 @@ _ANY_RANGE = {"causal": "true,false"} | _ANY_WINDOW | _BLOCK_SIZES
 
 DOMAINS = {
     "nsa": OperatorDomain(),
-    "mask1d": OperatorDomain(("mask1d", "mask1d-simulate"), _NO_LISTS, defaults=_PACKED),
+    "mask1d": OperatorDomain(fixed=_NO_LISTS, defaults=_PACKED),
     "mask2d": OperatorDomain(fixed=_NO_LISTS, defaults=_PACKED),
     "decode": OperatorDomain(
         fixed=_ONE_TOKEN | {"counts": "none", "duplicates": False, "future_blocks": False},
@@ -118,7 +117,6 @@ DOMAINS = {
         ours=_ANY_WINDOW | {"top_k": "1..16"},
     ),
     "dense": OperatorDomain(
-        presets=("flash_attn_func", "flash_attn_varlen_func", "sdpa"),
         fixed=_NO_SELECTION,
         defaults={"static": "dtype,head_dim,value_dim,group,kv_heads,layout,causal"},
         ours=_ANY_WINDOW

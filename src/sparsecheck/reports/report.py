@@ -225,4 +225,6 @@ def _undiagnosed(row: Row) -> FindingRecord:
     except (InputError, KeyError, TypeError):
         case = ""
     ran_on = str(row.backend or "")
-    return FindingRecord(row.kernel, row.symptom, row.op, case, ran_on, row.detail, row.sampled)
+    return FindingRecord(
+        row.kernel, row.symptom, row.op, case, ran_on, row.detail, sampled=row.sampled
+    )

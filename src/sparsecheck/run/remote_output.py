@@ -30,6 +30,9 @@ class RemoteFolder(OutputFolder):
         self._parcel["files"][name] = text
         return self.cases / name
 
+    def read(self, case_file: Path) -> str:
+        return self._parcel["files"][case_file.name]
+
     def discard(self, case_file: Path) -> None:
         self._parcel["files"].pop(case_file.name, None)
 

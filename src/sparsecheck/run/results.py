@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sparsecheck.files.case_file import SavedCase, format_case, parse_case
+from sparsecheck.impls.presets.table import PRESETS
 from sparsecheck.properties.describe import describe_recipe
 from sparsecheck.properties.diagnosis.findings import Finding
 from sparsecheck.properties.diagnosis.pictures import error_map
@@ -117,6 +118,9 @@ class OutputFolder:
         """A file in cases/, whole or not at all."""
         return write_whole(self.cases / name, text)
 
+    def read(self, case_file: Path) -> str:
+        return case_file.read_text(encoding="utf-8")
+
     def discard(self, case_file: Path) -> None:
         if case_file.name not in self._earlier_cases:
             case_file.unlink(missing_ok=True)
@@ -147,7 +151,7 @@ class OutputFolder:
 
 
 def _op_of(ref: KernelRef) -> str:
-    return ref.op or (ref.like or "nsa").partition("-")[0]  # a guess only if it did not load
+    return ref.op or PRESETS.get(ref.like or "", PRESETS["nsa"]).op  # if it did not load
 
 
 def _spelled_out(value: Any) -> Any:

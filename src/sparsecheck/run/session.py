@@ -24,7 +24,7 @@ from sparsecheck.properties.search.timed import Search
 from sparsecheck.properties.search.trial import Trial, run_saved, run_trial
 from sparsecheck.recipes.domain import compile_key
 from sparsecheck.recipes.kernel import KernelRef
-from sparsecheck.run.reproducer import reproducer
+from sparsecheck.run.reproducer import replaying_script, standalone_script
 from sparsecheck.run.results import OutputFolder
 from sparsecheck.run.stopping import TimeLimit
 from sparsecheck.run.summary import Summary
@@ -222,10 +222,9 @@ class _Check:
             unshrunk, finding.case_file = finding.case_file, folder.save_case(ref, finding.trial)
             if unshrunk not in [other.case_file for other in findings]:
                 folder.discard(unshrunk)
-            if script := reproducer(
-                ref, finding.trial, is_adapter=self.runner.capabilities.declared
-            ):
-                finding.script = folder.write(f"{finding.case_file.stem}.py", script)
+            script = standalone_script(self.runner, finding.trial)
+            script = script or replaying_script(folder.read(finding.case_file))
+            finding.script = folder.write(f"{finding.case_file.stem}.py", script)
         finally:  # as it was found, if the run is stopped meanwhile
             causes = finding.diagnosis.explanations
             known = (k for k in self.settings.known if k.matches(ref.label, found.symptom, causes))

@@ -4,11 +4,12 @@ import time
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from sparsecheck.recipes.kernel import ONCE, Capabilities, KernelRef, Launch, Repeats
 from sparsecheck.run.workers.compile_lock import compile_lock
 from sparsecheck.run.workers.process import WorkerLostError, WorkerProcess
+from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.verdict import Backend
@@ -16,6 +17,12 @@ from sparsecheck.spec.verdict import Backend
 LAUNCH_TIMEOUT = {"cuda": 60.0, "cpu": 300.0}  # an interpreter is slow without being stuck
 COMPILE_TIMEOUT = 120.0
 _IMPORT_TIMEOUT = 300.0
+
+
+class ScriptOrder(NamedTuple):
+    finding: str
+    launches: int
+    expected: dict[str, tuple[Floats, Floats]]  # values and budgets, as `Case.shape_of` says
 
 
 class Sandbox:
@@ -81,6 +88,16 @@ class Sandbox:
             return launch  # none of it counts as compiling, or such a kernel would never end
         return replace(launch, compile_seconds=time.monotonic() - started) if compiles else launch
 
+    def script(self, ref: KernelRef, case: Case, order: ScriptOrder) -> str | None:
+        """None if an adapter ends its process before it asks for its tensors."""
+        self._load(ref)
+        try:
+            text: str | None = self._ask((ref, case, order), self._timeout)
+        except WorkerLostError:
+            self.close()
+            return None
+        return text
+
     def _load(self, ref: KernelRef) -> Capabilities:
         if self._worker is None:
             self._prepare(self.device)
@@ -107,12 +124,11 @@ class IsolatedRunner:
     """The `Runner` for one kernel in a sandbox."""
 
     def __init__(self, sandbox: Sandbox, ref: KernelRef, capabilities: Capabilities) -> None:
-        self._sandbox, self.ref, self.capabilities, self.device = (
-            sandbox,
-            ref,
-            capabilities,
-            sandbox.device,
-        )
+        self._sandbox, self.device = sandbox, sandbox.device
+        self.ref, self.capabilities = ref, capabilities
 
     def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
         return self._sandbox.launch(self.ref, case, signature, repeats)
+
+    def script(self, case: Case, order: ScriptOrder) -> str | None:
+        return self._sandbox.script(self.ref, case, order)

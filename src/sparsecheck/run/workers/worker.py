@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 
 from sparsecheck.recipes.kernel import KernelRef, Repeats, Runner
 from sparsecheck.run.workers import wire
+from sparsecheck.run.workers.isolation import ScriptOrder
 from sparsecheck.run.workers.process import die_with_parent
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, UnavailableError
@@ -18,7 +19,7 @@ _KEPT_BYTES = 2**29
 
 
 def serve(connection: Connection) -> None:
-    """Greet with the device. Then answer a kernel with its claims, and a case with a launch."""
+    """Greet with the device. Then answer a kernel with its capabilities, and a case as ordered."""
     try:
         device = _prepare(wire.receive(connection))
     except UnavailableError as error:
@@ -32,13 +33,19 @@ def serve(connection: Connection) -> None:
 
 
 def _answer(
-    runners: dict[str, Runner], device: str, ref: KernelRef, case: Case | None, repeats: Repeats
+    runners: dict[str, Runner],
+    device: str,
+    ref: KernelRef,
+    case: Case | None,
+    order: Repeats | ScriptOrder,
 ) -> object:
     try:
         runner = runners[repr(ref)] = runners.get(repr(ref)) or _load(ref, device)
         if case is None:
             return runner.capabilities
-        launch = runner.launch(case, repeats=repeats)
+        if isinstance(order, ScriptOrder):
+            return _script(ref, device, case, order)
+        launch = runner.launch(case, repeats=order)
         _release_spare_memory(device)
         return launch, not isinstance(launch.outcome, Status) or _device_works(device)
     except (InputError, UnavailableError) as error:
@@ -73,6 +80,15 @@ def _load(ref: KernelRef, device: str) -> Runner:
         if status is Status.NOT_RUN:
             raise UnavailableError(detail) from error
         raise InputError(f"importing {ref.name} failed: {detail}") from error
+
+
+def _script(ref: KernelRef, device: str, case: Case, order: ScriptOrder) -> str | None:
+    from sparsecheck.impls.adapter.adapters import Adapter
+    from sparsecheck.impls.loading import load_kernel
+    from sparsecheck.run.workers.script import write_script
+
+    kernel, _ = load_kernel(ref)
+    return write_script(ref, kernel, device, case, order) if isinstance(kernel, Adapter) else None
 
 
 def _release_spare_memory(device: str) -> None:

@@ -1,0 +1,198 @@
+"""The signatures of our own functions, which all three implementations have."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from sparsecheck.impls.presets.table import PRESETS, Preset
+
+Function = Callable[..., Any]
+Arguments = TypeVar("Arguments")
+# pool2d [batch, Hq, blocks, blocks], and for each sequence pool1d [Hq, t, ceil(t / B)] and the
+# target [Hkv, t, ceil(t / B)]
+Maps = tuple[Tensor, list[Tensor], list[Tensor]]
+
+
+def takes(kind: Callable[..., Arguments]) -> Callable[[Callable[[Arguments], Any]], Function]:
+    """Gives a function of one tuple the signature of that tuple's fields."""
+    return lambda body: lambda *args, **kwargs: body(kind(*args, **kwargs))
+
+
+class MaskedArguments(NamedTuple):
+    """In SeerAttention's order. Our functions return out [query tokens, Hq, Dv] and their LSE."""
+
+    q: Tensor  # [query tokens, Hq, D]
+    k: Tensor  # [key tokens, Hkv, D]
+    v: Tensor  # [key tokens, Hkv, Dv]
+    cu_seqlens_k: Tensor
+    cu_seqlens_q: Tensor
+    max_seqlen: int
+    scale: float
+    block_mask: Tensor  # [batch, heads, query tokens or blocks, key blocks]
+    block_size: int
+    causal: bool = True
+
+
+class DecodeArguments(NamedTuple):
+    """Our functions return out [batch, Hq, Dv] and LSE [batch, Hq]."""
+
+    q: Tensor  # [batch, Hq, D]
+    k_cache: Tensor  # [batch, capacity, Hkv, D], or [pages, page size, Hkv, D]
+    v_cache: Tensor  # likewise, with Dv
+    cache_seqlens: Tensor  # [batch]
+    block_size: int
+    scale: float
+    block_indices: Tensor | None = None  # [batch, Hkv, slots]
+    block_mask: Tensor | None = None  # [batch, Hkv, blocks], in place of the indices
+    block_table: Tensor | None = None  # [batch, pages for each]
+    left_padded: bool = False
+    num_splits: int = 1
+
+    @property
+    def is_mask(self) -> bool:
+        return self.block_mask is not None
+
+    @property
+    def selection(self) -> Tensor:
+        given = self.block_indices if self.block_mask is None else self.block_mask
+        if given is None:
+            raise ValueError("there is no selection; expected block_indices or block_mask")
+        return given
+
+    @property
+    def pages(self) -> Tensor:
+        """The block table. A padded cache has one page for each sequence."""
+        if self.block_table is not None:
+            return self.block_table
+        return torch.arange(len(self.q), dtype=torch.int32, device=self.q.device)[:, None]
+
+
+class FullNsaArguments(NamedTuple):
+    """Our functions return a dict of out and the stages that lead to it.
+
+    k_cmp, v_cmp: [blocks of all sequences, Hkv, channels]; indices: [query tokens, Hkv, top_k];
+    out, o_cmp, o_slc and, with a window, o_swa: [query tokens, Hq, Dv].
+    """
+
+    q: Tensor  # [query tokens, Hq, D]
+    k: Tensor  # [key tokens, Hkv, D]
+    v: Tensor  # [key tokens, Hkv, Dv]
+    g_cmp: Tensor  # [query tokens, Hq]
+    g_slc: Tensor  # likewise
+    g_swa: Tensor | None  # likewise; None without a window
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    block_size: int
+    top_k: int
+    window: int | None
+    scale: float
+
+
+class DenseArguments(NamedTuple):
+    """Our functions return out [query tokens, Hq, Dv] and LSE [query tokens, Hq].
+
+    The last query sits at the last key. A sink enters the denominator and the LSE, unscaled.
+    """
+
+    q: Tensor  # [query tokens, Hq, D]
+    k: Tensor  # [key tokens, Hkv, D]
+    v: Tensor  # [key tokens, Hkv, Dv]
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    scale: float
+    causal: bool = True
+    window: int | None = None  # a query at p sees key j only if j > p - window
+    lookahead: int | None = None  # without `causal`, only if j <= p + lookahead
+    sinks: Tensor | None = None  # [Hq]
+
+
+class SparseMlaArguments(NamedTuple):
+    """Our functions return out [query tokens, Hq, value_dim] and LSE [query tokens, Hq].
+
+    An index counts from its sequence's first key. One that names no visible key is padding.
+    """
+
+    q: Tensor  # [query tokens, Hq, D]
+    kv: Tensor  # [key tokens, Hkv, D]
+    indices: Tensor  # [query tokens, Hkv, slots]
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    value_dim: int
+    scale: float
+    causal: bool = True
+
+
+class MlaDecodeArguments(NamedTuple):
+    """Our functions return out [batch, Hq, value_dim] and LSE [batch, Hq]."""
+
+    q: Tensor  # [batch, Hq, D]
+    kv_cache: Tensor  # [batch, capacity, Hkv, D], or [pages, page size, Hkv, D]
+    cache_seqlens: Tensor  # [batch]
+    value_dim: int
+    scale: float
+    block_table: Tensor | None = None  # [batch, pages for each]
+    left_padded: bool = False
+    num_splits: int = 1
+
+
+class VerticalSlashArguments(NamedTuple):
+    """Our functions return out [batch, T, Hq, Dv] and LSE [batch, T, Hq].
+
+    Each list holds distinct numbers below T in any order, and 0 is among the diagonals.
+    """
+
+    q: Tensor  # [batch, T, Hq, D]
+    k: Tensor  # [batch, T, Hkv, D]
+    v: Tensor  # [batch, T, Hkv, Dv]
+    columns: Tensor  # [batch, Hq, columns]: keys
+    diagonals: Tensor  # [batch, Hq, diagonals]: how far a key lies behind its query
+    block_size: int
+    scale: float
+
+
+class IndexerArguments(NamedTuple):
+    """Our functions return float32 logits [queries, keys], which are -inf outside a row's range."""
+
+    q: Tensor  # [queries, heads, D], float8_e4m3fn
+    k: Tensor  # [keys, D], float8_e4m3fn
+    k_scale: Tensor  # [keys], float32
+    weights: Tensor  # [queries, heads], float32
+    starts: Tensor  # [queries]: the first key of each range
+    ends: Tensor  # [queries]: past its last; the start itself if it is empty
+
+
+class TopkArguments(NamedTuple):
+    """Our functions return int32 columns [rows, top_k], with -1 where a range has no more."""
+
+    scores: Tensor  # [rows, columns]
+    starts: Tensor  # [rows]: the first column of each range
+    ends: Tensor  # [rows]: past its last; the start itself if it is empty
+    top_k: int
+
+
+OURS = {
+    preset.op: preset
+    for preset in (
+        Preset(
+            "nsa",
+            "bthd",
+            ("q", "k", "v", "block_indices"),
+            ("block_size", "scale", "block_counts", "cu_seqlens", "causal"),
+        ),
+        Preset("mask1d", "thd", MaskedArguments._fields),
+        Preset("mask2d", "thd", MaskedArguments._fields),
+        Preset("decode", "thd", DecodeArguments._fields),
+        PRESETS["pooling"],
+        Preset("nsa-full", "thd", FullNsaArguments._fields),
+        Preset("dense", "thd", DenseArguments._fields),
+        Preset("sparse-mla", "thd", SparseMlaArguments._fields),
+        Preset("mla-decode", "thd", MlaDecodeArguments._fields),
+        Preset("vertical-slash", "bthd", VerticalSlashArguments._fields),
+        PRESETS["indexer"],
+        PRESETS["topk"],
+    )
+}
