@@ -81,6 +81,7 @@ def test_a_mistake_names_the_file_and_the_cause(line, message):
 
 def test_a_project_that_does_not_name_us_is_not_read():
     assert meaning("[tool.other")["convention"] == {}
+    assert meaning("author = 'Zoë'", "cp1252")["convention"] == {}
 
 
 def test_it_gives_defaults_from_any_folder_and_flags_beat_it(tmp_path):

@@ -17,6 +17,7 @@ from sparsecheck.bisect.observation import Found, Observation
 from sparsecheck.bisect.pool import run_probes
 from sparsecheck.bisect.probe import Probe, Setup
 from sparsecheck.bisect.subjects import Command, Hunt, Subject
+from sparsecheck.files.text import read_text
 from sparsecheck.spec.errors import InputError
 
 VERSION = 1
@@ -89,7 +90,7 @@ def fingerprint(subject: Subject) -> str:
 def read_observation(path: Path) -> Observation | None:
     """None for a file that is missing, cut short or from a newer release: it is seen again."""
     try:
-        stored = json.loads(path.read_bytes())
+        stored = json.loads(read_text(path))
         if stored.pop("version") != VERSION:
             return None
         found = tuple(Found(**_frozen(entry)) for entry in stored.pop("found"))

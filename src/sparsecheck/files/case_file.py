@@ -6,6 +6,7 @@ from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from sparsecheck.files.text import decode
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.encoding import Encoding
 from sparsecheck.recipes.kernel import KernelRef
@@ -67,7 +68,7 @@ def read_case(path: Path) -> SavedCase:
 
 def parse_case(raw: bytes, path: Path) -> SavedCase:
     try:
-        return _parse(json.loads(raw, object_pairs_hook=_lower_case_keys))
+        return _parse(json.loads(decode(raw), object_pairs_hook=_lower_case_keys))
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not a JSON case file: {error}") from None
     except InputError as error:

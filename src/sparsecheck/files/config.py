@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sparsecheck.files.overrides import read_reference
+from sparsecheck.files.text import read_text
 from sparsecheck.files.toml_file import lower_case_keys, read_toml
 from sparsecheck.spec.errors import InputError, invalid, require_choice, require_integer
 
@@ -20,7 +21,7 @@ def read_config(start: Path) -> dict[str, Any]:
     files = (folder / "pyproject.toml" for folder in (start, *start.parents))
     path = next((file for file in files if os.access(file, os.R_OK)), None)
     # Another tool's mistake in that file is none of our business.
-    if path is None or b"sparsecheck" not in path.read_bytes().lower().replace(b"\0", b""):
+    if path is None or "sparsecheck" not in read_text(path, errors="replace").lower():
         return {}
     document = read_toml(path)
     try:

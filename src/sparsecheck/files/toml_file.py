@@ -1,26 +1,20 @@
 """Read TOML as editors save it."""
 
-import codecs
 import tomllib
 from pathlib import Path
 from typing import Any
 
+from sparsecheck.files.text import read_text
 from sparsecheck.spec.errors import InputError, invalid
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_bytes().decode(encoding_of(path)))
+        return tomllib.loads(read_text(path))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a TOML file: {error}") from None
-
-
-def encoding_of(path: Path) -> str:
-    with path.open("rb") as file:
-        is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return "utf-16" if is_wide else "utf-8-sig"
 
 
 def lower_case_keys(table: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from sparsecheck.files.toml_file import encoding_of
+from sparsecheck.files.text import open_text
 from sparsecheck.properties.diagnosis.pictures import Picture
 from sparsecheck.recipes.kernel import kernel_label
 from sparsecheck.recipes.recipe import Recipe
@@ -97,7 +97,7 @@ class FindingRecord:
 def text_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Those that are not blank, with their numbers. A missing file has none."""
     try:
-        with path.open(encoding=encoding_of(path), errors="replace") as file:
+        with open_text(path, errors="replace") as file:
             for number, line in enumerate(file, start=1):
                 if text := line.strip().removeprefix("\ufeff"):  # files may have been joined
                     yield number, text
