@@ -3,11 +3,11 @@
 import contextlib
 import math
 import mmap
-import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 _ALWAYS_FITS = 2**29  # bytes; below it, nothing is looked up
@@ -26,10 +26,7 @@ def memory_shortfall(what: str, needed: int) -> str:
 
 def memory_limit() -> int:
     """What is available now, or a container's limit if that is less."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError, IndexError):
-        available = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2]
-        limits.append(1024 * int(available.split()[0]))
+    limits = [psutil.virtual_memory().available]
     for file in _CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # "max" is no limit
             limits.append(int(Path(file).read_text()))
