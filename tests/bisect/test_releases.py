@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from sparsecheck.bisect.releases.install import install
+from sparsecheck.bisect.releases.install import default_cache, install
 from sparsecheck.bisect.releases.sources import Index, Wheelhouse
 from sparsecheck.bisect.releases.span import releases_between
 from sparsecheck.spec.errors import UnavailableError
@@ -107,3 +107,16 @@ def test_a_wheelhouse_is_filled_for_another_host(tmp_path):
         "thing-1-py3-none-any.whl",
         "thing-2-py3-none-any.whl",
     ]
+
+
+def test_the_cache_is_ours_to_choose_then_xdg_s_then_in_the_home_folder(tmp_path, monkeypatch):
+    for name in ("XDG_CACHE_HOME", "SPARSECHECK_CACHE"):
+        monkeypatch.setenv(name, "")
+    places = {
+        "HOME": ".cache/sparsecheck",
+        "XDG_CACHE_HOME": "sparsecheck",
+        "SPARSECHECK_CACHE": "",
+    }
+    for name, inside in places.items():
+        monkeypatch.setenv(name, str(tmp_path / name))
+        assert default_cache() == tmp_path / name / inside

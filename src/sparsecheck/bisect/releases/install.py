@@ -13,6 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 from packaging.version import Version
+from platformdirs import user_cache_path
 
 from sparsecheck.bisect.releases.dependencies import Bundle, bundles
 from sparsecheck.bisect.releases.sources import Wheelhouse, run_pip
@@ -29,9 +30,7 @@ if not place.startswith(sys.argv[2]):
 
 
 def default_cache() -> Path:
-    if chosen := os.environ.get("SPARSECHECK_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sparsecheck")
+    return Path(os.environ.get("SPARSECHECK_CACHE") or user_cache_path("sparsecheck"))
 
 
 @dataclass(frozen=True)
