@@ -2,9 +2,12 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -54,13 +57,14 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def two_gpus(tmp_path, monkeypatch):
+def two_gpus(monkeypatch):
     """With room for three workers and for one."""
-    rows = "0, GPU-aaa, NVIDIA H100, 580.1, 13000\\n1, GPU-bbb, NVIDIA H100, 580.1, 5000\\n"
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{rows}'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    folder = Path(__file__).with_name("two_gpus")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    nvml = SimpleNamespace(**runpy.run_path(str(folder / "pynvml.py")))
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return nvml
 
 
 def test_a_finding_and_a_refusal_fail_and_a_known_failure_is_expected():
@@ -169,6 +173,18 @@ def test_workers_are_spread_over_gpus_and_bounded_by_their_memory():
 def test_cuda_visible_devices_is_honoured(monkeypatch, visible, selectors):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert [gpu.selector for gpu in visible_gpus()] == selectors
+
+
+def test_a_gpu_that_keeps_its_memory_to_itself_is_still_listed(two_gpus):
+    assert visible_gpus()[1] == Gpu("GPU-bbb", "NVIDIA H100", "580.1", 5.0)
+    two_gpus.nvmlDeviceGetMemoryInfo = Mock(side_effect=two_gpus.NVMLError)
+    assert visible_gpus()[1] == Gpu("GPU-bbb", "NVIDIA H100", "580.1", None)
+
+
+@pytest.mark.parametrize("call", ["nvmlInit", "nvmlDeviceGetHandleByIndex"])
+def test_without_a_working_driver_there_are_no_gpus(two_gpus, call):
+    setattr(two_gpus, call, Mock(side_effect=two_gpus.NVMLError))
+    assert visible_gpus() == []
 
 
 def test_a_full_gpu_gets_a_worker_only_if_all_are_full():

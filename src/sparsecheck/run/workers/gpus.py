@@ -1,11 +1,10 @@
-"""The GPUs that this process may use, from nvidia-smi. Asking torch would cost a CUDA context."""
+"""The GPUs that this process may use, from NVML. Asking torch would cost a CUDA context."""
 
+import contextlib
 import os
-import subprocess
 from typing import NamedTuple
 
 GIB_FOR_A_WORKER = 4.0  # a CUDA context, and the largest case outside the large tier
-_FIELDS = "index", "uuid", "name", "driver_version", "memory.free"
 
 
 class Gpu(NamedTuple):
@@ -16,12 +15,7 @@ class Gpu(NamedTuple):
 
 
 def visible_gpus() -> list[Gpu]:
-    query = f"--query-gpu={','.join(_FIELDS)}", "--format=csv,noheader,nounits"
-    rows = [line.split(", ") for line in tool_output("nvidia-smi", *query).splitlines()]
-    by_index = {
-        index: Gpu(uuid, name, driver, int(free) / 1024 if free.isdecimal() else None)
-        for index, uuid, name, driver, free in (row for row in rows if len(row) == len(_FIELDS))
-    }
+    by_index = {str(index): gpu for index, gpu in enumerate(_installed_gpus())}
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         return list(by_index.values())
     visible = []
@@ -42,10 +36,23 @@ def worker_slots(gpus: list[Gpu], most: int, gib_each: float = GIB_FOR_A_WORKER)
     return slots[:most] or [gpu.selector for gpu in roomiest]
 
 
-def tool_output(*command: str) -> str:
-    """Empty if the tool is missing or fails."""
+def _installed_gpus() -> list[Gpu]:
+    """Empty without a working driver."""
+    import pynvml  # here, since the pytest plugin loads this module in every suite
+
+    def describe(device: object) -> Gpu:
+        uuid, name = pynvml.nvmlDeviceGetUUID(device), pynvml.nvmlDeviceGetName(device)
+        free_gib = None
+        with contextlib.suppress(pynvml.NVMLError):  # refused under MIG, or with unified memory
+            free_gib = pynvml.nvmlDeviceGetMemoryInfo(device).free / 2**30
+        return Gpu(uuid, name, pynvml.nvmlSystemGetDriverVersion(), free_gib)
+
     try:
-        run = subprocess.run(command, capture_output=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return run.stdout.decode(errors="replace").strip()
+        pynvml.nvmlInit()
+        try:
+            indices = range(pynvml.nvmlDeviceGetCount())
+            return [describe(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in indices]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return []
