@@ -33,3 +33,20 @@ def test_float16_rounding_is_numpy_s_at_every_value_and_every_tie():
     values = np.concatenate([sizes, -sizes])
     expected = values.astype(np.float16).astype(np.float32)
     assert PRECISIONS["float16"].round(values).tobytes() == expected.tobytes()
+
+
+def test_float8_rounding_is_torch_s_at_every_value_and_every_tie_but_saturates():
+    eights = torch.arange(0x7F, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
+    ties = (eights[:-1] + eights[1:]) / 2
+    sizes = np.concatenate([eights, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    values = np.concatenate([sizes, -sizes])
+    expected = torch.from_numpy(values).to(torch.float8_e4m3fn).float().numpy()
+    rounded = PRECISIONS["float8_e4m3fn"].round
+    assert rounded(values).tobytes() == expected.tobytes()
+    beyond = rounded(np.array([465, -1e30, np.inf, np.nan]))
+    np.testing.assert_array_equal(beyond, [448, -448, 448, np.nan])
+
+
+@pytest.mark.parametrize(("name", "tie"), [("float16", 1 + 2**-11), ("float8_e4m3fn", 1 + 2**-4)])
+def test_float64_is_rounded_by_way_of_float32_as_stored_digests_assume(name, tie):
+    assert PRECISIONS[name].round(np.array([tie + 2**-40])) == 1

@@ -31,9 +31,9 @@ class Precision:
         if self.name == "float32":
             return single
         if self.name == "float8_e4m3fn":  # it saturates
-            step = np.maximum(np.frexp(single)[1] - 4, -9)
-            nearest: Floats = np.ldexp(np.rint(np.ldexp(single, -step)), step)
-            return nearest.clip(-self.largest, self.largest)
+            from ml_dtypes import float8_e4m3fn  # here, since it is slow to import
+
+            return single.clip(-self.largest, self.largest).astype(float8_e4m3fn).astype(np.float32)
         bits = single.view(np.uint32)
         rounded = bits >> 16
         rounded &= 1
