@@ -228,3 +228,13 @@ def test_ptx_is_compared_without_its_debug_lines(tmp_path):
 def test_a_released_record_of_an_interrupted_bisect_opens():
     seen = read_observation(ROOT / "tests" / "samples" / "bisect-record-v1.json")
     assert (seen.symptom, seen.rate, seen.found[0].causes) == ("flaky", (50, 100), ("a cause",))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"version": 1', '"version": 2'), ('"failures": 50', '"failures": "half"'), ("}]}", "")],
+)
+def test_a_record_that_cannot_be_trusted_is_seen_again(tmp_path, old, new):
+    text = (ROOT / "tests" / "samples" / "bisect-record-v1.json").read_text()
+    (tmp_path / "seen.json").write_text(text.replace(old, new))
+    assert read_observation(tmp_path / "seen.json") is None

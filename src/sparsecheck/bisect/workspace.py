@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
 
-from sparsecheck.bisect.observation import Found, Observation
+from sparsecheck.bisect.observation import Observation
 from sparsecheck.bisect.pool import run_probes
 from sparsecheck.bisect.probe import Probe, Setup
 from sparsecheck.bisect.subjects import Command, Hunt, Subject
@@ -91,10 +91,8 @@ def read_observation(path: Path) -> Observation | None:
     """None for a file that is missing, cut short or from a newer release: it is seen again."""
     try:
         stored = json.loads(read_text(path))
-        if stored.pop("version") != VERSION:
-            return None
-        found = tuple(Found(**_frozen(entry)) for entry in stored.pop("found"))
-        return Observation(**_frozen(stored), found=found)
+        is_current = stored["version"] == VERSION
+        return TypeAdapter(Observation).validate_python(stored) if is_current else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -102,10 +100,6 @@ def read_observation(path: Path) -> Observation | None:
 def _write_observation(path: Path, seen: Observation) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"version": VERSION, **asdict(seen)}), encoding="utf-8")
-
-
-def _frozen(stored: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
 
 
 def _digest(text: str) -> str:
