@@ -52,6 +52,7 @@ def test_the_released_sample_reads_whole():
         ('dtype = "fp16"', 'DType = "torch.float16"'),
         ("[1, 2]", '"1..2"'),
         ("budget = 5", 'budget = "5.0"'),
+        ("version = 1", 'version = "1"'),
         ("large = false", 'large = "False"'),
     ],
 )

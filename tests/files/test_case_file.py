@@ -98,6 +98,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, resave):
         ('"head_dim": 16', '"head_dim": "wide"', "head_dim is 'wide'; expected an integer"),
         ('"seed": 7', '"seed": 8', "does not give the tensors that sha256 records"),
         ('"seed": 7', '"seed": 7, "seed": 8', "'seed' is given twice"),
+        ('"head_dim": 16', '"head_dim": NaN', "head_dim is nan; expected an integer"),
         ('"name"', '"like"', "given twice"),
         ("{", "", "not a JSON case file"),
     ],
@@ -105,6 +106,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, resave):
 def test_a_malformed_file_is_named_with_its_cause(tmp_path, old, new, message):
     with pytest.raises(InputError, match=f"case.json.*{message}"):
         read(tmp_path, SAMPLE.read_text().replace(old, new, 1))
+
+
+def test_a_knob_in_the_kernel_s_domain_keeps_its_letter_case(tmp_path):
+    saved = SavedCase(KernelRef("mine:f", domain={"knob.Stages": "2,3"}), read_case(SAMPLE).recipe)
+    assert read(tmp_path, format_case(saved)) == saved
 
 
 def test_an_edited_recipe_runs_once_its_hash_is_removed(tmp_path):

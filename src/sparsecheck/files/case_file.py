@@ -8,6 +8,7 @@ from typing import Any
 
 from sparsecheck.files.text import decode
 from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.domain import KNOB
 from sparsecheck.recipes.encoding import Encoding
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.recipe import Recipe
@@ -78,8 +79,10 @@ def parse_case(raw: bytes, path: Path) -> SavedCase:
 def _lower_case_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key.strip().lower(), value) != value:
+        name = key if key.startswith(KNOB) else key.strip().lower()  # a knob's case matters
+        if name in found and found[name] != value:
             raise InputError(f"the key {key!r} is given twice, with different values")
+        found[name] = value
     return found
 
 

@@ -39,7 +39,7 @@ def _table(parent: dict[str, Any], name: str) -> dict[str, Any]:
 
 def _parse(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     table = {_PLURALS.get(key, key): value for key, value in lower_case_keys(table).items()}
-    if require_integer("version", table.pop("version", VERSION), 1) > VERSION:
+    if _integer("version", table.pop("version", VERSION), 1) > VERSION:
         raise InputError(f"version is above {VERSION}: this config needs a newer sparsecheck")
     values = {}
     for key, value in table.items():
@@ -82,9 +82,9 @@ def _number(key: str, value: Any) -> float:
         raise invalid(key, value, "a number") from None
 
 
-def _integer(key: str, value: Any) -> int:
+def _integer(key: str, value: Any, minimum: int = 0) -> int:
     number = _number(key, value)
-    return require_integer(key, int(number) if number.is_integer() else value, 0)
+    return require_integer(key, int(number) if number.is_integer() else value, minimum)
 
 
 def _flag(key: str, value: Any) -> bool:
