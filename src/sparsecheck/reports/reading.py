@@ -1,5 +1,6 @@
 """Read results and findings of any released version, also from a file that was cut short."""
 
+import functools
 import json
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,8 @@ from sparsecheck.spec.verdict import Backend, SampleSize, Status
 Parsed = TypeVar("Parsed")
 FAILURES = Status.WRONG, Status.FLAKY, Status.CRASH, Status.HANG
 _PLAINEST = asdict(Recipe())
+_INTEGERS = [key for key, value in _PLAINEST.items() if type(value) is int]
+_ENCODING_INTEGERS = [key for key, value in _PLAINEST["encoding"].items() if type(value) is int]
 _MEASURES = itemgetter("rms_share", "absolute", "relative", "atol", "atol_and_rtol")
 
 
@@ -136,12 +139,13 @@ def _of_this_version(line: Any, path: Path) -> Any:
 
 def parse_row(line: dict[str, Any]) -> Row:
     recipe, run, backend = _whole(line.get("recipe")), line.get("run") or {}, line.get("backend")
+    name, op = str(line["kernel"]), str(line["op"]).strip().lower()
     status = Status(line["verdict"].lower())
     triggers, tensors = line.get("triggers"), line.get("tensors") or {}
     return Row(
-        kernel=kernel_label(str(line["kernel"]), str(line["op"])),
-        name=str(line["kernel"]),
-        op=str(line["op"]),
+        kernel=kernel_label(name, op),
+        name=name,
+        op=op,
         status=status,
         symptom=str(line.get("symptom") or status),
         detail=str(line.get("detail") or ""),
@@ -149,7 +153,7 @@ def parse_row(line: dict[str, Any]) -> Row:
         dtype=_dtype(recipe),
         recipe=recipe,
         case=hash((*recipe.values(), line.get("stored"))),
-        tensors={name: _figures(one) for name, one in tensors.items()},
+        tensors={tensor: _figures(one) for tensor, one in tensors.items()},
         most_keys=_number(line.get("most_keys")),
         logit_range=_number(line.get("logit_range")),
         triggers=None if triggers is None else list(map(str, triggers)),
@@ -160,7 +164,7 @@ def parse_row(line: dict[str, Any]) -> Row:
         of_a_check=bool(line.get("of_a_check")),
         is_unjudged=any(one.get("unjudged") for one in tensors.values()),
         started=str(run.get("started", "")),
-        seed=str(run.get("seed", "")),
+        seed=str(run.get("seed", "")).removesuffix(".0"),
         environment=tuple((k, str(v)) for k, v in run.get("environment", {}).items()),
     )
 
@@ -188,6 +192,7 @@ def _sampled(line: dict[str, Any]) -> str:
     return str(SampleSize(**line["sampled"])) if line.get("sampled") else ""
 
 
+@functools.cache
 def _backend(device: Any, emulator: Any, stand_in: Any) -> Backend:
     return Backend(str(device), str(emulator), bool(stand_in))
 
@@ -197,13 +202,16 @@ def _whole(recipe: dict[str, Any] | None) -> dict[str, Any]:
     if not recipe:
         return {}
     whole = _PLAINEST | recipe
-    for key in ("encoding", "conventions"):
-        whole[key] = tuple((_PLAINEST[key] | whole[key]).items())
+    encoding = _PLAINEST["encoding"] | whole["encoding"]
+    for part, keys in ((whole, _INTEGERS), (encoding, _ENCODING_INTEGERS)):
+        for key in keys:
+            part[key] = int(part[key])
+    whole["encoding"] = tuple(encoding.items())
+    whole["conventions"] = tuple((_PLAINEST["conventions"] | whole["conventions"]).items())
     for key in ("q_lens", "k_lens"):
         whole[key] = tuple(map(int, whole[key]))
     for key in ("knobs", "options"):
         whole[key] = tuple(map(tuple, whole[key]))
-    whole["block_size"], whole["head_dim"] = int(whole["block_size"]), int(whole["head_dim"])
     whole["scale"] = _number(whole["scale"])
     del whole["rounding"]  # it is the kernel's, and the case is the same without it
     return whole
