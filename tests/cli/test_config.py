@@ -52,6 +52,7 @@ def test_the_released_sample_reads_whole():
         ('dtype = "fp16"', 'DType = "torch.float16"'),
         ("[1, 2]", '"1..2"'),
         ("budget = 5", 'budget = "5.0"'),
+        ("version = 1", 'version = "1"'),
         ("large = false", 'large = "False"'),
     ],
 )
@@ -81,6 +82,7 @@ def test_a_mistake_names_the_file_and_the_cause(line, message):
 
 def test_a_project_that_does_not_name_us_is_not_read():
     assert meaning("[tool.other")["convention"] == {}
+    assert meaning("author = 'Zoë'", "cp1252")["convention"] == {}
 
 
 def test_it_gives_defaults_from_any_folder_and_flags_beat_it(tmp_path):

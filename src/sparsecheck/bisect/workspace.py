@@ -9,14 +9,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
 
-from sparsecheck.bisect.observation import Found, Observation
+from sparsecheck.bisect.observation import Observation
 from sparsecheck.bisect.pool import run_probes
 from sparsecheck.bisect.probe import Probe, Setup
 from sparsecheck.bisect.subjects import Command, Hunt, Subject
+from sparsecheck.files.text import read_text
 from sparsecheck.spec.errors import InputError
 
 VERSION = 1
@@ -89,11 +90,9 @@ def fingerprint(subject: Subject) -> str:
 def read_observation(path: Path) -> Observation | None:
     """None for a file that is missing, cut short or from a newer release: it is seen again."""
     try:
-        stored = json.loads(path.read_bytes())
-        if stored.pop("version") != VERSION:
-            return None
-        found = tuple(Found(**_frozen(entry)) for entry in stored.pop("found"))
-        return Observation(**_frozen(stored), found=found)
+        stored = json.loads(read_text(path))
+        is_current = stored["version"] == VERSION
+        return TypeAdapter(Observation).validate_python(stored) if is_current else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -101,10 +100,6 @@ def read_observation(path: Path) -> Observation | None:
 def _write_observation(path: Path, seen: Observation) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"version": VERSION, **asdict(seen)}), encoding="utf-8")
-
-
-def _frozen(stored: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
 
 
 def _digest(text: str) -> str:

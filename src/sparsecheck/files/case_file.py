@@ -6,7 +6,9 @@ from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from sparsecheck.files.text import decode
 from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.domain import KNOB
 from sparsecheck.recipes.encoding import Encoding
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.recipe import Recipe
@@ -67,7 +69,7 @@ def read_case(path: Path) -> SavedCase:
 
 def parse_case(raw: bytes, path: Path) -> SavedCase:
     try:
-        return _parse(json.loads(raw, object_pairs_hook=_lower_case_keys))
+        return _parse(json.loads(decode(raw), object_pairs_hook=_lower_case_keys))
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not a JSON case file: {error}") from None
     except InputError as error:
@@ -77,8 +79,10 @@ def parse_case(raw: bytes, path: Path) -> SavedCase:
 def _lower_case_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key.strip().lower(), value) != value:
+        name = key if key.startswith(KNOB) else key.strip().lower()  # a knob's case matters
+        if name in found and found[name] != value:
             raise InputError(f"the key {key!r} is given twice, with different values")
+        found[name] = value
     return found
 
 

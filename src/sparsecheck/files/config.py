@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sparsecheck.files.overrides import read_reference
+from sparsecheck.files.text import read_text
 from sparsecheck.files.toml_file import lower_case_keys, read_toml
 from sparsecheck.spec.errors import InputError, invalid, require_choice, require_integer
 
@@ -20,7 +21,7 @@ def read_config(start: Path) -> dict[str, Any]:
     files = (folder / "pyproject.toml" for folder in (start, *start.parents))
     path = next((file for file in files if os.access(file, os.R_OK)), None)
     # Another tool's mistake in that file is none of our business.
-    if path is None or b"sparsecheck" not in path.read_bytes().lower().replace(b"\0", b""):
+    if path is None or "sparsecheck" not in read_text(path, errors="replace").lower():
         return {}
     document = read_toml(path)
     try:
@@ -38,7 +39,7 @@ def _table(parent: dict[str, Any], name: str) -> dict[str, Any]:
 
 def _parse(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     table = {_PLURALS.get(key, key): value for key, value in lower_case_keys(table).items()}
-    if require_integer("version", table.pop("version", VERSION), 1) > VERSION:
+    if _integer("version", table.pop("version", VERSION), 1) > VERSION:
         raise InputError(f"version is above {VERSION}: this config needs a newer sparsecheck")
     values = {}
     for key, value in table.items():
@@ -81,9 +82,9 @@ def _number(key: str, value: Any) -> float:
         raise invalid(key, value, "a number") from None
 
 
-def _integer(key: str, value: Any) -> int:
+def _integer(key: str, value: Any, minimum: int = 0) -> int:
     number = _number(key, value)
-    return require_integer(key, int(number) if number.is_integer() else value, 0)
+    return require_integer(key, int(number) if number.is_integer() else value, minimum)
 
 
 def _flag(key: str, value: Any) -> bool:
