@@ -27,7 +27,7 @@ class Precision:
         """The nearest values of this format, ties to even, held exactly in float32."""
         single = np.ascontiguousarray(values, dtype=np.float32)
         if self.name == "float16":
-            return single.astype(np.float16).astype(np.float32)
+            return _round_to_float16(single)
         if self.name == "float32":
             return single
         if self.name == "float8_e4m3fn":  # it saturates
@@ -42,6 +42,21 @@ class Precision:
         rounded &= np.uint32(0xFFFF0000)
         np.copyto(rounded, bits, where=np.isnan(single))
         return rounded.view(np.float32)
+
+
+def _round_to_float16(single: Floats) -> Floats:
+    """The same bits as numpy's cast there and back, which is several times slower."""
+    sizes: Floats = np.abs(single)
+    if not sizes.max(initial=0.0) <= PRECISIONS["float16"].largest:
+        return single.astype(np.float16).astype(np.float32)
+    # A float32 sum drops the 13 bits that float16 lacks, if the other term is 2¹³ times as large.
+    larger = (sizes.view(np.uint32) & np.uint32(0x7F800000)).view(np.float32)
+    larger.clip(2.0**-14, np.inf, out=larger)  # subnormals have one spacing
+    larger *= 2.0**13
+    sizes += larger
+    sizes -= larger
+    sizes.view(np.uint32)[...] |= single.view(np.uint32) & np.uint32(0x80000000)
+    return sizes
 
 
 PRECISIONS = {
