@@ -18,13 +18,28 @@ _FEWEST_ROWS = 16
 _FOR_ROWS = 0.25  # of the pairs; the rest go to the readers of sampled keys
 
 
+def can_be_sampled(case: Case) -> bool:
+    return case.operator.attends and "sinks" not in case.extras  # all rows feed a sink
+
+
+def most_pairs(case: Case) -> int:
+    """A bound from the sizes alone, for a case that cannot be sampled."""
+    window, ahead = case.options.get("window"), case.options.get("lookahead")
+    seen = keys = np.array(case.k_lens)
+    if case.op == "nsa-full":
+        size = case.selection.block_size
+        seen = np.minimum(keys, keys // size + case.top_k * size + (window or 0))
+    elif window and (case.causal or ahead):
+        seen = np.minimum(keys, window + (ahead or 0))
+    return case.heads * int(seen @ case.q_lens)
+
+
 def sampled_if_large(case: Case, max_pairs: float | None = None) -> Case:
     """With a sample of about `max_pairs`, if it has more. A decode's rows are all boundaries."""
     max_pairs = limits.MAX_PAIRS if max_pairs is None else max_pairs
     least = limits.PAIRS_PER_CHANNEL * (case.head_dim + case.value_dim)
     most = max(least, *case.k_lens, 0)
-    can_be_sampled = case.operator.attends and "sinks" not in case.extras  # all rows feed a sink
-    if not can_be_sampled or len(case.q) * case.heads * most <= max_pairs:
+    if not can_be_sampled(case) or len(case.q) * case.heads * most <= max_pairs:
         return case
     by_row = np.zeros((len(case.q), case.heads), dtype=np.int64)
     for span, kv_head, ranges in _every_ranges(case):

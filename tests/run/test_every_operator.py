@@ -235,3 +235,14 @@ def test_a_call_without_a_meaning_names_its_cause(op, changes, message):
 def test_a_result_that_does_not_fit_is_an_error(op, results, message):
     with pytest.raises(InputError, match=re.escape(message)):
         assert_correct(Case.of(op, **CALLS[op]()[0]), **results)
+
+
+def test_a_case_that_cannot_be_sampled_is_refused_at_once_if_it_is_huge():
+    a = {name: torch.ones(1, 2**16, 1, 1) for name in "qkv"} | {"sinks": torch.zeros(1)}
+    with pytest.raises(InputError, match="up to 4,294,967,296 query-key pairs"):
+        assert_correct(Case.of("dense", **a), out=a["v"])
+    arguments, results = dense()
+    case = Case.of("dense", **arguments)  # 70 tokens in 4 heads, with a window of 9
+    assert_correct(case, max_pairs=70 * 4 * 9, **results)
+    with pytest.raises(InputError, match="or a larger max_pairs"):
+        assert_correct(case, max_pairs=70 * 4 * 9 - 1, **results)

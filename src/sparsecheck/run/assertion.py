@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparsecheck.oracle import evaluate
-from sparsecheck.oracle.sampling import sampled_if_large
+from sparsecheck.oracle.sampling import can_be_sampled, most_pairs, sampled_if_large
 from sparsecheck.properties.judge.pass_rule import judge, needed_for
 from sparsecheck.properties.judge.style_choice import judge_by_its_own_style
 from sparsecheck.properties.judge.style_fit import styles_of
@@ -22,6 +22,8 @@ from sparsecheck.spec.result_copy import read_result
 from sparsecheck.spec.styles import Rounding
 from sparsecheck.spec.threads import spare_threads
 from sparsecheck.spec.verdict import Backend
+
+_MOST_UNSAMPLED = 2**30  # query-key pairs; they take a few minutes
 
 
 def assert_correct(
@@ -41,6 +43,11 @@ def assert_correct(
         raise InputError(f"nothing to check; expected at least one of {', '.join(case.results)}")
     if max_pairs is not None and not (isinstance(max_pairs, numbers.Real) and max_pairs >= 1):
         raise invalid("max_pairs", max_pairs, "a number of at least 1, or math.inf")
+    if not can_be_sampled(case) and most_pairs(case) > (max_pairs or _MOST_UNSAMPLED):
+        raise InputError(
+            f"the case is too large: it has up to {most_pairs(case):,} query-key pairs, and cannot "
+            f"be sampled; expected at most {max_pairs or _MOST_UNSAMPLED:,}, or a larger max_pairs"
+        )
     packed = {name: _packed(case, name, tensor) for name, tensor in tensors.items()}
     needed = sampled_if_large(needed_for(case, tensors), max_pairs)
     device = str(getattr(next(iter(packed.values())), "device", "cpu")).partition(":")[0]
