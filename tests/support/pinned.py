@@ -27,6 +27,7 @@ from support import ROOT
 FILE = ROOT / "tests" / "samples" / "pinned.jsonl"
 _SIZES = "sequences q_len k_len heads kv_heads group head_dim value_dim scale causal packed"
 _TENSORS = "q k v grad_out cu_seqlens cu_seqlens_k block_mask cache_seqlens block_table"
+_LACKED = {"pooling": "v", "indexer": "v", "topk": "q k v"}
 _MASKED = "q k v cu_seqlens_k cu_seqlens_q max_seqlen scale block_mask block_size causal="
 _FLASH = "softmax_scale= causal= window_size= sinks="
 # Each preset's operator, and all the parameters that it knows. Those with = have a default.
@@ -79,6 +80,7 @@ def arguments_of(recipe):
         def spy(view, layout=layout):
             t, names = view.tensors(layout), [*_TENSORS.split(), *recipe.operator.inputs]
             names += ["block_indices", "block_counts"] * recipe.has_lists
+            names = [name for name in names if name not in _LACKED.get(recipe.op, "").split()]
             sizes = [getattr(view, name) for name in (*_SIZES.split(), *recipe.operator.options)]
             raise _Called([*sizes, *(getattr(t, name) for name in names)])
 
