@@ -1,6 +1,6 @@
 """Float64 truth with hand-derived gradients, and an error budget for every element."""
 
-from sparsecheck.oracle.evaluate import evaluate
+from sparsecheck.oracle.evaluate import evaluate, sampled_if_large
 from sparsecheck.oracle.truth import Truth
 
-__all__ = ["Truth", "evaluate"]
+__all__ = ["Truth", "evaluate", "sampled_if_large"]

@@ -1,18 +1,22 @@
-"""The truth of any case."""
+"""The truth of any case. The rest of the oracle sees only its problem, rounding and sample."""
 
 import functools
-from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from sparsecheck.oracle.blas import one_blas_thread
+from sparsecheck.oracle.indexer import evaluate_indexer
+from sparsecheck.oracle.nsa_full import evaluate_full_nsa
+from sparsecheck.oracle.pooling import evaluate_pooling
+from sparsecheck.oracle.sampling import sample_of
 from sparsecheck.oracle.selected import evaluate_attention
+from sparsecheck.oracle.topk import evaluate_topk
 from sparsecheck.oracle.truth import Truth
+from sparsecheck.spec.attention import GatedNsa, Pooling
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.registry import gathered
+from sparsecheck.spec.problem import Indexer, TopK
 from sparsecheck.spec.threads import spare_threads
-
-_TRUTHS: dict[str, Callable[[Case, int], Truth]] = gathered(f"{__package__}.operators", "TRUTHS")
 
 
 def evaluate(case: Case, threads: int | None = None) -> Truth:
@@ -24,7 +28,21 @@ def evaluate(case: Case, threads: int | None = None) -> Truth:
     threads = threads or (spare_threads() if case.sample else 1)
     _keep_freed_memory()
     with one_blas_thread(), np.errstate(under="ignore"):
-        return _TRUTHS.get(case.op, evaluate_attention)(case, threads)
+        match case.problem:
+            case TopK():
+                return evaluate_topk(case.problem)
+            case Indexer():
+                return evaluate_indexer(case.problem)
+            case Pooling():
+                return evaluate_pooling(case.problem, case.rounding)
+            case GatedNsa():
+                return evaluate_full_nsa(case.problem, case.rounding, threads)
+        return evaluate_attention(case.attention, case.rounding, threads, sample=case.sample)
+
+
+def sampled_if_large(case: Case, max_pairs: float | None = None) -> Case:
+    sample = sample_of(case.problem, max_pairs)
+    return replace(case, sample=sample) if sample else case
 
 
 @functools.cache

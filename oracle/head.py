@@ -11,11 +11,23 @@ from sparsecheck.oracle.rounding import KeyShare, Sharing, accumulation_growth, 
 from sparsecheck.oracle.tiling import Tile, tiles_of
 from sparsecheck.oracle.visibility import key_ranges
 from sparsecheck.spec.arrays import Flags, Floats, Integers, first_index
-from sparsecheck.spec.case import Case
+from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.errors import invalid
 from sparsecheck.spec.precision import Precision
+from sparsecheck.spec.sample import Sample
 from sparsecheck.spec.span import Span
+from sparsecheck.spec.styles import Rounding
 from sparsecheck.spec.threads import in_order
+
+
+class Question(NamedTuple):
+    """What is asked of every head."""
+
+    problem: Attention
+    rounding: Rounding
+    sample: Sample | None
+    precision: Precision
+    k_doubt: Floats | None  # [key tokens, Hkv, D], how far the kernel's own keys may lie from k
 
 
 class Part(NamedTuple):
@@ -36,36 +48,34 @@ class _Leftover(NamedTuple):
 class HeadTruth:
     """In a sampled case, its queries are the sampled ones alone."""
 
-    def __init__(
-        self, case: Case, span: Span, kv_head: int, precision: Precision, k_doubt: Floats | None
-    ) -> None:
-        self._case, self._precision = case, precision
-        self._style = case.rounding.style_for(span.q_len)
+    def __init__(self, question: Question, span: Span, kv_head: int) -> None:
+        problem, rounding, sample, self._precision, k_doubt = question
+        self._problem, self._style = problem, rounding.style_for(span.q_len)
         self._k_doubt = None if k_doubt is None else k_doubt[span.keys, kv_head]
         queries: Flags | slice = slice(None)
         self._judged_keys: Flags | slice = slice(None)
-        if case.sample:
-            queries = case.sample.queries[span.queries, kv_head]
-            keys = case.sample.keys[span.keys, kv_head]
+        if sample:
+            queries = sample.queries[span.queries, kv_head]
+            keys = sample.keys[span.keys, kv_head]
             self._judged_keys = slice(None) if keys.all() else keys
-        self._key_ranges = [ranges.of(queries) for ranges in key_ranges(case, span, kv_head)]
+        self._key_ranges = [ranges.of(queries) for ranges in key_ranges(problem, span, kv_head)]
         self._readers = np.sum([ranges.readers(span.k_len) for ranges in self._key_ranges], axis=0)
         most_seen = np.max([ranges.keys_seen() for ranges in self._key_ranges], axis=0)
         seeing, seen = most_seen > 0, self._readers > 0
 
-        rows = span.queries, slice(kv_head * case.group, (kv_head + 1) * case.group)
-        self._sinks = case.extras["sinks"][rows[1]] if "sinks" in case.extras else None
-        self._q = _live("q", case.q[rows], seeing, queries)
-        self._k = _live("k", case.k[span.keys, kv_head], seen).astype(np.float64)
-        self._v = _live("v", case.v[span.keys, kv_head], seen).astype(np.float64)
+        rows = span.queries, slice(kv_head * problem.group, (kv_head + 1) * problem.group)
+        self._sinks = None if problem.sinks is None else problem.sinks[rows[1]]
+        self._q = _live("q", problem.q[rows], seeing, queries)
+        self._k = _live("k", problem.k[span.keys, kv_head], seen).astype(np.float64)
+        self._v = _live("v", problem.v[span.keys, kv_head], seen).astype(np.float64)
         self._key_multiplicity = np.ones(span.k_len)
         self._key_multiplicity[seen] = multiplicity(self._k[seen], self._v[seen], centred=True)
         self._grad_out = None
         self._row_multiplicity: Floats = np.ones(0)
-        if case.grad_out is not None:
-            self._grad_out = _live("grad_out", case.grad_out[rows], seeing, queries)
+        if problem.grad_out is not None:
+            self._grad_out = _live("grad_out", problem.grad_out[rows], seeing, queries)
             by_row = multiplicity(_flat(self._q), _flat(self._grad_out), centred=False)
-            self._row_multiplicity = by_row.reshape(-1, case.group)
+            self._row_multiplicity = by_row.reshape(-1, problem.group)
 
         multiplicities = self._key_multiplicity, self._row_multiplicity
         self.multiplicity = max(float(each.max(initial=1.0)) for each in multiplicities)
@@ -95,7 +105,7 @@ class HeadTruth:
         q = _flat(self._q[rows]).astype(np.float64)
         sinks = None if self._sinks is None else np.tile(self._sinks[tile.heads], len(tile.tokens))
         x = attention.Operands(
-            *(q, self._k[keys], self._v[keys], tile.copies, float(self._case.scale)),
+            *(q, self._k[keys], self._v[keys], tile.copies, float(self._problem.scale)),
             precision=precision,
             style=self._style,
             sinks=sinks,
@@ -137,13 +147,13 @@ class HeadTruth:
         variance += np.square(np.multiply(values, self._precision.roundoff, out=drift), out=drift)
         growth = accumulation_growth(readers, self._precision) * (readers > 0)
         # Each query head's share may underflow on its own.
-        underflow = self._case.group**0.5 * self._gradient_underflow
+        underflow = self._problem.group**0.5 * self._gradient_underflow
         part.values[:] = values
         _sigmas(variance, underflow, growth, out=part.sigmas)
 
     @property
     def _gradient_underflow(self) -> float:
-        return self._precision.underflow * max(1.0, abs(self._case.scale))
+        return self._precision.underflow * max(1.0, abs(self._problem.scale))
 
 
 def _sigmas(

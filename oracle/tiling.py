@@ -7,7 +7,7 @@ import numpy as np
 
 from sparsecheck.oracle.visibility import KeyRanges, key_ranges
 from sparsecheck.spec.arrays import Floats, Integers
-from sparsecheck.spec.case import Case
+from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.span import Span
 
 TILE_PAIRS = 2**16  # query-key pairs in a usual tile: its temporaries stay in cache
@@ -38,8 +38,8 @@ class Tile(NamedTuple):
         ]
 
 
-def tiles(case: Case, span: Span, kv_head: int) -> Iterator[Tile]:
-    for ranges in key_ranges(case, span, kv_head):
+def tiles(problem: Attention, span: Span, kv_head: int) -> Iterator[Tile]:
+    for ranges in key_ranges(problem, span, kv_head):
         yield from tiles_of(ranges)
 
 
@@ -106,8 +106,8 @@ def _loose_tile(ranges: KeyRanges, tokens: Integers) -> Tile:
     starts, stops = starts[rows, slots], stops[rows, slots]
     first = starts.min()
     edges = np.zeros((len(tokens), stops.max() + 1 - first))
-    edges[rows, starts - first] += 1
-    edges[rows, stops - first] -= 1
+    np.add.at(edges, (rows, starts - first), 1.0)
+    np.add.at(edges, (rows, stops - first), -1.0)
     copies = edges.cumsum(axis=1)
     seen = np.flatnonzero(copies.any(axis=0))
     return Tile(tokens, first + seen, copies[:, seen], ranges.heads)

@@ -15,7 +15,7 @@ SIGMAS = 5.0  # an element's budget, in units of its expected rounding error
 
 @dataclass(frozen=True)
 class Truth:
-    """Exact values and each element's expected rounding error, as `Case.judged_shape_of` says.
+    """Exact values and each element's expected rounding error, as `Problem.shape_of` says.
 
     The error is 0 where the answer is exact: rows that see no key, and keys that no row sees.
     It is infinite where any finite value may be right.

@@ -15,11 +15,15 @@ OFFSET_LIMIT = 2**31
 _FULL_GPU = 2048  # (token, KV head) pairs
 TRIGGERS_OF = {op: hints.triggers for op, hints in HINTS.items()}
 # These need a GPU, and the first two the large tier.
-_AT_SCALE: dict[str, Callable[[Case, int], bool]] = {
-    "batch × heads above 65,535": lambda c, _: c.copies * len(c.q_lens) * c.heads > GRID_LIMIT,
-    "offsets past 2³¹": lambda c, _: c.copies * max(c.q.size, c.k.size) > OFFSET_LIMIT,
-    "a full grid, launched repeatedly": lambda c, launches: (
-        launches > 1 and len(c.q) * c.kv_heads >= _FULL_GPU
+_AT_SCALE: dict[str, Callable[[Facts, int], bool]] = {
+    "batch × heads above 65,535": lambda f, _: (
+        f.layout.copies * len(f.spans) * f.problem.heads > GRID_LIMIT
+    ),
+    "offsets past 2³¹": lambda f, _: (
+        f.layout.copies * max(x.size for x in f.problem.inputs().values()) > OFFSET_LIMIT
+    ),
+    "a full grid, launched repeatedly": lambda f, launches: (
+        launches > 1 and f.problem.queries * f.problem.kv_heads >= _FULL_GPU
     ),
 }
 
@@ -30,11 +34,11 @@ def trigger_names(ops: Iterable[str]) -> list[str]:
 
 
 def triggers_of(case: Case, launches: int = 1) -> tuple[str, ...]:
-    if not case.q_lens:
+    if not case.problem.q_lens:
         return ()
     facts, reached = Facts(case), []
     for name, holds in TRIGGERS_OF[case.op].items():
         with contextlib.suppress(NoMaskError), np.errstate(all="ignore"):
             if (case.has_lists or name not in LISTS) and holds(facts):
                 reached.append(name)
-    return (*reached, *(name for name, holds in _AT_SCALE.items() if holds(case, launches)))
+    return (*reached, *(name for name, holds in _AT_SCALE.items() if holds(facts, launches)))

@@ -43,7 +43,7 @@ def _phrases(recipe: Recipe) -> Iterator[str]:
 def _sizes(recipe: Recipe) -> list[str]:
     operator, encoding = recipe.operator, recipe.encoding
     dims = f"D={recipe.head_dim}"
-    if operator.is_square:
+    if operator.has_ranges:
         return [] if "head_dim" in DOMAINS[recipe.op].fixed else [f"{recipe.group} heads", dims]
     if recipe.value_dim != recipe.head_dim:
         dims += f" Dv={recipe.value_dim}"

@@ -7,7 +7,7 @@ from sparsecheck.properties.faults.model import BY_SLOT, Walk
 from sparsecheck.properties.faults.registry import Fault
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import OUTPUTS
+from sparsecheck.spec.tensors import OUTPUTS
 
 
 def run_model(
@@ -24,6 +24,6 @@ def run_model(
         return {
             name: tensors[name]
             if OUTPUTS[name].is_float32 or name == "indices"
-            else case.precision.round(tensors[name])
+            else case.problem.precision.round(tensors[name])
             for name in case.results
         }

@@ -11,10 +11,11 @@ import numpy as np
 
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.recipe import Recipe
-from sparsecheck.spec.arrays import Flags, Floats
+from sparsecheck.spec.arrays import Flags, Floats, Integers
+from sparsecheck.spec.attention import Attention, GatedNsa
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import INPUTS, OUTPUTS
-from sparsecheck.spec.selection import Selection
+from sparsecheck.spec.masks import Blocks, Lines, Mask
+from sparsecheck.spec.tensors import OUTPUTS
 
 Tensors = dict[str, Floats]
 
@@ -52,36 +53,39 @@ def unselected_keys(recipe: Recipe, case: Case) -> Variation | None:
 
 
 def future_keys(recipe: Recipe, case: Case) -> Variation | None:
-    if not case.causal or case.q_lens != case.k_lens:
+    problem = case.attention
+    if not problem.causal or problem.q_lens != problem.k_lens:
         return None
-    late = np.concatenate([np.arange(length) > length // 2 for length in case.k_lens])
-    k, v = (np.where(late[:, None, None], -x, x) for x in (case.k, case.v))
+    late = np.concatenate([np.arange(length) > length // 2 for length in problem.k_lens])
+    k, v = (np.where(late[:, None, None], -x, x) for x in (problem.k, problem.v))
 
     def early_rows(original: Tensors, results: list[Tensors]) -> Tensors:
         names = original.keys() & {"out", "lse", "dq", "pool1d", "target"}
         return {n: np.where(late, original[n].T, results[0][n].T).T for n in names}
 
-    return Variation([(recipe, replace(case, k=k, v=v))], early_rows)
+    return Variation([(recipe, case.having(k=k, v=v))], early_rows)
 
 
 def separate_sequences(recipe: Recipe, case: Case) -> Variation | None:
-    spans = [span for span in case.sequences() if span.q_len or span.k_len]
-    if len(case.q_lens) == 1 or not all(span.q_len and span.k_len for span in spans):
+    problem = case.attention
+    spans = [span for span in problem.sequences() if span.q_len or span.k_len]
+    if len(problem.q_lens) == 1 or not all(span.q_len and span.k_len for span in spans):
         return None
-    numbers = [n for n, span in enumerate(case.sequences()) if span.q_len]
     variants = []
-    for number, span in zip(numbers, spans, strict=True):
+    for span in spans:
         lengths: dict[str, Any] = {"q_lens": (span.q_len,), "k_lens": (span.k_len,)}
-        its_queries = _of_queries(case, span.queries, slice(number, number + 1))
-        alone = replace(case, k=case.k[span.keys], v=case.v[span.keys], **its_queries, **lengths)
-        variants.append((replace(recipe, **lengths), alone))
+        its_queries = _of_queries(problem, span.queries, slice(span.number, span.number + 1))
+        its_keys = {"k": problem.k[span.keys], "v": problem.v[span.keys], "origins": (span.origin,)}
+        variants.append(
+            (replace(recipe, **lengths), case.having(**its_queries | its_keys | lengths))
+        )
 
     def joined(original: Tensors, parts: list[Tensors]) -> Tensors:
         whole = {name: np.zeros_like(tensor) for name, tensor in original.items()}
         for name, tensor in whole.items():
-            starts = np.cumsum([0, *case.rows_of(name)])
-            for number, part in zip(numbers, parts, strict=True):
-                own = tensor if OUTPUTS[name].rows == "one" else tensor[starts[number] :]
+            starts = np.cumsum([0, *problem.rows_of(name)])
+            for span, part in zip(spans, parts, strict=True):
+                own = tensor if OUTPUTS[name].rows == "one" else tensor[starts[span.number] :]
                 # Alone, a sequence's maps have only its own blocks.
                 own[tuple(map(slice, part[name].shape))] += part[name]
         return whole
@@ -90,16 +94,16 @@ def separate_sequences(recipe: Recipe, case: Case) -> Variation | None:
 
 
 def repeated_kv(recipe: Recipe, case: Case) -> Variation | None:
-    if case.group == 1:
+    problem = case.attention
+    heads, group, sharing = problem.heads, problem.group, problem.heads // problem.list_heads
+    if group == 1:
         return None
-    counts = case.selection.counts
-    sharing = case.heads // case.list_heads
-    counts = counts.repeat(sharing, axis=1) if isinstance(counts, np.ndarray) else counts
-    selection = Selection(case.selection.indices.repeat(sharing, 1), recipe.grain, counts)
-    k, v = case.k.repeat(case.group, axis=1), case.v.repeat(case.group, axis=1)
+    if blocks := case.selection:
+        problem = problem.masked_by(_changed(blocks, lambda x: x.repeat(sharing, axis=1)))
+    problem = replace(problem, k=problem.k.repeat(group, axis=1), v=problem.v.repeat(group, axis=1))
 
     def sum_groups(original: Tensors, results: list[Tensors]) -> Tensors:
-        starts = np.arange(0, case.heads, case.group)
+        starts = np.arange(0, heads, group)
         return {
             name: np.add.reduceat(tensor, starts, axis=1)
             if OUTPUTS[name].rows == "keys"
@@ -108,18 +112,19 @@ def repeated_kv(recipe: Recipe, case: Case) -> Variation | None:
             if name != "target"
         }
 
-    sizes = replace(recipe, group=1, kv_heads=case.heads)
-    return Variation([(sizes, replace(case, k=k, v=v, selection=selection))], sum_groups)
+    sizes = replace(recipe, group=1, kv_heads=heads)
+    return Variation([(sizes, replace(case, problem=problem))], sum_groups)
 
 
 def merged_halves(recipe: Recipe, case: Case) -> Variation | None:
     """Even and odd blocks apart, then merged by their LSEs."""
     if not case.conventions.has_plain_lse:
         return None
-    ids = case.selection.indices
+    blocks, forward = case.visited_blocks(), case.forward_only()
     encoding = replace(recipe.encoding, holes=recipe.has_lists, pad="-1")
     sizes = replace(recipe, empty_rows=True, grad_values=None, encoding=encoding)
-    halves = [replace(case.selection, indices=np.where(ids % 2 == i, ids, -1)) for i in (0, 1)]
+    parities = (np.where(blocks.indices % 2 == parity, blocks.indices, -1) for parity in (0, 1))
+    halves = [forward.attention.masked_by(replace(blocks, indices=ids)) for ids in parities]
 
     def merge(original: Tensors, results: list[Tensors]) -> Tensors:
         if "lse" not in original:
@@ -129,24 +134,24 @@ def merged_halves(recipe: Recipe, case: Case) -> Variation | None:
         even, odd = (np.exp(r["lse"] - shift)[..., None] * r["out"] for r in results)
         return {"out": even + odd, "lse": lse}
 
-    return Variation([(sizes, replace(case, selection=h, grad_out=None)) for h in halves], merge)
+    return Variation([(sizes, replace(case, problem=half)) for half in halves], merge)
 
 
 def dense_attention(recipe: Recipe, case: Case) -> Variation | None:
     """A selection of every block is ordinary attention."""
     is_partial = recipe.picks < recipe.blocks_spanned or recipe.varied_picks or recipe.empty_rows
     has_repeats = recipe.duplicates and case.conventions.duplicates == "twice"
-    is_ordinary = case.q_lens == case.k_lens and case.conventions.non_causal == "sees-all"
+    problem = case.attention
+    is_ordinary = problem.q_lens == problem.k_lens and case.conventions.non_causal == "sees-all"
     if is_partial or has_repeats or not is_ordinary:
         return None
-    out = np.zeros(case.shape_of("out"))
-    for span in case.sequences():
-        for head in range(case.heads if span.q_len else 0):
-            k, v = (x[span.keys, head // case.group] for x in (case.k, case.v))
-            visible = np.tri(span.q_len, dtype=bool) | (not case.causal)
-            out[span.queries, head] = plain_attention(
-                case.q[span.queries, head], k, v, visible, case.scale
-            )
+    out = np.zeros(problem.shape_of("out"))
+    for span in problem.sequences():
+        for head in range(problem.heads if span.q_len else 0):
+            k, v = (x[span.keys, head // problem.group] for x in (problem.k, problem.v))
+            visible = np.tri(span.q_len, dtype=bool) | (not problem.causal)
+            q = problem.q[span.queries, head]
+            out[span.queries, head] = plain_attention(q, k, v, visible, problem.scale)
     return Variation([], lambda original, results: {"out": out})
 
 
@@ -169,11 +174,11 @@ def paging(recipe: Recipe, case: Case) -> Variation | None:
 
 def last_queries(recipe: Recipe, case: Case) -> Variation | None:
     """The later half of the queries alone, as when the earlier ones have been prefilled."""
-    if case.conventions.alignment != "bottom-right" or max(case.q_lens) < 2:
+    if case.problem.is_top_left or max(recipe.q_lens) < 2:
         return None
-    is_late = np.concatenate([np.arange(length) >= length // 2 for length in case.q_lens])
-    q_lens = tuple(length - length // 2 for length in case.q_lens)
-    late = replace(case, **_of_queries(replace(case, grad_out=None), is_late), q_lens=q_lens)
+    is_late = np.concatenate([np.arange(length) >= length // 2 for length in recipe.q_lens])
+    q_lens = tuple(length - length // 2 for length in recipe.q_lens)
+    late = case.having(**_of_queries(case.forward_only().attention, is_late), q_lens=q_lens)
 
     def late_rows(original: Tensors, results: list[Tensors]) -> Tensors:
         rows = {name: original[name].copy() for name in original.keys() & {"out", "lse"}}
@@ -185,17 +190,31 @@ def last_queries(recipe: Recipe, case: Case) -> Variation | None:
 
 
 def _of_queries(
-    case: Case, tokens: Flags | slice, sequences: slice = slice(None)
+    problem: Attention, tokens: Flags | slice, sequences: slice = slice(None)
 ) -> dict[str, Any]:
-    """The fields of a case that has only those."""
-    counts, rows = case.selection.counts, {"queries": tokens, "sequences": sequences, None: ...}
-    counts = counts[tokens] if isinstance(counts, np.ndarray) else counts
-    return {
-        "q": case.q[tokens],
-        "grad_out": None if case.grad_out is None else case.grad_out[tokens],
-        "selection": replace(case.selection, indices=case.selection.indices[tokens], counts=counts),
-        "extras": {name: extra[rows[INPUTS[name].rows]] for name, extra in case.extras.items()},
+    """The fields of a problem that has only those."""
+
+    def part_of(mask: Mask) -> Mask:
+        if isinstance(mask, Lines):
+            return replace(
+                mask, columns=mask.columns[sequences], diagonals=mask.diagonals[sequences]
+            )
+        return _changed(mask, lambda x: x[tokens]) if isinstance(mask, Blocks) else mask
+
+    fields = {
+        "q": problem.q[tokens],
+        "grad_out": None if problem.grad_out is None else problem.grad_out[tokens],
+        "masks": tuple(map(part_of, problem.masks)),
     }
+    if isinstance(problem, GatedNsa):
+        return fields | {"gates": {name: gate[tokens] for name, gate in problem.gates.items()}}
+    return fields
+
+
+def _changed(blocks: Blocks, change: Callable[[Integers], Integers]) -> Blocks:
+    """In its indices and its counts alike."""
+    counts = change(blocks.counts) if isinstance(blocks.counts, np.ndarray) else blocks.counts
+    return replace(blocks, indices=change(blocks.indices), counts=counts)
 
 
 def plain_attention(q: Floats, k: Floats, v: Floats, visible: Flags, scale: float) -> Floats:

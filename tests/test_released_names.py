@@ -54,7 +54,7 @@ def test_operators_and_their_cases(op, own):
     case = build_case(generated(CAPABILITIES_BY_OP[op], 1)[0])
     for layout in RELEASED["case"]["layouts"].split():
         guards = Guards(torch.device("cpu"), enabled=False)
-        view = sparsecheck.CaseView(case, "cpu", case.dtype, guards, requires_grad=False)
+        view = sparsecheck.CaseView(case, "cpu", case.problem.dtype, guards, requires_grad=False)
         assert not lacking(f"{RELEASED['case']['attributes']} {own.get('keys', '')}", view)
         assert not lacking(RELEASED["case"]["tensors"], view.tensors(layout))
 

@@ -55,11 +55,16 @@ class Adapter:
         return self.function(*args, **kwargs)
 
     def run(self, case: Case, device: str, repeats: Repeats = ONCE) -> Result:
-        copied = 4 * case.copies * (case.q.nbytes + case.k.nbytes + case.v.nbytes)
+        inputs = case.problem.inputs()
+        copied = (
+            4
+            * case.layout.copies
+            * sum(x.nbytes for name, x in inputs.items() if name != "grad_out")
+        )
         if device == "cpu" and (shortfall := memory_shortfall("the case", copied)):
             raise UnavailableError(shortfall)
         try:
-            return self._run_in(case.dtype, case, device, repeats)
+            return self._run_in(case.problem.dtype, case, device, repeats)
         except NoBfloat16Error as limit:
             # The inputs are already rounded, so float32 arithmetic answers the same question.
             note_stand_in("emulator")
@@ -73,9 +78,9 @@ class Adapter:
 
     def _run_in(self, dtype: str, case: Case, device: str, repeats: Repeats) -> Result:
         # Round the copies of a case, guards would double the memory.
-        guards = Guards(torch.device(device), enabled=case.copies == 1)
+        guards = Guards(torch.device(device), enabled=case.layout.copies == 1)
         first = repeats.after or case
-        view = CaseView(first, device, dtype, guards, requires_grad=case.grad_out is not None)
+        view = CaseView(first, device, dtype, guards, requires_grad=case.has_gradients)
 
         def alone() -> dict[str, torch.Tensor]:
             with guards.allocations():
@@ -88,7 +93,7 @@ class Adapter:
             tensors, deviating = launch(), 0
         except (RuntimeError, BufferError) as error:
             # numpy and DLPack reject such tensors. The kernel is forward-only, not broken.
-            if case.grad_out is None or not _REJECTS_AUTOGRAD.search(str(error)):
+            if case.attention.grad_out is None or not _REJECTS_AUTOGRAD.search(str(error)):
                 raise
             view = CaseView(first, device, dtype, guards, requires_grad=False)
             tensors, deviating = launch(), 0
@@ -99,12 +104,12 @@ class Adapter:
         tolerances = tolerances_for(tensors, case, repeats)
         if repeats.launches > 1:
             is_bitwise = case.conventions.repeats == "bitwise"
-            of_all = {} if is_bitwise else for_each_copy(tolerances, case.copies)
+            of_all = {} if is_bitwise else for_each_copy(tolerances, case.layout.copies)
             tensors, deviating = repeat(tensors, launch, repeats.launches, of_all)
-        if case.copies > 1 and not deviating:
-            tensors = compare_copies(tensors, case.copies, tolerances)
-        elif case.copies > 1:
-            tensors = {name: t[: len(t) // case.copies] for name, t in tensors.items()}
+        if case.layout.copies > 1 and not deviating:
+            tensors = compare_copies(tensors, case.layout.copies, tolerances)
+        elif case.layout.copies > 1:
+            tensors = {name: t[: len(t) // case.layout.copies] for name, t in tensors.items()}
         return read_result(case, tensors, deviating)
 
     def _among_other_calls(

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, ShapeError, invalid, require_choice
-from sparsecheck.spec.operators import MAPS
+from sparsecheck.spec.tensors import MAPS
 
 _ORDER = "pool2d", "pool1d", "target"  # SeerAttention's
 _RETURNS = "(pool2d, pool1d), (pool2d, pool1d, target), or a dict of some of those"
 
 
 def collect_maps(returned: Any, case: Case) -> dict[str, Tensor]:
-    """Shaped as `Case.shape_of` says."""
+    """Shaped as `Problem.shape_of` says."""
     if isinstance(returned, tuple | list) and len(returned) in (2, 3):
         returned = dict(zip(_ORDER, returned, strict=False))
     if not isinstance(returned, Mapping):
@@ -35,8 +35,11 @@ def by_sequence(by_token: Tensor, lengths: list[int], block_size: int) -> list[T
 
 
 def map_by_row(name: str, given: Any, case: Case) -> Tensor:
-    (_, heads, blocks), rows = case.shape_of(name), case.rows_of(name) * case.copies
-    size = case.selection.block_size
+    (_, heads, blocks), rows = (
+        case.problem.shape_of(name),
+        case.problem.rows_of(name) * case.layout.copies,
+    )
+    size = case.problem.block_size
     if name == "pool2d" or isinstance(given, Tensor):
         _require_shape(name, given, (len(rows), heads, max(rows), blocks))
         if name == "pool2d":

@@ -42,18 +42,19 @@ class Placer:
         return whole[..., : table.shape[-1]]
 
     def interleaved(
-        self, tensors: dict[str, Tensor], dtype: torch.dtype, shared_axes: int
+        self, tensors: dict[str, Tensor], dtype: torch.dtype, shared_axes: int, spare: int
     ) -> list[Tensor]:
         """Views of one buffer, as a fused projection or a KV cache has them.
 
-        Each entry of the leading `shared_axes` holds its part of every tensor, and then a gap. Of
-        two such axes the second has spare entries, like the tokens of a cache that is not full.
+        Each entry of the leading `shared_axes` holds its part of every tensor, then `spare`
+        elements and a gap. Of two such axes the second has more entries than are used, like the
+        tokens of a cache that is not full.
         """
         lead = next(iter(tensors.values())).shape[:shared_axes]
         widths = [math.prod(values.shape[shared_axes:]) for values in tensors.values()]
-        shape = lead[0], *(size + _GAP for size in lead[1:]), sum(widths) + _GAP
+        shape = lead[0], *(size + _GAP for size in lead[1:]), sum(widths) + spare + _GAP
         buffer = self._buffer(" and ".join(tensors), shape, dtype, 1)
-        parts = buffer[tuple(map(slice, lead))].split([*widths, _GAP], dim=-1)
+        parts = buffer[tuple(map(slice, lead))].split([*widths, spare + _GAP], dim=-1)
         return [
             self._filled(part.unflatten(-1, values.shape[shared_axes:]), values)
             for part, values in zip(parts, tensors.values(), strict=False)

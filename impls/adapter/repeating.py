@@ -16,17 +16,17 @@ _JURY = 3  # launches whose element-wise median the others are compared with
 
 
 def tolerances_for(tensors: Tensors, case: Case, repeats: Repeats) -> Tensors:
-    """On the device, shaped as `Case.shape_of` says. Outside a sample no budget is known."""
+    """On the device, shaped as `Problem.shape_of` says. Outside a sample no budget is known."""
     tolerances = {}
     for name in repeats.tolerances.keys() & tensors.keys():
         known = torch.from_numpy(repeats.tolerances[name]).to(tensors[name].device)
         tolerances[name] = known
         if case.sample:
-            tolerances[name] = known.new_full(case.shape_of(name), math.inf)
+            tolerances[name] = known.new_full(case.problem.shape_of(name), math.inf)
             tokens, kv_heads = (
                 torch.tensor(each.tolist()).long() for each in case.sample.units(name)
             )
-            tolerances[name].unflatten(1, (case.kv_heads, -1))[tokens, kv_heads] = known
+            tolerances[name].unflatten(1, (case.problem.kv_heads, -1))[tokens, kv_heads] = known
     return tolerances
 
 

@@ -11,7 +11,7 @@ from sparsecheck.impls.adapter.maps import collect_maps
 from sparsecheck.impls.adapter.view import CaseView, arrange, repack
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, ShapeError, invalid, require_choice
-from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
+from sparsecheck.spec.tensors import GRADIENTS, OUTPUTS
 
 Pair = tuple[str | None, str]  # the names of two returned values; None is not read
 
@@ -21,7 +21,7 @@ class BackwardError(Exception):
 
 
 def collect(returned: Any, view: CaseView, case: Case) -> dict[str, Tensor]:
-    """The kernel's tensors, still on its device, shaped as `Case.shape_of` says."""
+    """The kernel's tensors, still on its device, shaped as `Problem.shape_of` says."""
     if not view.layout:
         raise InputError("the adapter returned without calling case.tensors(); expected one call")
     try:
@@ -42,7 +42,9 @@ def _read_choice(returned: Any, view: CaseView, case: Case) -> dict[str, Tensor]
     scores = view.tensors(view.layout).scores[:, None].float()
     columns = indices.to(scores.device).long()
     padded = torch.nn.functional.pad(scores, (0, 1), value=-torch.inf)
-    chosen = padded.gather(2, columns.where((columns >= 0) & (columns < case.keys), case.keys))
+    chosen = padded.gather(
+        2, columns.where((columns >= 0) & (columns < case.problem.keys), case.problem.keys)
+    )
     return {"indices": indices, "top_scores": chosen.sort(descending=True).values}
 
 
@@ -87,13 +89,13 @@ def _check(name: str, tensor: Any, case: Case, layout: str) -> None:
     if tensor.is_floating_point() == (name == "indices"):
         kind = "an integer" if name == "indices" else "a floating-point"
         raise invalid(f"the returned {name}.dtype", tensor.dtype, f"{kind} type")
-    rows, *rest = case.shape_of(name)
+    rows, *rest = case.problem.shape_of(name)
     if OUTPUTS[name].rows == "one":
         shape = tuple(rest)
-    elif case.operator.is_square:
+    elif case.operator.has_ranges:
         shape = rows, rest[-1]
     else:
-        whole = torch.empty(rows * case.copies, *rest, device="meta")
+        whole = torch.empty(rows * case.layout.copies, *rest, device="meta")
         shape = tuple(arrange(whole, case, layout).shape)
     if tensor.shape != shape:
         raise ShapeError(f"the returned {name}.shape", tuple(tensor.shape), f"{shape} in {layout}")
@@ -101,7 +103,7 @@ def _check(name: str, tensor: Any, case: Case, layout: str) -> None:
 
 def _check_dtype(out: Tensor, view: CaseView, case: Case) -> None:
     is_wide = case.conventions.out_dtype == "float32"
-    declared = torch.float32 if is_wide else getattr(torch, case.dtype)
+    declared = torch.float32 if is_wide else getattr(torch, case.problem.dtype)
     if out.dtype is not declared and (is_wide or out.dtype is not view.dtype):  # a stand-in's
         advice = ", or the convention out_dtype=float32" if out.dtype is torch.float32 else ""
         error = invalid("the returned out.dtype", out.dtype, f"{declared}{advice}")
@@ -110,8 +112,8 @@ def _check_dtype(out: Tensor, view: CaseView, case: Case) -> None:
 
 def _packed(name: str, tensor: Tensor, case: Case, layout: str) -> Tensor:
     tensor = tensor if tensor.is_floating_point() else tensor.double()
-    if OUTPUTS[name].rows == "one" or case.operator.is_square:
-        return tensor.reshape(case.shape_of(name))
+    if OUTPUTS[name].rows == "one" or case.operator.has_ranges:
+        return tensor.reshape(case.problem.shape_of(name))
     return repack(tensor, layout)
 
 

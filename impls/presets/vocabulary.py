@@ -31,7 +31,6 @@ _DERIVED: dict[str, Callable[[CaseView, Tensors], Any]] = {
     "cu_seqlens": lambda case, t: cu_seqlens_argument(t),
     "cu_seqlens_q": lambda case, t: t.cu_seqlens,
     "max_seqlen": lambda case, t: max(case.q_len, case.k_len),
-    "block_indices": lambda case, t: t.block_indices if t.block_mask is None else None,
     "left_padded": lambda case, t: case.cache == "left",
     "enable_gqa": lambda case, t: case.group > 1,
     "lookahead": lambda case, t: None if case.causal else case.lookahead,

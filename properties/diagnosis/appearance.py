@@ -3,7 +3,7 @@
 import numpy as np
 
 from sparsecheck.properties.diagnosis.evidence import Evidence
-from sparsecheck.spec.operators import OUTPUTS
+from sparsecheck.spec.tensors import OUTPUTS
 
 _ENOUGH_ROWS = 4  # with fewer, any error looks like a constant factor
 _FEW_BUDGETS = 30

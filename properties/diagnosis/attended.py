@@ -13,17 +13,17 @@ from sparsecheck.spec.noise import Noise
 
 def misread_values(experiments: Experiments, evidence: Evidence) -> str:
     """With one V for all keys of a KV head, out is a multiple of it, whatever the mask."""
-    case = evidence.case
-    vectors = case.precision.round(Noise(0, "probe").normal(case.kv_heads, case.value_dim))
-    v = np.broadcast_to(vectors, case.v.shape).astype(np.float32)
-    tensors = experiments.launch(evidence.recipe, blank(case, v=v))
+    problem = evidence.case.attention
+    vectors = problem.precision.round(Noise(0, "probe").normal(problem.kv_heads, problem.value_dim))
+    v = np.broadcast_to(vectors, problem.v.shape).astype(np.float32)
+    tensors = experiments.launch(evidence.recipe, blank(evidence.case, v=v))
     if tensors is None or not np.isfinite(tensors["out"]).all():
         return ""
     out = tensors["out"][:, :, None].astype(np.float64)
     along = (out * vectors).sum(axis=3, keepdims=True) / (vectors**2).sum(axis=1, keepdims=True)
     fits = np.abs(out - along * vectors).max(axis=3) <= 0.05 * np.abs(out).max(axis=3)
-    heads = np.arange(case.heads)
-    if fits[:, heads, heads // case.group].all():
+    heads = np.arange(problem.heads)
+    if fits[:, heads, heads // problem.group].all():
         return ""
     if fits.any(axis=2).all():
         return "a query head reads the V of another KV head"
@@ -34,10 +34,10 @@ def wrong_pairs(
     experiments: Experiments, evidence: Evidence, pairs: Pairs, name: str
 ) -> str | None:
     """Empty if the right pairs enter the tensor, and None if that could not be measured."""
-    reading = times_used(experiments, evidence.recipe, pairs, name)
+    reading = times_used(experiments, evidence, pairs, name)
     if reading is None:
         return None
-    (times, zeros), due, places = reading, pairs.due, Places(pairs)
+    (times, zeros), due, places = reading, pairs.due, Places(evidence.case, pairs)
     subject, verb = (name, "takes in") if evidence.in_backward else ("it", "attends")
     extra, missing = (times > 0) & (due == 0), (times == 0) & (due > 0)
     repeated = (times > due) & (due > 0)

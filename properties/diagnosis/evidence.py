@@ -12,8 +12,8 @@ from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
 from sparsecheck.spec.poison import is_poison
+from sparsecheck.spec.tensors import GRADIENTS, OUTPUTS
 from sparsecheck.spec.verdict import Result, Status
 
 MAX_PAIRS = 1_500_000  # explanations are dense, and many are tried
@@ -34,7 +34,7 @@ class Evidence:
             names = [name for name in result.tensors if name not in GRADIENTS]
             self.failing = [name for name in self.failing if name in names]
             self.recipe = replace(trial.recipe, grad_values=None)
-            self.case = replace(case, grad_out=None)
+            self.case = case.forward_only()
         if "indices" in case.operator.tensors:  # a wrong stage spoils the later
             names = self.failing = self.failing[:1]
         self.got = {name: result.tensors[name] for name in names}
@@ -78,7 +78,7 @@ class Evidence:
             with np.errstate(all="ignore"):
                 effect = np.nan_to_num(np.abs(other - self.expected[name]), nan=0.0, posinf=0.0)
                 # The rival's own rounding errors grow with how far it has moved.
-                slack = 8 * self.case.precision.roundoff * effect
+                slack = 8 * self.case.problem.precision.roundoff * effect
                 if slack.ndim == 3:
                     slack = (slack + _SLACK * effect).max(axis=2, keepdims=True)
                 agree = np.abs(got - other) <= self.budget[name] + slack

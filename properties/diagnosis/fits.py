@@ -28,7 +28,7 @@ def _out_fits(evidence: Evidence, pairs: Pairs, name: str) -> Iterator[Fit]:
     factor = _best_scale(pairs, got)
     scaled = weigh(pairs.softmax(factor * pairs.logits), pairs.v)
     yield f"the logits are {factor:.4g} times the right ones: the scale is wrong", scaled
-    for channels in range(8, pairs.case.head_dim, 8):
+    for channels in range(8, pairs.problem.head_dim, 8):
         cut = weigh(pairs.softmax(pairs.logits_over(slice(channels))), pairs.v)
         yield f"only the first {channels} channels enter q · k", cut
     yield (
@@ -36,11 +36,10 @@ def _out_fits(evidence: Evidence, pairs: Pairs, name: str) -> Iterator[Fit]:
         _span(got, expected[None]),
     )
 
-    case = pairs.case
-    key = np.concatenate([np.arange(length) for length in case.k_lens])
-    size = case.selection.block_size
+    key = np.concatenate([np.arange(length) for length in pairs.problem.k_lens])
+    size = pairs.problem.block_size
     _, tile = np.unique(key - key % size % _TILE, return_inverse=True)
-    if tile.max() < case.value_dim // 2:
+    if tile.max() < pairs.problem.value_dim // 2:
         parts = np.stack([weigh(pairs.p * (tile == n), pairs.v) for n in range(tile.max() + 1)])
         text = "blocks are weighted wrongly against each other: the online softmax rescales wrongly"
         yield text, _span(got, parts)
@@ -58,7 +57,7 @@ def _best_scale(pairs: Pairs, got: Floats) -> float:
 
 def _lse_fits(evidence: Evidence, pairs: Pairs, name: str) -> Iterator[Fit]:
     got, expected = evidence.got[name], evidence.expected[name]
-    unit = np.log(2) if pairs.case.conventions.lse_base == "2" else 1.0
+    unit = np.log(2) if evidence.case.conventions.lse_base == "2" else 1.0
     largest = np.where(pairs.due > 0, pairs.logits, -np.inf).max(axis=2) / unit
     live = np.isfinite(largest) & np.isfinite(got)
     terms = np.stack([largest[live], (expected - largest)[live], np.ones(live.sum())], axis=1)
@@ -71,8 +70,8 @@ def _lse_fits(evidence: Evidence, pairs: Pairs, name: str) -> Iterator[Fit]:
 
 
 def _gradient_fits(evidence: Evidence, pairs: Pairs, name: str) -> Iterator[Fit]:
-    assert pairs.case.grad_out is not None
-    grad_out, p, scale = pairs.case.grad_out.astype(np.float64), pairs.p, pairs.case.scale
+    assert pairs.problem.grad_out is not None
+    grad_out, p, scale = pairs.problem.grad_out.astype(np.float64), pairs.p, pairs.problem.scale
     dp = weigh(grad_out, pairs.v.transpose(2, 1, 0))
     ds = p * (dp - (p * dp).sum(axis=2, keepdims=True))
     expected = evidence.expected[name]

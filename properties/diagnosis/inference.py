@@ -15,7 +15,7 @@ from sparsecheck.properties.diagnosis.study import JUNK, NAN, REUSED, STRIDED, V
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.recipes.recipe import Recipe
-from sparsecheck.spec.case import Case
+from sparsecheck.spec.attention import Attention
 
 STRIDES = "strides are ignored or misread"
 DEAD_MEMORY = FAULTS["loads-dead-memory"].cause
@@ -74,8 +74,8 @@ def infer(experiments: Experiments, study: Study, doubted: tuple[str, ...]) -> s
         return "right padding works: the place of a left-padded sequence's first key is wrong"
     if needs.NEGATIVE_SCALE in needed and (VALUES in needed or not is_finite):
         return "the scale is applied after the mask or the maximum, so a negative one flips it"
-    needs_range = VALUES in needed and not (is_imprecise or study.tamed.recipe.operator.is_square)
-    if needs_range and needs.SCALE in needed and small and _product_overflows(small.case):
+    needs_range = VALUES in needed and not (is_imprecise or study.tamed.recipe.operator.has_ranges)
+    if needs_range and needs.SCALE in needed and small and _product_overflows(small.case.attention):
         return FAULTS["product-in-half"].cause
     if needs_range and (cause := _by_range(experiments, study)):
         return cause
@@ -95,9 +95,10 @@ def _by_precision(failing: Iterable[str]) -> str:
     return _SUMMED_IN_HALF if set(failing) <= {"dk", "dv"} else _IMPRECISE
 
 
-def _product_overflows(case: Case) -> bool:
-    pairs = Pairs(case)
-    return bool((abs(pairs.logits / case.scale)[pairs.due > 0] > case.precision.largest).any())
+def _product_overflows(problem: Attention) -> bool:
+    pairs = Pairs(problem)
+    products = pairs.logits[pairs.due > 0] / problem.scale
+    return bool((abs(products) > problem.precision.largest).any())
 
 
 def _by_range(experiments: Experiments, study: Study) -> str:
@@ -125,7 +126,8 @@ def _by_range(experiments: Experiments, study: Study) -> str:
 
 def _by_nan(evidence: Evidence, needed: list[str]) -> str:
     prefix = IN_BACKWARD if evidence.in_backward else ""
-    has_empty_rows = not Pairs(evidence.case).due.any(axis=2).all()
+    problem = evidence.case.problem
+    has_empty_rows = isinstance(problem, Attention) and not Pairs(problem).due.any(axis=2).all()
     if has_empty_rows and (needs.EMPTY_ROWS in needed or needs.UNEQUAL in needed):
         return f"{prefix}a row that sees no key gives NaN"
     return f"{prefix}ordinary values give NaN, as a wholly masked tile does by -inf - -inf"
@@ -141,16 +143,15 @@ def _by_stage(evidence: Evidence, name: str) -> str:
 
 
 def _measured(experiments: Experiments, evidence: Evidence, needed: list[str]) -> str:
-    case, failing = evidence.case, evidence.failing
-    if not evidence.is_finite() or len(case.q) * case.heads * len(case.k) > MAX_PAIRS:
+    problem, failing = evidence.case.problem, evidence.failing
+    if not evidence.is_finite() or problem.queries * problem.heads * problem.keys > MAX_PAIRS:
         return ""
     name = "dv" if "dv" in failing else failing[0]  # dv depends on the least
-    is_spelled = "sinks" not in case.extras and not (
-        case.operator.is_latent and evidence.in_backward
-    )
-    if not (case.operator.attends and is_spelled):
+    if type(problem) is not Attention or problem.sinks is not None:
         return _by_stage(evidence, name)
-    pairs = Pairs(case)
+    if problem.v_in_k and evidence.in_backward:  # dkv is a sum, which reveals neither part
+        return _by_stage(evidence, name)
+    pairs = Pairs(problem)
     if cause := plain_to_see(evidence, name) or (
         name == "out" and misread_values(experiments, evidence)
     ):

@@ -99,7 +99,7 @@ def _possible(faults: Iterable[Fault], case: Case) -> Iterator[Fault]:
 
 
 def _walks(fault: Fault, case: Case) -> list[Walk]:
-    tiles = [None, *(tile for tile in (32, 64) if tile < case.selection.block_size)]
+    tiles = [None, *(tile for tile in (32, 64) if tile < case.problem.block_size)]
     every = [Walk(ascending, tile) for tile in tiles for ascending in (False, True)]
     return every if fault.follows_order else [BY_SLOT]
 

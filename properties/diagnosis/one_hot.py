@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from sparsecheck.properties.diagnosis.evidence import Evidence
 from sparsecheck.properties.diagnosis.experiments import Experiments
 from sparsecheck.properties.diagnosis.pairs import Pairs
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.recipes.value_families import LOGIT_STEP
 from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.case import Case
 
 MAX_LAUNCHES = 24
@@ -27,18 +29,19 @@ def can_be_spelled(recipe: Recipe) -> bool:
 
 
 def blank(case: Case, **tensors: Any) -> Case:
-    zeros: dict[str, Any] = {"q": np.zeros_like(case.q), "k": np.zeros_like(case.k)}
-    if case.operator.is_latent:
-        zeros["k"][..., : case.value_dim] = tensors.get("v", case.v)
-    if "sinks" in case.extras:  # they would outweigh the keys
-        zeros["extras"] = {"sinks": np.full_like(case.extras["sinks"], -LOGIT_STEP)}
-    return replace(case, past_end=0.0, **(zeros | tensors))
+    problem = case.attention
+    zeros: dict[str, Any] = {"q": np.zeros_like(problem.q), "k": np.zeros_like(problem.k)}
+    if problem.v_in_k:
+        zeros["k"][..., : problem.value_dim] = tensors.get("v", problem.v)
+    if problem.sinks is not None:  # they would outweigh the keys
+        zeros["sinks"] = np.full_like(problem.sinks, -LOGIT_STEP)
+    return case.having(**zeros | tensors).laid_out(fill=0.0)
 
 
 def one_hot_cases(case: Case, operand: str) -> list[Case]:
     """Together, their channels number the operand's vectors within one KV head."""
-    tokens, heads, channels = getattr(case, operand).shape
-    group = heads // case.kv_heads
+    tokens, heads, channels = getattr(case.attention, operand).shape
+    group = heads // case.problem.kv_heads
     number = np.arange(tokens)[:, None] * group + np.arange(heads) % group
     if tokens * group > MAX_LAUNCHES * channels:
         return []
@@ -50,22 +53,25 @@ def one_hot_cases(case: Case, operand: str) -> list[Case]:
 
 
 def times_used(
-    experiments: Experiments, recipe: Recipe, pairs: Pairs, name: str
+    experiments: Experiments, evidence: Evidence, pairs: Pairs, name: str
 ) -> tuple[Floats, Floats] | None:
     """How often each pair enters a tensor [Tq, Hq, Tk], and the zero keys in each row [Tq, Hq].
 
     None if the results are no whole numbers of pairs, so that the fault lies elsewhere.
     """
-    case, unit = _with_known_terms(pairs, name)
+    problem, unit = _with_known_terms(pairs, name)
+    case = replace(evidence.case, problem=problem)
     results = []
     for probe in one_hot_cases(case, _ONE_HOT_OPERAND[name]):
-        tensors = experiments.launch(recipe, probe)
+        tensors = experiments.launch(evidence.recipe, probe)
         if tensors is None or name not in tensors:
             return None
         results.append(tensors)
     if not results:
         return None
-    spelled = _by_pair(case, np.concatenate([tensors[name] for tensors in results], axis=2), name)
+    spelled = _by_pair(
+        problem, np.concatenate([tensors[name] for tensors in results], axis=2), name
+    )
     with np.errstate(all="ignore"):
         if name == "out":
             totals = _denominators(case, spelled, results[0].get("lse"))
@@ -81,27 +87,31 @@ def times_used(
     return None
 
 
-def _with_known_terms(pairs: Pairs, name: str) -> tuple[Case, Floats]:
-    """A case in which one use of each pair adds the returned amount to the gradient."""
-    case = pairs.case
-    if case.grad_out is None:
-        return case, np.ones(1)
-    signs = np.where(np.arange(len(case.k)) % 2, -1.0, 1.0)
-    strength = 2.0 ** np.clip(np.round(np.log2(4 / abs(case.scale))), 0, 10)  # clear of underflow
-    v, grad_out = np.zeros_like(case.v), np.zeros_like(case.grad_out)
+def _with_known_terms(pairs: Pairs, name: str) -> tuple[Attention, Floats]:
+    """A problem in which one use of each pair adds the returned amount to the gradient."""
+    problem = pairs.problem
+    if problem.grad_out is None:
+        return problem, np.ones(1)
+    signs = np.where(np.arange(len(problem.k)) % 2, -1.0, 1.0)
+    strength = 2.0 ** np.clip(
+        np.round(np.log2(4 / abs(problem.scale))), 0, 10
+    )  # clear of underflow
+    v, grad_out = np.zeros_like(problem.v), np.zeros_like(problem.grad_out)
     v[..., 0], grad_out[..., 0] = signs[:, None], strength
     with np.errstate(all="ignore"):
         p = 1 / pairs.due.sum(axis=2, keepdims=True)
         ds = p * strength * (signs - p * (pairs.due * signs).sum(axis=2, keepdims=True))
-    return replace(case, v=v, grad_out=grad_out), p if name == "dv" else case.scale * ds
+    return replace(problem, v=v, grad_out=grad_out), p if name == "dv" else problem.scale * ds
 
 
-def _by_pair(case: Case, spelled: Floats, name: str) -> Floats:
-    queries, keys = len(case.q), len(case.k)
+def _by_pair(problem: Attention, spelled: Floats, name: str) -> Floats:
+    queries, keys = len(problem.q), len(problem.k)
     if name in ("out", "dq"):
         return spelled[..., :keys].astype(np.float64)
-    by_key = spelled[..., : queries * case.group].reshape(keys, case.kv_heads, queries, case.group)
-    return by_key.transpose(2, 1, 3, 0).reshape(queries, case.heads, keys).astype(np.float64)
+    by_key = spelled[..., : queries * problem.group].reshape(
+        keys, problem.kv_heads, queries, problem.group
+    )
+    return by_key.transpose(2, 1, 3, 0).reshape(queries, problem.heads, keys).astype(np.float64)
 
 
 def _denominators(case: Case, weights: Floats, lse: Floats | None) -> Iterator[Floats]:

@@ -6,23 +6,23 @@ import numpy as np
 
 from sparsecheck.oracle.tiling import tiles
 from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.case import Case
+from sparsecheck.spec.attention import Attention
 
 
 class Pairs:
     """due, logits, p: [Tq, Hq, Tk]; q: [Tq, Hq, D]; k: [Tk, Hq, D]; v: [Tk, Hq, Dv]."""
 
-    def __init__(self, case: Case) -> None:
-        self.case, self.q = case, case.q.astype(np.float64)
+    def __init__(self, problem: Attention) -> None:
+        self.problem, self.q = problem, problem.q.astype(np.float64)
         self.k, self.v = (
-            np.nan_to_num(tensor.astype(np.float64)).repeat(case.group, axis=1)
-            for tensor in (case.k, case.v)
+            np.nan_to_num(tensor.astype(np.float64)).repeat(problem.group, axis=1)
+            for tensor in (problem.k, problem.v)
         )
-        due = np.zeros((len(case.q), case.heads, len(case.k)))
-        for span in case.sequences():
-            for kv_head in range(case.kv_heads):
-                for tile in tiles(case, span, kv_head):
-                    heads = kv_head * case.group + np.arange(case.group)[tile.heads]
+        due = np.zeros((len(problem.q), problem.heads, len(problem.k)))
+        for span in problem.sequences():
+            for kv_head in range(problem.kv_heads):
+                for tile in tiles(problem, span, kv_head):
+                    heads = kv_head * problem.group + np.arange(problem.group)[tile.heads]
                     rows, keys = span.queries.start + tile.tokens, span.keys.start + tile.keys
                     due[np.ix_(rows, heads, keys)] = tile.copies[:, None]
         self.due = due  # how often a row should attend a key
@@ -37,7 +37,7 @@ class Pairs:
 
     def logits_over(self, channels: slice) -> Floats:
         q, k = self.q[..., channels].swapaxes(0, 1), self.k[..., channels].transpose(1, 2, 0)
-        return self.case.scale * (q @ k).swapaxes(0, 1)
+        return self.problem.scale * (q @ k).swapaxes(0, 1)
 
     def softmax(self, logits: Floats) -> Floats:
         logits = np.where(self.due > 0, logits, -np.inf)

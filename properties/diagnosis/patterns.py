@@ -10,7 +10,7 @@ from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.spec.arrays import Flags
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import MAPS, OUTPUTS
+from sparsecheck.spec.tensors import MAPS, OUTPUTS
 
 _SHOWN = 3
 _ORDINALS = ("first", "second", "third", "fourth", "fifth")
@@ -42,13 +42,15 @@ def describe_pattern(trial: Trial) -> str:
 
 def _parts(case: Case, wrong: Flags, tensor: str) -> Iterator[tuple[str, Flags]]:
     """Descriptions with masks that broadcast to `wrong` [tokens, heads, channels], narrow first."""
-    lengths, size = case.rows_of(tensor), case.selection.block_size
+    lengths, size = case.problem.rows_of(tensor), case.problem.block_size
     sequence = np.repeat(np.arange(len(lengths)), lengths)[:, None, None]
-    k_len = np.array(case.k_lens)[sequence]
+    k_len = np.array(case.problem.k_lens)[sequence]
     token = np.concatenate([np.arange(length) for length in lengths])[:, None, None]
-    position = token + k_len - np.array(lengths)[sequence]
+    is_by_query = OUTPUTS[tensor].rows == "queries"
+    shifts = np.array([span.shift * is_by_query for span in case.problem.sequences()])
+    position = token + shifts[sequence]
     head, channel = np.arange(wrong.shape[1])[:, None], np.arange(wrong.shape[2])
-    group = wrong.shape[1] // case.kv_heads
+    group = wrong.shape[1] // case.problem.kv_heads
     first_row, first_head, first_channel = (int(axis.min()) for axis in np.nonzero(wrong))
 
     number = int(sequence[first_row, 0, 0])
@@ -58,8 +60,8 @@ def _parts(case: Case, wrong: Flags, tensor: str) -> Iterator[tuple[str, Flags]]
     if tensor == "pool2d":
         position = token * size
         yield "rows past the sequence's end", position >= k_len
-    elif not case.cache:  # there every query is the last token
-        yield "the last token", position == k_len - 1
+    elif not case.layout.cache:  # there every query is the last token
+        yield "the last token", token == np.array(lengths)[sequence] - 1
         yield "the first token of a block", position % size == 0
         yield "the last token of a block", position % size == size - 1
     yield "the ragged tail", position >= k_len // size * size

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from sparsecheck.properties.diagnosis.pairs import Pairs
+from sparsecheck.properties.facts import Lists
 from sparsecheck.spec.arrays import Flags, Integers
+from sparsecheck.spec.case import Case
 
 Condition = tuple[str, Flags]
 _TILES = (64, 32, 16, 128)
@@ -29,31 +31,26 @@ def narrowest(chosen: Flags, among: Flags, conditions: Iterable[Condition]) -> l
 class Places:
     """Facts about every pair, as arrays that broadcast to [Tq, Hq, Tk]."""
 
-    def __init__(self, pairs: Pairs) -> None:
-        case = self._case = pairs.case
-        self._due, self._size = pairs.due > 0, case.selection.block_size
-        self.has_lists = case.has_lists
-        q_lens, k_lens = np.array(case.q_lens), np.array(case.k_lens)
+    def __init__(self, case: Case, pairs: Pairs) -> None:
+        problem = self._problem = pairs.problem
+        self._due, self._size, self.has_lists = pairs.due > 0, problem.block_size, case.has_lists
+        q_lens, k_lens = np.array(problem.q_lens), np.array(problem.k_lens)
+        spans = list(problem.sequences())
         self.sequence = np.repeat(np.arange(len(q_lens)), q_lens)[:, None, None]
         self.owner = np.repeat(np.arange(len(k_lens)), k_lens)
         self.token = np.concatenate([np.arange(n) for n in q_lens])[:, None, None]
         self.key = np.concatenate([np.arange(n) for n in k_lens])
         self.q_len, self.k_len = q_lens[self.sequence], k_lens[self.sequence]
-        is_top_left = case.conventions.alignment == "top-left"
-        self.position = self.token + (0 if is_top_left else self.k_len - self.q_len)
-        origins = np.array([span.origin for span in case.sequences()])
-        self.head = np.arange(case.heads)[:, None]
+        self.position = np.concatenate([span.positions for span in spans])[:, None, None]
+        origins = np.array([span.origin for span in spans])
+        self.head = np.arange(problem.heads)[:, None]
         self.block = (origins[self.owner] + self.key) // self._size
         self.own = self.owner == self.sequence
-        self.reachable = self.own & ((self.key <= self.position) | (not case.causal))
+        self.reachable = self.own & ((self.key <= self.position) | (not problem.causal))
 
-        selection, sharing = case.selection, case.heads // case.list_heads
-        self._ids = selection.indices.repeat(sharing, axis=1)
-        counts = case.width if selection.counts is None else selection.counts
-        counts = np.broadcast_to(counts, selection.indices.shape[:2]).repeat(sharing, axis=1)
-        self._counted = np.arange(case.width) < counts[..., None]
-        end = origins[self.sequence] + self.k_len
-        self._live = self._counted & (self._ids >= 0) & (self._ids * self._size < end)
+        lists, sharing = Lists(case), problem.heads // problem.list_heads
+        self._ids = lists.ids.repeat(sharing, axis=1)
+        self._counted, self._live = (x.repeat(sharing, axis=1) for x in (lists.counted, lists.live))
         self.selected = self._named_by(self._live) > 0
 
     def _named_by(self, slots: Flags) -> Integers:
@@ -87,10 +84,10 @@ class Places:
         yield "blocks that only another KV head selects", unselected & by_any_head
 
     def _seen_by_neighbours(self) -> Iterator[Flags]:
-        case = self._case
-        kv_head = self.sequence * case.kv_heads + self.head // case.group
+        problem = self._problem
+        kv_head = self.sequence * problem.kv_heads + self.head // problem.group
         in_reach = self.selected & (self.block * self._size <= self.position) | self._due
-        for number in (self.token * case.group + self.head % case.group, self.token):
+        for number in (self.token * problem.group + self.head % problem.group, self.token):
             for rows in _TILES:
                 tile = (number // rows * (kv_head.max() + 1) + kv_head)[..., 0]
                 union = np.zeros((tile.max() + 1, len(self.key)), dtype=bool)
@@ -117,7 +114,7 @@ class Places:
         yield "a block that its list names twice", self._named_by(self._live) > 1
 
     def _slots(self) -> Iterator[Condition]:
-        slot, live = np.arange(self._case.width), self._live
+        slot, live = np.arange(self._ids.shape[2]), self._live
         yield "the block in the first slot", slot == 0
         yield "the last block in a list", live.cumsum(axis=2) == live.sum(axis=2, keepdims=True)
         for first in (8, 4, 2, 1):
@@ -130,13 +127,13 @@ class Places:
     def offset_rows(self) -> Iterator[Condition]:
         """The rows in which a missing offset shows."""
         yield "in sequences after the first", self.sequence > 0
-        yield "in KV heads after the first", self.head >= self._case.group
+        yield "in KV heads after the first", self.head >= self._problem.group
         yield "after the first token", self.token > 0
 
     def rows(self, chosen: Flags, *, as_readers: bool) -> Iterator[Condition]:
         """`as_readers` adds a row's rank among those that see a block, as dk and dv gather them."""
-        case = self._case
-        member = self.head % case.group
+        problem = self._problem
+        member = self.head % problem.group
         yield from self.offset_rows()
         yield "in rows that should see no key", self._due.sum(axis=2)[..., None] == 0
         yield "for the last token", self.token == self.q_len - 1
@@ -144,30 +141,30 @@ class Places:
         yield "for the first token of a block", self.position % self._size == 0
         yield "for the last token of a block", self.position % self._size == self._size - 1
         yield from _from_on("for heads from {} on in a group", member, chosen)
-        yield "for the last head of a group", member == case.group - 1
-        yield "for all but the last head of a group", member < case.group - 1
-        rankings = {"rows": (self.token * case.group + member, self.q_len * case.group)}
+        yield "for the last head of a group", member == problem.group - 1
+        yield "for all but the last head of a group", member < problem.group - 1
+        rankings = {"rows": (self.token * problem.group + member, self.q_len * problem.group)}
         if as_readers:
             rank, readers = self._readers()
             rankings["rows that select a block"] = rank, readers
             yield "for the last row that selects a block", rank == readers - 1
-            yield "for the last token that selects a block", rank >= readers - case.group
-            yield "for the first token that selects a block", rank < case.group
-            yield "for all but the first token that selects a block", rank >= case.group
+            yield "for the last token that selects a block", rank >= readers - problem.group
+            yield "for the first token that selects a block", rank < problem.group
+            yield "for all but the first token that selects a block", rank >= problem.group
         for noun, (number, count) in rankings.items():
             for size in _TILES:
                 yield f"in the last, partial tile of the {noun}", number >= count // size * size
                 yield f"in all but the last tile of the {noun}", number < (count - 1) // size * size
                 yield f"past the first {size} {noun}", number >= size
-            yield f"past the first 1/G of the {noun}", number >= count // case.group
+            yield f"past the first 1/G of the {noun}", number >= count // problem.group
         yield from _from_on("for tokens from {} on", self.token, chosen)
 
     def _readers(self) -> tuple[Integers, Integers]:
-        case, (queries, heads, keys) = self._case, self._due.shape
+        problem, (queries, heads, keys) = self._problem, self._due.shape
         sees_block = self._due[..., np.arange(keys) - self.key % self._size]
-        by_head = sees_block.reshape(queries, case.kv_heads, case.group, keys).swapaxes(0, 1)
-        rank = by_head.reshape(case.kv_heads, -1, keys).cumsum(axis=1).reshape(by_head.shape) - 1
-        readers = by_head.sum(axis=(1, 2)).repeat(case.group, axis=0)
+        by_head = sees_block.reshape(queries, problem.kv_heads, problem.group, keys).swapaxes(0, 1)
+        rank = by_head.reshape(problem.kv_heads, -1, keys).cumsum(axis=1).reshape(by_head.shape) - 1
+        readers = by_head.sum(axis=(1, 2)).repeat(problem.group, axis=0)
         return rank.swapaxes(0, 1).reshape(queries, heads, keys), readers
 
 

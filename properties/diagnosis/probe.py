@@ -12,8 +12,8 @@ from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.spec.arrays import Flags, Floats
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
 from sparsecheck.spec.span import Span
+from sparsecheck.spec.tensors import GRADIENTS, OUTPUTS
 from sparsecheck.spec.verdict import Status
 
 _RUNS_SHOWN = 6
@@ -29,9 +29,9 @@ def probe_keys(experiments: Experiments, trial: Trial) -> tuple[str, Picture | N
     if not trial.recipe.operator.attends:
         return "", None
     recipe = replace(trial.recipe, grad_values=None)
-    case = replace(build_case(recipe), grad_out=None)
-    span = list(case.sequences())[worst.sequence]
-    rows = span.queries, worst.head * (case.group if OUTPUTS[name].rows == "keys" else 1)
+    case = build_case(recipe)
+    span = list(case.problem.sequences())[worst.sequence]
+    rows = span.queries, worst.head * (case.problem.group if OUTPUTS[name].rows == "keys" else 1)
     got, expected = [], []
     for probe in one_hot_cases(case, "v") if span.q_len else ():
         tensors = experiments.launch(recipe, probe)
@@ -42,8 +42,8 @@ def probe_keys(experiments: Experiments, trial: Trial) -> tuple[str, Picture | N
     if not got:
         return "", None
 
-    weights = np.concatenate(got, axis=1)[:, : len(case.k)]
-    due = np.concatenate(expected, axis=1)[:, : len(case.k)] > 0
+    weights = np.concatenate(got, axis=1)[:, : len(case.attention.k)]
+    due = np.concatenate(expected, axis=1)[:, : len(case.attention.k)] > 0
     # NaN spells nothing, but a row that should be empty may hold it by convention.
     is_legible = np.isfinite(weights).all(axis=1)
     picture = None
@@ -62,7 +62,7 @@ def _describe(case: Case, span: Span, weights: Floats, due: Flags) -> str:
         for verb, keys in (("wrongly attends", attended & ~due), ("misses", due & ~attended))
         if keys.any()
     ]
-    if not findings and due.any() and weights.sum() < 1 - 8 * case.precision.roundoff:
+    if not findings and due.any() and weights.sum() < 1 - 8 * case.problem.precision.roundoff:
         findings = [f"has weights that add up to only {weights.sum():.3f}"]
     return ", and ".join(findings) or "attends exactly the right keys"
 

@@ -130,7 +130,7 @@ def lse_maximum_unscaled(lse: Any, at: HeadModel) -> Any:
 
 @fault(HEADS, "heads", "query head h reads KV head h % Hkv")
 def heads_interleaved(heads: Any, at: HeadModel) -> Any:
-    return at.own_head + at.case.kv_heads * at.members
+    return at.own_head + at.problem.kv_heads * at.members
 
 
 @fault(HEADS, "kv_head", "every head reads KV head 0")
@@ -155,7 +155,7 @@ def channels_round_down(q: Any, at: HeadModel) -> Any:
 
 @fault(HEADS, "out", "only the first D channels of out are computed")
 def value_dim_is_head_dim(out: Any, at: HeadModel) -> Any:
-    return out * (np.arange(out.shape[2]) < at.case.head_dim)
+    return out * (np.arange(out.shape[2]) < at.problem.head_dim)
 
 
 @fault(HEADS, "out", "only the first 128 channels of out are computed")
@@ -165,12 +165,12 @@ def first_128_channels(out: Any, at: HeadModel) -> Any:
 
 @fault(HEADS, "scale", "the scale argument is ignored for D ** -0.5")
 def default_scale(scale: Any, at: HeadModel) -> Any:
-    return at.case.head_dim**-0.5
+    return at.problem.head_dim**-0.5
 
 
 @fault(HEADS, "scale", "the scale is that of D rounded up to a power of two")
 def scale_of_padded_dim(scale: Any, at: HeadModel) -> Any:
-    return scale * (at.case.head_dim / 2 ** (at.case.head_dim - 1).bit_length()) ** 0.5
+    return scale * (at.problem.head_dim / 2 ** (at.problem.head_dim - 1).bit_length()) ** 0.5
 
 
 @fault(HEADS, "scale", "the scale is not applied")
@@ -205,7 +205,7 @@ def weights_in_bfloat16(weights: Any, at: HeadModel) -> Any:
 
 @fault(PRECISION, "logits", "q · k is rounded to the dtype before the scale, and overflows")
 def product_in_half(logits: Any, at: HeadModel) -> Any:
-    return np.where(at.copies > 0, at.case.precision.round(logits / at.scale) * at.scale, logits)
+    return np.where(at.copies > 0, at.problem.precision.round(logits / at.scale) * at.scale, logits)
 
 
 def _in_visited_blocks(at: HeadModel) -> Any:

@@ -33,12 +33,12 @@ def first_head_mask(head: Any, at: HeadModel) -> Any:
 
 @fault(MASKS, "mask_head", "a group shares the mask of its first head", ops=_2D)
 def mask_shared_by_a_group(head: Any, at: HeadModel) -> Any:
-    return head - head % at.case.group
+    return head - head % at.problem.group
 
 
 @fault(MASKS, "mask_head", "the mask is indexed by the KV head, not the query head", ops=_2D)
 def mask_by_kv_head(head: Any, at: HeadModel) -> Any:
-    return head // at.case.group
+    return head // at.problem.group
 
 
 @fault(MASKS, "blocks", "the mask is transposed", ops=_2D)

@@ -78,9 +78,10 @@ def lse_of_one_split(lse: Any, at: HeadModel) -> Any:
 
 def _slots(at: HeadModel) -> tuple[Any, int, int]:
     """Each key's slot [K], the number of slots, and that of splits. A mask has one for a block."""
-    block, splits = (at.origin + at.keys) // at.size, at.case.cache.splits if at.case.cache else 1
+    cache = at.case.layout.cache
+    block, splits = (at.origin + at.keys) // at.size, cache.splits if cache else 1
     if at.case.has_lists:
-        return (at.ids[0, :, None] == block).argmax(axis=0), at.case.width, splits
+        return (at.ids[0, :, None] == block).argmax(axis=0), at.blocks.width, splits
     return block, at.case.most_blocks, splits
 
 

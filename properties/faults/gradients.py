@@ -28,7 +28,7 @@ def delta_of_first_head(delta: Any, at: HeadModel) -> Any:
 
 @fault(BACKWARD, "delta", "dO · out covers only the first D channels")
 def delta_over_head_dim(delta: Any, at: HeadModel) -> Any:
-    return (at.grad_out * at.saved_out)[..., : at.case.head_dim].sum(axis=2, keepdims=True)
+    return (at.grad_out * at.saved_out)[..., : at.problem.head_dim].sum(axis=2, keepdims=True)
 
 
 @fault(BACKWARD, "stored_lse", "the LSE is taken for one in base 2")

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsecheck.properties.faults.model import BY_SLOT, HeadModel, Walk
+from sparsecheck.properties.faults.model import BY_SLOT, HeadModel, Walk, beside_sinks
 from sparsecheck.properties.faults.registry import Fault
 from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import MAPS, TENSORS
+from sparsecheck.spec.tensors import MAPS, TENSORS
 
 Tensors = dict[str, Floats]
 
@@ -24,39 +25,56 @@ class Run(NamedTuple):
         return self.fault.change(value, at) if self.fault and self.fault.stage == name else value
 
 
-def run_heads(case: Case, run: Run, kind: type[HeadModel] = HeadModel) -> Tensors:
-    """out and lse, and with a grad_out also dq, dk and dv. They are not yet rounded."""
-    tensors = _zeros(case, TENSORS if case.grad_out is not None else TENSORS[:2])
+def run_attention(case: Case, run: Run) -> Tensors:
+    """Every result of an `Attention`, not yet rounded."""
+    problem = case.attention
+    if problem.v_in_k:
+        case = case.having(v=run.stage("latent_values", problem.v, problem))
+    tensors = _zeros(problem, TENSORS if problem.grad_out is not None else TENSORS[:2])
     tensors["lse"][:] = -np.inf
 
     def forward_of(head: HeadModel) -> HeadModel:
         if run.backward_only:
-            return kind(case, head.span, head.number, None, run.walk, run.eager)
+            return HeadModel(case, head.span, head.number, None, run.walk, run.eager)
         return head
 
-    for _, heads in _groups(case, run, kind):
+    for heads in _groups(case, run):
         _attend(tensors, heads, forward_of)
-    return tensors
+    if problem.v_in_k and problem.grad_out is not None:
+        tensors["dkv"] = run.stage("of_keys", tensors["dk"], problem)
+        tensors["dkv"][..., : problem.value_dim] += run.stage("of_values", tensors["dv"], problem)
+    return tensors if problem.sinks is None else tensors | _with_sinks(tensors, problem, run)
 
 
 def run_pooling(case: Case, run: Run) -> Tensors:
-    tensors = _zeros(case, MAPS)
-    for sequence, (head,) in _groups(case, run, HeadModel):
-        _pool(tensors, head, sequence)
+    tensors = _zeros(case.attention, MAPS)
+    for (head,) in _groups(case, run):
+        _pool(tensors, head)
     return tensors
 
 
-def _zeros(case: Case, names: tuple[str, ...]) -> Tensors:
-    return {name: np.zeros(case.shape_of(name), np.float32) for name in names}
+def _zeros(problem: Attention, names: tuple[str, ...]) -> Tensors:
+    return {name: np.zeros(problem.shape_of(name), np.float32) for name in names}
 
 
-def _groups(case: Case, run: Run, kind: type[HeadModel]) -> Iterator[tuple[int, list[HeadModel]]]:
-    """A sequence's number, and the heads that share one of its KV heads."""
-    lists = case.list_heads // case.kv_heads
-    for sequence, span in enumerate(case.sequences()):
-        for kv_head in range(case.kv_heads if span.q_len and span.k_len else 0):
+def _groups(case: Case, run: Run) -> Iterator[list[HeadModel]]:
+    """The heads that share one KV head of one sequence."""
+    problem = case.attention
+    lists = problem.list_heads // problem.kv_heads
+    for span in problem.sequences():
+        for kv_head in range(problem.kv_heads if span.q_len and span.k_len else 0):
             own = range(kv_head * lists, (kv_head + 1) * lists)
-            yield sequence, [kind(case, span, n, run.fault, run.walk, run.eager) for n in own]
+            yield [HeadModel(case, span, n, run.fault, run.walk, run.eager) for n in own]
+
+
+def _with_sinks(of_keys: Tensors, problem: Attention, run: Run) -> Tensors:
+    sinks = run.stage("sinks", problem.sinks, problem)
+    out, lse = beside_sinks(of_keys["out"], of_keys["lse"][..., None], sinks[:, None])
+    tensors = {"out": out, "lse": run.stage("sunk_lse", lse[..., 0], (of_keys["lse"], sinks))}
+    if problem.grad_out is not None:
+        terms = -np.exp(sinks - lse[..., 0]) * (problem.grad_out * out).sum(axis=2)
+        tensors["dsinks"] = run.stage("sink_terms", terms, problem).sum(axis=0, keepdims=True)
+    return tensors
 
 
 def _attend(
@@ -78,10 +96,10 @@ def _attend(
         tensors[name][span.keys, heads[0].own_head] = summed[: span.k_len]
 
 
-def _pool(tensors: Tensors, head: HeadModel, sequence: int) -> None:
+def _pool(tensors: Tensors, head: HeadModel) -> None:
     pool1d, pool2d, target = head.pool()
     tokens, blocks = head.span.queries, pool1d.shape[2]
     tensors["pool1d"][tokens, head.heads, :blocks] = pool1d.swapaxes(0, 1)
-    rows = tensors["pool2d"][sequence * head.case.most_blocks :]
+    rows = tensors["pool2d"][head.span.number * head.problem.most_blocks :]
     rows[:blocks, head.heads, :blocks] = pool2d.swapaxes(0, 1)
     tensors["target"][tokens, head.own_head, :blocks] = target

@@ -12,7 +12,7 @@ LISTS, TAILS, OFFSETS = "index lists", "ragged tails", "varlen and offsets"
 
 @fault(LISTS, "counts", "block counts are ignored")
 def ignores_counts(counts: Any, at: HeadModel) -> Any:
-    return np.full_like(counts, at.case.width)
+    return np.full_like(counts, at.blocks.width)
 
 
 @fault(LISTS, "counts", "the last counted slot is skipped")

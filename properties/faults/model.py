@@ -1,12 +1,13 @@
 """A dense numpy attention kernel in named stages, any one of which a fault can change."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sparsecheck.oracle.logits import form_logits
+from sparsecheck.properties.faults.mask_model import MaskModel
 from sparsecheck.properties.faults.registry import Fault
-from sparsecheck.spec.arrays import Floats, Integers
+from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.span import Span
 from sparsecheck.spec.styles import Style
@@ -22,73 +23,34 @@ class Walk(NamedTuple):
 BY_SLOT = Walk()
 
 
-class HeadModel:
-    """The G query heads that share a selection in one sequence. Keys run to whole blocks, K in all.
+class HeadModel(MaskModel):
+    """The G query heads that share a selection in one sequence.
 
-    ids: [Tq, S]; counts, last_key: [Tq]; copies: [Tq, K]; q: [G, Tq, D]; k: [K, D]; v: [K, Dv];
-    unmasked, logits, p, ds: [G, Tq, K]; largest, total, lse, delta: [G, Tq, 1];
-    out: [G, Tq, Dv]; dk and dv, before the group is summed: [G, K, channels].
+    q: [G, Tq, D]; k: [K, D]; v: [K, Dv]; unmasked, logits, p, ds: [G, Tq, K];
+    largest, total, lse, delta: [G, Tq, 1]; out: [G, Tq, Dv];
+    dk and dv, before the group is summed: [G, K, channels].
     """
 
     def __init__(
         self, case: Case, span: Span, number: int, fault: Fault | None, walk: Walk, eager: bool
     ) -> None:
-        self.case, self.span, self.fault, self.walk, self._eager = case, span, fault, walk, eager
-        self.size = case.selection.block_size
-        self.keys = np.arange(-(-span.k_len // self.size) * self.size)
-        self.slots = np.arange(case.width)
-        self.number, self.own_head = number, number * case.kv_heads // case.list_heads
-        self.members = np.arange(case.heads).reshape(case.list_heads, -1)[number] % case.group
-        self._select()
+        super().__init__(case, span, number, fault)
+        problem, self.walk, self._eager = self.problem, walk, eager
+        self.own_head = number * problem.kv_heads // problem.list_heads
+        heads = np.arange(problem.heads).reshape(problem.list_heads, -1)[number]
+        self.members = heads % problem.group
         self._load(self.own_head)
 
-    def stage(self, name: str, value: Any) -> Any:
-        return self.fault.change(value, self) if self.fault and self.fault.stage == name else value
-
-    def _select(self) -> None:
-        case, span = self.case, self.span
-        offset = span.k_len - span.q_len if case.conventions.alignment == "bottom-right" else 0
-        self.position = self.stage("position", np.arange(span.q_len) + offset)
-        last_key = self.position if case.causal else np.full(span.q_len, len(self.keys))
-        self.last_key = self.stage("last_key", last_key)
-        tokens = np.arange(span.queries.start, span.queries.stop)
-        if case.has_lists:
-            self.ids = self._read_lists(self.stage("tokens", tokens))
-        else:
-            rows, head = self.stage("mask_rows", tokens), self.stage("mask_head", self.number)
-            self.ids = case.selection.indices[rows, head]
-        self.origin = self.stage("origin", span.origin)
-        block_of_key = (self.origin + self.keys) // self.size
-        self.named = _times_named(self.ids, block_of_key[-1] + 1)
-        blocks = self.named if case.conventions.duplicates == "twice" else self.named > 0
-        self.selected = self.stage("blocks", blocks)[:, block_of_key]
-        self.exists = self.stage("exists", self.keys < span.k_len)
-        visible = self.exists & (self.keys <= self.last_key[:, None]) & self.pattern()
-        self.copies = self.stage("copies", self.selected * visible)
-
-    def pattern(self) -> Any:
-        """[Tq, K]: what an operator allows beside its selection and causality."""
-        return True
-
-    def _read_lists(self, tokens: Integers) -> Integers:
-        case, selection = self.case, self.case.selection
-        head = self.stage("list_head", self.number)
-        counts = case.width if selection.counts is None else selection.counts
-        counts = np.broadcast_to(np.minimum(counts, case.width), selection.indices.shape[:2])
-        self.counts = self.stage("counts", counts[self.stage("count_rows", tokens), head])
-        ids = self.stage("ids", selection.indices[self.stage("list_rows", tokens), head])
-        return np.where(self.slots < self.counts[:, None], ids, -1)
-
     def _load(self, kv_head: int) -> None:
-        case, span = self.case, self.span
-        self.heads = self.stage("heads", kv_head * case.group + self.members)
-        rows = np.minimum(self.stage("key_start", span.keys.start) + self.keys, len(case.k) - 1)
+        problem, span = self.problem, self.span
+        self.heads = self.stage("heads", kv_head * problem.group + self.members)
+        rows = np.minimum(self.stage("key_start", span.keys.start) + self.keys, problem.keys - 1)
         loaded = self.stage("loaded", self.copies.any(axis=0) & (self.keys < span.k_len))[:, None]
         source = self.stage("kv_head", kv_head)
-        self.k, self.v = (np.where(loaded, x[rows, source], 0) for x in (case.k, case.v))
-        self.q = self.stage("q", case.q[span.queries][:, self.heads].swapaxes(0, 1))
-        self.scale = np.float32(self.stage("scale", case.scale))
-        self.unmasked = self.formed(case.rounding.style_for(span.q_len) or Style())
+        self.k, self.v = (np.where(loaded, x[rows, source], 0) for x in (problem.k, problem.v))
+        self.q = self.stage("q", problem.q[span.queries][:, self.heads].swapaxes(0, 1))
+        self.scale = np.float32(self.stage("scale", problem.scale))
+        self.unmasked = self.formed(self.case.rounding.style_for(span.q_len) or Style())
         masked = np.where(self.copies > 0, self.unmasked, np.float32(-np.inf))
         self.logits = self.stage("logits", masked)
 
@@ -97,13 +59,17 @@ class HeadModel:
         if self._eager or style == Style():
             return self._narrow(self._narrow(self.q @ self.k.T) * self.scale)
         q, k = self.q.reshape(-1, self.q.shape[-1]).astype(np.float64), self.k.astype(np.float64)
-        scale = self.case.scale if self.scale == np.float32(self.case.scale) else float(self.scale)
-        logits = form_logits(q, k, scale, style, self.case.precision, None).values
+        scale = (
+            self.problem.scale
+            if self.scale == np.float32(self.problem.scale)
+            else float(self.scale)
+        )
+        logits = form_logits(q, k, scale, style, self.problem.precision, None).values
         return logits.astype(np.float32).reshape(*self.q.shape[:2], -1)
 
     def _narrow(self, values: Floats) -> Floats:
         """Eager PyTorch rounds every intermediate to the dtype."""
-        return self.case.precision.round(values) if self._eager else values
+        return self.problem.precision.round(values) if self._eager else values
 
     def forward(self) -> None:
         largest = self.logits.max(axis=2, keepdims=True, initial=-np.inf)
@@ -116,13 +82,16 @@ class HeadModel:
         if self._eager:
             out = self._narrow(numerator / self.divisor) @ self.v
         else:
-            out = self.case.precision.round(numerator) @ self.v / self.divisor
+            out = self.problem.precision.round(numerator) @ self.v / self.divisor
         self.out = self.stage("out", out)
         self.lse = self.stage("lse", self.largest + np.log(self.total))
 
     def backward(self, out: Floats, lse: Floats) -> tuple[Floats, Floats, Floats]:
-        assert self.case.grad_out is not None
-        self.grad_out = self.case.grad_out[self.span.queries][:, self.heads].swapaxes(0, 1)
+        assert self.problem.grad_out is not None
+        self.grad_out = self.problem.grad_out[self.span.queries][:, self.heads].swapaxes(0, 1)
+        if self.problem.sinks is not None:
+            out, whole = beside_sinks(out, lse, self.problem.sinks[self.heads, None, None])
+            lse = self.stage("lse_with_sink", whole)
         exponent = np.where(self.copies > 0, self.logits - self.stage("stored_lse", lse), -np.inf)
         self.p = self._narrow(self.stage("p", (self.copies * np.exp(exponent)).astype(np.float32)))
         self.saved_out = out
@@ -159,11 +128,10 @@ class HeadModel:
         return own[..., tile_of_key], so_far[..., tile_of_key]
 
 
-def _times_named(ids: Integers, blocks: int) -> Integers:
-    """[Tq, S] as [Tq, blocks]."""
-    rows, slots = np.nonzero((ids >= 0) & (ids < blocks))
-    counts = np.bincount(rows * blocks + ids[rows, slots], minlength=len(ids) * blocks)
-    return counts.reshape(len(ids), blocks)
+def beside_sinks(out: Floats, lse: Floats, sinks: Floats) -> tuple[Floats, Floats]:
+    """The keys' own out and LSE, once the sinks have joined. All three broadcast."""
+    whole = np.logaddexp(lse, sinks)
+    return out * np.exp(lse - whole), whole
 
 
 def _normalised(rows: Floats) -> Floats:

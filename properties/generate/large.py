@@ -33,7 +33,7 @@ def is_of_large_tier(recipe: Recipe) -> bool:
 def large_recipes(capabilities: Capabilities) -> Iterator[Recipe]:
     """A small case, copied along the batch. The oracle judges one copy, and the device the rest."""
     domain, effort = capabilities.forward, EFFORT["cuda"]
-    if OPERATORS[domain.op].is_square:  # copies would lie along both of its axes
+    if OPERATORS[domain.op].has_ranges:  # copies would lie along both of its axes
         return
     signature = plan_signatures(domain, effort, seed=0)[0]
     plainest = draw_recipes(capabilities, signature, effort, count=1, random_seed=0)[0]

@@ -32,7 +32,7 @@ def stress_recipe(capabilities: Capabilities, signature: Signature, plainest: Re
     sequences = size("sequences", _LISTS if is_decode else 2)
     tokens = min(_LISTS, _ROWS // group) // (kv_heads * sequences)
     tokens = (
-        0 if plainest.operator.is_square else int(tokens * min(1, HINTS[plainest.op].keys_each))
+        0 if plainest.operator.has_ranges else int(tokens * min(1, HINTS[plainest.op].keys_each))
     )
     k_len = at_most(allowed_lengths(domain, plainest.block_size), max(512, tokens))[-1]
     q_len = 1 if is_decode else max(1, k_len + plainest.q_lens[0] - plainest.k_lens[0])

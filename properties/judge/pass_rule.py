@@ -17,9 +17,9 @@ from sparsecheck.properties.judge.systematic import systematic_error
 from sparsecheck.recipes.kernel import Launch
 from sparsecheck.spec.arrays import Floats, Integers, first_index
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
 from sparsecheck.spec.precision import HALF_TYPES, PRECISIONS
 from sparsecheck.spec.result_copy import read_result
+from sparsecheck.spec.tensors import GRADIENTS, OUTPUTS
 from sparsecheck.spec.verdict import Comparison, Result, SampleSize, Status, Verdict
 
 _BY_CONVENTION = "out", "lse", "logits"  # where these are exact, a kernel may declare any value
@@ -49,14 +49,14 @@ def _sample_size(case: Case, judged: Collection[str]) -> SampleSize | None:
     if case.sample is None:
         return None
     queries, keys = case.sample.queries, case.sample.keys
-    rows = case.group * int(queries.sum()), case.group * queries.size
+    rows = case.problem.group * int(queries.sum()), case.problem.group * queries.size
     has_keys = any(OUTPUTS[name].rows == "keys" for name in judged)
     return SampleSize(*rows, int(keys.sum()), keys.size) if has_keys else SampleSize(*rows)
 
 
 def needed_for(case: Case, tensors: Collection[str]) -> Case:
     """Without its grad_out, unless a gradient is among the tensors."""
-    return case if any(name in tensors for name in GRADIENTS) else replace(case, grad_out=None)
+    return case if any(name in tensors for name in GRADIENTS) else case.forward_only()
 
 
 def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str, Comparison]:
@@ -69,8 +69,8 @@ def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str,
     with one_blas_thread(), np.errstate(over="ignore", under="ignore", invalid="ignore"):
         comparisons = {name: _compare_tensor(case, name, truth, result) for name in names}
         if not any(comparison.failed for comparison in comparisons.values()):
-            for name in (n for n in names if OUTPUTS[n].columns and not case.operator.is_square):
-                gate = systematic_error(name, result.tensors[name], truth, case.precision)
+            for name in (n for n in names if OUTPUTS[n].columns and not case.operator.has_ranges):
+                gate = systematic_error(name, result.tensors[name], truth, case.problem.precision)
                 comparisons[name] = replace(
                     comparisons[name],
                     systematic=gate.failure,
@@ -103,7 +103,7 @@ def disagreement(case: Case, truth: Truth, result: Result, others: dict[str, Flo
 
 def between_launches(case: Case, truth: Truth) -> dict[str, Floats]:
     """How far two right results may lie apart: each may use its whole budget."""
-    if case.conventions.repeats == "bitwise" and case.copies == 1:
+    if case.conventions.repeats == "bitwise" and case.layout.copies == 1:
         return {}
     return {name: (2 * SIGMAS * sigma).astype(np.float32) for name, sigma in truth.sigmas.items()}
 
@@ -146,7 +146,7 @@ def _as_declared(case: Case, name: str, truth: Truth, result: Result) -> tuple[F
 
 
 def _largest(case: Case, name: str) -> float:
-    return math.inf if OUTPUTS[name].is_float32 else case.precision.largest
+    return math.inf if OUTPUTS[name].is_float32 else case.problem.precision.largest
 
 
 def _compare_choice(case: Case, ranking: Ranking, indices: Integers) -> Comparison:
@@ -167,7 +167,7 @@ def _compare_tensor(case: Case, name: str, truth: Truth, result: Result) -> Comp
         return _compare_choice(case, truth.ranking, result.tensors[name].astype(np.int64))
     got = result.tensors[name].ravel()
     expected, sigma = (array.ravel() for array in _as_declared(case, name, truth, result))
-    tally, share, worst, failed = ClosenessTally(case.dtype), 0.0, 0, 0
+    tally, share, worst, failed = ClosenessTally(case.problem.dtype), 0.0, 0, 0
     fails_zeros, largest = False, 0.0
     for start in range(0, len(got), PIECE):
         piece = slice(start, start + PIECE)
@@ -183,7 +183,7 @@ def _compare_tensor(case: Case, name: str, truth: Truth, result: Result) -> Comp
         if most > 1:
             failed += int(np.count_nonzero(errors.shares > 1))
     # Below the dtype's normal range, zero is the answer.
-    unjudged = not fails_zeros and bool(largest > case.precision.smallest)
+    unjudged = not fails_zeros and bool(largest > case.problem.precision.smallest)
     comparison = Comparison(share, failed, len(got), closeness=tally.closeness(), unjudged=unjudged)
     if truth.on_indices and OUTPUTS[name].rows != "blocks":  # a ragged block's mean is always free
         comparison = replace(comparison, undecided=int(np.isinf(sigma).sum()))
@@ -215,7 +215,7 @@ def _compare_tensor(case: Case, name: str, truth: Truth, result: Result) -> Comp
 def _located(
     comparison: Comparison, case: Case, name: str, row: int, head: int, channel: int | None = None
 ) -> Comparison:
-    starts = np.cumsum([0, *case.rows_of(name)])
+    starts = np.cumsum([0, *case.problem.rows_of(name)])
     sequence = int(np.searchsorted(starts, row, side="right")) - 1
     token = row - int(starts[sequence])
     return replace(comparison, sequence=sequence, token=token, head=head, channel=channel)

@@ -37,15 +37,15 @@ class Fit(NamedTuple):
 
 
 def styles_of(case: Case) -> list[str]:
-    if case.operator.is_square:
+    if case.operator.has_ranges:
         return [PLAIN.style]
-    if case.precision is TF32:
+    if case.problem.precision is TF32:
         return list(TF32_STYLES)
-    return list(HALF_STYLES) if case.dtype in HALF_TYPES else [PLAIN.style]
+    return list(HALF_STYLES) if case.problem.dtype in HALF_TYPES else [PLAIN.style]
 
 
 def fit_style(case: Case, tensors: Mapping[str, Floats]) -> Fit:
-    """`tensors` are shaped as `Case.judged_shape_of` says."""
+    """`tensors` are shaped as `Problem.shape_of` says."""
     names = styles_of(case)
     if len(names) == 1:
         return Fit()
@@ -64,7 +64,7 @@ def fit_style(case: Case, tensors: Mapping[str, Floats]) -> Fit:
         split = np.average([short[of_short], long[of_long]], weights=rows)
         if short[of_long] - short[of_short] > _CLEAR and split < least:
             nearest, least = Rounding(names[of_long], ((f"tq<={q_len}", names[of_short]),)), split
-    if case.precision is TF32 and least > _POOR:
+    if case.problem.precision is TF32 and least > _POOR:
         return Fit(Rounding(ANY), (Rounding(ANY),), is_told=True)
     if least > _FAR - _CLEAR:
         return Fit()
@@ -92,7 +92,9 @@ def _by_query_count(
     """A kernel may take another path for short queries, so each length has its own rows."""
     # The forward decides, so that a backward of another style is the one to fail.
     judged = [name for name in ("out", "lse") if name in tensors] or ["dq"]
-    spans = {span.q_len: span for span in sorted(case.sequences(), key=lambda span: span.k_len)}
+    spans = {
+        span.q_len: span for span in sorted(case.problem.sequences(), key=lambda span: span.k_len)
+    }
     for q_len, span in spans.items() if judged[0] in tensors else ():
         if rows := _telling_rows(case, span, {name: tensors[name] for name in judged}):
             yield q_len, _distances(case, rows, [STYLES[name] for name in names])
@@ -106,9 +108,9 @@ class _Rows(NamedTuple):
 
 def _telling_rows(case: Case, span: Span, tensors: Mapping[str, Floats]) -> _Rows | None:
     """Late ones of the first KV head, whose weight is spread most: a lone key hides its logit."""
-    judged = np.arange(span.q_len)
+    problem, judged = case.attention, np.arange(span.q_len)
     judged = judged[case.sample.queries[span.queries, 0]] if case.sample else judged
-    ranges = next(key_ranges(case, span, 0)).of(judged)
+    ranges = next(key_ranges(problem, span, 0)).of(judged)
     seen = ranges.keys_seen()
     if not seen.any():
         return None
@@ -117,11 +119,11 @@ def _telling_rows(case: Case, span: Span, tensors: Mapping[str, Floats]) -> _Row
     tokens = np.repeat(np.arange(len(tile.tokens)), tile.members)
     heads = np.tile(np.arange(tile.heads.start, tile.heads.stop), len(tile.tokens))
     at = span.queries.start + judged[tile.tokens][tokens], heads
-    k, v = (x[span.keys, 0][tile.keys].astype(np.float64) for x in (case.k, case.v))
-    sinks = case.extras["sinks"][heads] if "sinks" in case.extras else None
+    k, v = (x[span.keys, 0][tile.keys].astype(np.float64) for x in (problem.k, problem.v))
+    sinks = None if problem.sinks is None else problem.sinks[heads]
     x = attention.Operands(
-        *(case.q[at].astype(np.float64), k, v[:, :0], tile.copies, float(case.scale)),
-        precision=case.precision,
+        *(problem.q[at].astype(np.float64), k, v[:, :0], tile.copies, float(problem.scale)),
+        precision=problem.precision,
         style=Style(),
         sinks=sinks,
     )
@@ -133,10 +135,12 @@ def _telling_rows(case: Case, span: Span, tensors: Mapping[str, Floats]) -> _Row
     copies = tile.copies[tokens[kept]][:, has_weight]
     x = x._replace(q=x.q[kept], k=k[has_weight], v=v[has_weight], copies=copies)
     results = {
-        name: tensor[place_of(case, name, span, 0)][tile.tokens[tokens], heads][kept]
+        name: tensor[place_of(problem, case.sample, name, span, 0)][tile.tokens[tokens], heads][
+            kept
+        ]
         for name, tensor in tensors.items()
     }
-    grad_out = case.grad_out if "dq" in tensors else None
+    grad_out = problem.grad_out if "dq" in tensors else None
     return _Rows(
         x._replace(sinks=None if sinks is None else sinks[kept]),
         None if grad_out is None else grad_out[at][kept].astype(np.float64),
@@ -146,7 +150,7 @@ def _telling_rows(case: Case, span: Span, tensors: Mapping[str, Floats]) -> _Row
 
 def _distances(case: Case, rows: _Rows, styles: list[Style]) -> Floats:
     """[styles, rows × results]"""
-    x, u = rows.x, case.precision.roundoff
+    x, u = rows.x, rows.x.precision.roundoff
     k2, v2 = row_dots(x.k, x.k), row_dots(x.v, x.v)
     in_float32 = (FLOAT32_ERROR * x.scale) ** 2 * row_dots(x.q, x.q) * k2.max()
     lse_unit = math.log(2) if case.conventions.lse_base == "2" else 1.0
@@ -163,7 +167,7 @@ def _distances(case: Case, rows: _Rows, styles: list[Style]) -> Floats:
             values, variance = expected[name]
             error = got * lse_unit - values if name == "lse" else got - values
             if name != "lse":
-                stored = (u * values) ** 2 + case.precision.underflow**2
+                stored = (u * values) ** 2 + x.precision.underflow**2
                 error, variance = np.linalg.norm(error, axis=1), variance + stored.sum(axis=1)
             squares.append(error**2 / variance)
         found.append(_distance(np.concatenate(squares)))

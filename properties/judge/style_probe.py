@@ -11,13 +11,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparsecheck.oracle.operators.nsa_full import Stages
+from sparsecheck.oracle.nsa_full import Stages
 from sparsecheck.properties.judge.style_fit import Fit, fit_style, styles_of
+from sparsecheck.properties.operators.nsa_full import branch_case
 from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.attention import GatedNsa
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.noise import Noise
-from sparsecheck.spec.operators import BRANCHES, GRADIENTS
 from sparsecheck.spec.styles import Rounding, tells_styles_apart
+from sparsecheck.spec.tensors import GRADIENTS
 
 Tensors = dict[str, Floats]
 Launcher = Callable[[Case], Tensors | None]
@@ -36,14 +38,15 @@ class StyleBook:
         """It probes a path that is new."""
         if len(styles_of(case)) == 1:
             return Fit()
-        path: tuple[Hashable, ...] = signature, max(case.q_lens) == 1
-        if tells_styles_apart(case.scale):
+        problem = case.attention
+        path: tuple[Hashable, ...] = signature, max(problem.q_lens) == 1
+        if tells_styles_apart(problem.scale):
             self._told.add(path)
         path += (path in self._told,)  # what a power of two has shown holds for no other scale
-        if case.op != "nsa-full":
+        if not isinstance(problem, GatedNsa):
             return self._kept(path, lambda: _probe(case, launch))
         fits: dict[str, Fit] = {}
-        for branch in (branch for branch in BRANCHES if f"g_{branch}" in case.extras):
+        for branch in problem.gates:
             so_far = replace(case, rounding=fits["cmp"].nearest) if fits else case
             probe = functools.partial(_probe_branch, so_far, branch, launch)
             fits[branch] = self._kept((path, branch), probe)
@@ -62,25 +65,23 @@ class StyleBook:
 def _probe(case: Case, launch: Launcher) -> Fit:
     telling = _telling(case)
     tensors = launch(telling)
-    return fit_style(replace(telling, grad_out=None), _forward(tensors)) if tensors else Fit()
+    return fit_style(telling.forward_only(), _forward(tensors)) if tensors else Fit()
 
 
 def _probe_branch(case: Case, branch: str, launch: Launcher) -> Fit:
     """With the other gates shut, out is that branch's attention."""
-    gates = {name: np.full_like(gate, name == f"g_{branch}") for name, gate in case.extras.items()}
-    telling = replace(_telling(case), extras=gates)
+    problem = case.problem_as(GatedNsa)
+    gates = {name: np.full_like(gate, name == branch) for name, gate in problem.gates.items()}
+    telling, size = _telling(case).having(gates=gates), problem.block_size
     if branch == "cmp":  # the mean of equal keys needs no rounding
-        size = case.selection.block_size
-        firsts = [
-            span.keys.start + np.arange(span.k_len) // size * size for span in case.sequences()
-        ]
-        telling = replace(telling, k=telling.k[np.concatenate(firsts)])
+        firsts = [s.keys.start + np.arange(s.k_len) // size * size for s in problem.sequences()]
+        telling = telling.having(k=telling.attention.k[np.concatenate(firsts)])
     tensors = launch(telling) or {}
     if (out := tensors.get("out", tensors.get(f"o_{branch}"))) is None:
         return Fit()
     indices = tensors["indices"].astype(np.int64) if "indices" in tensors else None
-    alone = Stages(replace(telling, grad_out=None), 1).attention_of(branch, indices)
-    return fit_style(alone, {"out": out})
+    stages = Stages(telling.forward_only().problem_as(GatedNsa), case.rounding, 1)
+    return fit_style(branch_case(case, branch, stages.attention_of(branch, indices)), {"out": out})
 
 
 def _forward(tensors: Tensors) -> Tensors:
@@ -89,16 +90,19 @@ def _forward(tensors: Tensors) -> Tensors:
 
 def _telling(case: Case) -> Case:
     """Large terms that cancel: all queries lie near one direction, and keys differ across it."""
-    noise, scale, channels = Noise(0, "style"), abs(case.scale), case.head_dim
+    problem = case.attention
+    noise, scale, channels = Noise(0, "style"), abs(problem.scale), problem.head_dim
     size = min(_SIZE, _LARGEST_PRODUCT * scale)
     element = math.sqrt(size / (scale * math.sqrt(channels)))
     direction = element * noise.normal(channels)
     along = direction / (direction @ direction)
-    lengths = 0.6 + 0.6 * noise.uniform(*case.q.shape[:2], 1)  # so that rows meet other boundaries
-    q = direction * (lengths + noise.normal(*case.q.shape) / size)
-    k = element * noise.normal(*case.k.shape)
-    k += (1.5 * size / case.scale - k @ direction)[..., None] * along
-    q, k, v = map(case.precision.round, (q, k, noise.normal(*case.v.shape)))
-    v = k[..., : case.value_dim] if case.operator.is_latent else v
-    extras = {n: np.zeros_like(x) if n == "sinks" else x for n, x in case.extras.items()}
-    return replace(case, q=q, k=k, v=v, extras=extras)
+    lengths = 0.6 + 0.6 * noise.uniform(
+        *problem.q.shape[:2], 1
+    )  # so that rows meet other boundaries
+    q = direction * (lengths + noise.normal(*problem.q.shape) / size)
+    k = element * noise.normal(*problem.k.shape)
+    k += (1.5 * size / problem.scale - k @ direction)[..., None] * along
+    q, k, v = map(problem.precision.round, (q, k, noise.normal(*problem.v.shape)))
+    v = k[..., : problem.value_dim] if problem.v_in_k else v
+    sinks = None if problem.sinks is None else np.zeros_like(problem.sinks)
+    return case.having(q=q, k=k, v=v, sinks=sinks)

@@ -76,7 +76,7 @@ class _Watched:
 def _fixed(op: str) -> Recipe:
     operator, domain = OPERATORS[op], CAPABILITIES_OF[op].forward
     sizes = {key: nearest(domain[key], getattr(FIXED, key)) for key in _FIXED_KEYS}
-    sizes["value_dim"] = 1 if operator.is_square else FIXED.value_dim
+    sizes["value_dim"] = 1 if operator.has_ranges else FIXED.value_dim
     width = nearest(domain["width"], FIXED.picks * FIXED.block_size // replace(FIXED, op=op).grain)
     wishes = {**_FIXED_OPTIONS, **HINTS[op].usual}
     return replace(

@@ -1,11 +1,23 @@
 """For each operator: its `SearchHints`, and its own properties, triggers and faults."""
 
+from sparsecheck.properties.operators import (
+    decode,
+    dense,
+    indexer,
+    masks,
+    mla,
+    nsa,
+    nsa_full,
+    pooling,
+    topk,
+    vertical_slash,
+)
 from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.spec.operators import OPERATORS
-from sparsecheck.spec.registry import gathered
 
-_GATHERED = gathered(__name__, "HINTS")
-HINTS: dict[str, SearchHints] = {op: _GATHERED[op] for op in OPERATORS}
+_MODULES = decode, dense, indexer, masks, mla, nsa, nsa_full, pooling, topk, vertical_slash
+_UNORDERED = {op: hints for module in _MODULES for op, hints in module.HINTS.items()}
+HINTS: dict[str, SearchHints] = {op: _UNORDERED[op] for op in OPERATORS}
 RELATIONS_OF = {
     op: {relation.__name__.replace("_", "-"): relation for relation in hints.relations}
     for op, hints in HINTS.items()

@@ -18,20 +18,22 @@ def mask_or_indices(recipe: Recipe, case: Case) -> Variation | None:
 
 def prefill_row(recipe: Recipe, case: Case) -> Variation | None:
     """A decoded token is the last row of a causal prefill in which all rows select its blocks."""
-    if not 0 < min(case.k_lens) <= max(case.k_lens) <= _LONGEST_PREFILL:
+    problem, ids = case.attention, case.visited_blocks().indices
+    if not 0 < min(problem.k_lens) <= max(problem.k_lens) <= _LONGEST_PREFILL:
         return None
-    out = np.zeros(case.shape_of("out"))
-    for span in case.sequences():
+    out = np.zeros(problem.shape_of("out"))
+    for span in problem.sequences():
         block = (span.origin + np.arange(span.k_len)) // recipe.block_size
-        for head in range(case.kv_heads):
-            is_selected = np.isin(block, case.selection.indices[span.queries, head])
+        for head in range(problem.kv_heads):
+            is_selected = np.isin(block, ids[span.queries, head])
             if not is_selected.any():
                 return None
-            k, v = (np.where(is_selected[:, None], x[span.keys, head], 0) for x in (case.k, case.v))
+            k, v = (x[span.keys, head] for x in (problem.k, problem.v))
+            k, v = (np.where(is_selected[:, None], x, 0) for x in (k, v))
             visible = np.tril(np.broadcast_to(is_selected, (span.k_len, span.k_len)))
-            for member in range(head * case.group, (head + 1) * case.group):
-                q = np.vstack([k[:-1], case.q[span.queries, member]])  # any earlier queries will do
-                out[span.queries, member] = plain_attention(q, k, v, visible, case.scale)[-1]
+            for member in range(head * problem.group, (head + 1) * problem.group):
+                q = np.vstack([k[:-1], problem.q[span.queries, member]])  # any earlier ones will do
+                out[span.queries, member] = plain_attention(q, k, v, visible, problem.scale)[-1]
     return Variation([], lambda original, results: {"out": out})
 
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from sparsecheck.properties import relations
 from sparsecheck.properties.facts import Facts
-from sparsecheck.properties.faults.heads import Run, run_heads
-from sparsecheck.properties.faults.model import HeadModel
+from sparsecheck.properties.faults.model import HeadModel, beside_sinks
 from sparsecheck.properties.faults.registry import fault
 from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.relations import Tensors, Variation
@@ -21,44 +20,13 @@ from sparsecheck.properties.triggers import (
     some_of,
     without,
 )
+from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.case import Case
 
 WINDOWS, SINKS, _OPS = "windows", "sinks", ("dense",)
-
-
-class _Windowed(HeadModel):
-    def pattern(self) -> Any:
-        window = self.stage("window", self.case.options["window"] or np.inf)
-        ahead = self.stage("lookahead", self.case.options["lookahead"] or np.inf)
-        first = self.stage("first_key", self.position - window + 1)
-        return (self.keys >= first[:, None]) & (self.keys <= self.position[:, None] + ahead)
-
-    def backward(self, out: Floats, lse: Floats) -> tuple[Floats, Floats, Floats]:
-        if "sinks" in self.case.extras:
-            out, whole = _beside(out, lse, self.case.extras["sinks"][self.heads, None, None])
-            lse = self.stage("lse_with_sink", whole)
-        return super().backward(out, lse)
-
-
-def _beside(out: Floats, lse: Floats, sinks: Floats) -> tuple[Floats, Floats]:
-    """lse and sinks broadcast against out."""
-    whole = np.logaddexp(lse, sinks)
-    return out * np.exp(lse - whole), whole
-
-
-def _model(case: Case, run: Run) -> Tensors:
-    tensors = run_heads(case, run, _Windowed)
-    if "sinks" not in case.extras:
-        return tensors
-    sinks, of_keys = run.stage("sinks", case.extras["sinks"], case), tensors["lse"]
-    out, lse = _beside(tensors["out"], of_keys[..., None], sinks[:, None])
-    tensors |= {"out": out, "lse": run.stage("sunk_lse", lse[..., 0], (of_keys, sinks))}
-    if case.grad_out is not None:
-        terms = -np.exp(sinks - lse[..., 0]) * (case.grad_out * out).sum(axis=2)
-        tensors["dsinks"] = run.stage("sink_terms", terms, case).sum(axis=0, keepdims=True)
-    return tensors
 
 
 @fault(WINDOWS, "window", "the window is one key too wide", ops=_OPS)
@@ -73,7 +41,7 @@ def window_too_narrow(window: Any, at: HeadModel) -> Any:
 
 @fault(WINDOWS, "window", "the window is ignored unless attention is causal", ops=_OPS)
 def window_only_if_causal(window: Any, at: HeadModel) -> Any:
-    return window if at.case.causal else np.inf
+    return window if at.problem.causal else np.inf
 
 
 @fault(WINDOWS, "first_key", "the window is not masked inside its first tile", ops=_OPS)
@@ -92,28 +60,28 @@ def lookahead_too_short(ahead: Any, at: HeadModel) -> Any:
 
 
 @fault(SINKS, "sinks", "the sinks are ignored", ops=_OPS)
-def ignores_sinks(sinks: Any, case: Case) -> Any:
+def ignores_sinks(sinks: Any, problem: Attention) -> Any:
     return np.full_like(sinks, -1e30)
 
 
 @fault(SINKS, "sinks", "a sink is multiplied by the scale", ops=_OPS)
-def scales_sinks(sinks: Any, case: Case) -> Any:
-    return sinks * case.scale
+def scales_sinks(sinks: Any, problem: Attention) -> Any:
+    return sinks * problem.scale
 
 
 @fault(SINKS, "sinks", "a sink enters exp2 without the factor log2(e)", ops=_OPS)
-def sink_in_base_two(sinks: Any, case: Case) -> Any:
+def sink_in_base_two(sinks: Any, problem: Attention) -> Any:
     return sinks * np.log(2)
 
 
 @fault(SINKS, "sinks", "a sink is counted twice", ops=_OPS)
-def sink_counts_twice(sinks: Any, case: Case) -> Any:
+def sink_counts_twice(sinks: Any, problem: Attention) -> Any:
     return sinks + np.log(2)
 
 
 @fault(SINKS, "sinks", "the sinks are indexed by the KV head", ops=_OPS)
-def sink_of_kv_head(sinks: Any, case: Case) -> Any:
-    return sinks[np.arange(case.heads) // case.group]
+def sink_of_kv_head(sinks: Any, problem: Attention) -> Any:
+    return sinks[np.arange(problem.heads) // problem.group]
 
 
 @fault(SINKS, "sunk_lse", "the LSE leaves out the sink", ops=_OPS)
@@ -133,57 +101,54 @@ def backward_without_sink(lse: Any, at: HeadModel) -> Any:
 
 
 @fault(SINKS, "sink_terms", "the sinks' gradient has the wrong sign", ops=_OPS)
-def sink_gradient_negated(terms: Any, case: Case) -> Any:
+def sink_gradient_negated(terms: Any, problem: Attention) -> Any:
     return -terms
 
 
 @fault(SINKS, "sink_terms", "the sinks' gradient holds only the last sequence", ops=_OPS)
-def sink_gradient_overwritten(terms: Any, case: Case) -> Any:
-    return terms[len(terms) - case.q_lens[-1] :]
+def sink_gradient_overwritten(terms: Any, problem: Attention) -> Any:
+    return terms[len(terms) - problem.q_lens[-1] :]
 
 
 def wide_window(recipe: Recipe, case: Case) -> Variation | None:
     """A window that holds every key is none."""
     if recipe.option("window"):
         return None
-    wide = recipe.opting(window=next((n for n in (64, 128) if n >= max(case.k_lens)), 2**17))
-    return Variation(
-        [(wide, replace(case, options=case.options | {"window": wide.option("window")}))]
-    )
+    window = next((n for n in (64, 128) if n >= max(recipe.k_lens)), 2**17)
+    wide = case.attention.masked_by(replace(case.attention.band, behind=window))
+    return Variation([(recipe.opting(window=window), replace(case, problem=wide))])
 
 
 def sinks_afterwards(recipe: Recipe, case: Case) -> Variation | None:
     """A sink only rescales the result that the keys alone give."""
-    if "sinks" not in case.extras or not case.conventions.has_plain_lse:
+    sinks = case.attention.sinks
+    if sinks is None or not case.conventions.has_plain_lse:
         return None
 
     def rescaled(original: Tensors, results: list[Tensors]) -> Tensors:
         if "lse" not in original:
             return {}
         of_keys = results[0]["lse"].astype(np.float64)[..., None]
-        out, lse = _beside(results[0]["out"], of_keys, case.extras["sinks"][:, None])
+        out, lse = beside_sinks(results[0]["out"], of_keys, sinks[:, None])
         return {"out": out, "lse": lse[..., 0]}
 
-    without_sinks = replace(case, extras={}, options=case.options | {"sinks": None}, grad_out=None)
-    sizes = replace(recipe.opting(sinks="none"), grad_values=None)
-    return Variation([(sizes, without_sinks)], rescaled)
+    without_sinks = replace(recipe.opting(sinks="none"), grad_values=None)
+    return Variation([(without_sinks, build_case(without_sinks))], rescaled)
 
 
 def _window(facts: Facts) -> int:
-    return facts.case.options["window"] or 0
+    return facts.attention.band.behind or 0
 
 
 def _sinks(facts: Facts) -> Floats:
-    return facts.case.extras.get("sinks", np.zeros(0))
+    return np.zeros(0) if facts.attention.sinks is None else facts.attention.sinks
 
 
 _TRIGGERS: Triggers = {
     "a window of one key": lambda f: _window(f) == 1,
     "a window that ends inside a tile": lambda f: _window(f) % 16 and _window(f) < f.longest.k_len,
     "a tile before every window": lambda f: _window(f) and not f.mask[:, :16].any(),
-    "a window on both sides": lambda f: (
-        _window(f) and not f.case.causal and f.case.options["lookahead"]
-    ),
+    "a window on both sides": lambda f: _window(f) and f.attention.band.ahead,
     "a sink far above": lambda f: (_sinks(f) > 100).any(),
     "a sink far below": lambda f: (_sinks(f) < -100).any(),
     "a sink and no key": lambda f: _sinks(f).size and not f.mask.any(axis=1).all(),
@@ -199,7 +164,6 @@ HINTS = {
         | some_of(ATTENDING, "Dv differs from D", "Dv above 128")
         | without(TRAINING, "a future block", "a block that all select")
         | _TRIGGERS,
-        model=_model,
         favourites={
             "window": ("none",) * 9,
             "lookahead": ("none",) * 4,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from sparsecheck.properties.faults.heads import Run, run_heads
+from sparsecheck.properties.faults.heads import Run, run_attention
 from sparsecheck.properties.relations import Relation, Tensors
 from sparsecheck.properties.triggers import Triggers
 from sparsecheck.spec.case import Case
@@ -12,7 +12,7 @@ from sparsecheck.spec.case import Case
 class SearchHints(NamedTuple):
     relations: tuple[Relation, ...]
     triggers: Triggers
-    model: Callable[[Case, Run], Tensors] = run_heads
+    model: Callable[[Case, Run], Tensors] = run_attention
     has_common_faults: bool = True  # its model has the stages of `faults.model.HeadModel`
     stage_causes: Mapping[str, str] = {}  # what it means that a result is the first wrong one
     # The rest shapes generation.

@@ -1,6 +1,5 @@
 """DeepSeek V3.2's fp8 scoring of keys."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,18 +15,19 @@ from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.precision import PRECISIONS
+from sparsecheck.spec.problem import Indexer
 
 SCORING, _OPS = "scoring", ("indexer",)
 
 
 def _model(case: Case, run: Run) -> Tensors:
-    dots = run.stage("dots", case.q @ case.k[:, 0].T, case)  # [rows, heads, keys]
-    weights = run.stage("head_weights", case.extras["weights"], case)
+    problem = case.problem_as(Indexer)
+    dots = run.stage("dots", problem.q @ problem.k[:, 0].T, problem)  # [rows, heads, keys]
+    weights = run.stage("head_weights", problem.weights, problem)
     sums = (weights[:, None] @ run.stage("relu", dots.clip(0), dots))[:, 0]
-    logits = run.stage("sums", sums, (weights, dots)) * run.stage(
-        "k_scale", case.extras["k_scale"], case
-    )
-    return {"logits": np.where(modelled_ranges(case, run), logits, -np.inf)[:, None]}
+    k_scale = run.stage("k_scale", problem.k_scale, problem)
+    logits = run.stage("sums", sums, (weights, dots)) * k_scale
+    return {"logits": np.where(modelled_ranges(problem, run), logits, -np.inf)[:, None]}
 
 
 @fault(SCORING, "relu", "the ReLU is missing", ops=_OPS)
@@ -42,34 +42,36 @@ def relu_after_weights(sums: Any, at: tuple[Floats, Floats]) -> Any:
 
 
 @fault(SCORING, "k_scale", "the keys' scales are ignored", ops=_OPS)
-def ignores_k_scale(k_scale: Any, case: Case) -> Any:
+def ignores_k_scale(k_scale: Any, problem: Indexer) -> Any:
     return np.ones_like(k_scale)
 
 
 @fault(SCORING, "k_scale", "the keys' scales are read without their tile's offset", ops=_OPS)
-def k_scale_of_first_tile(k_scale: Any, case: Case) -> Any:
-    return k_scale[np.arange(case.keys) % 64]
+def k_scale_of_first_tile(k_scale: Any, problem: Indexer) -> Any:
+    return k_scale[np.arange(problem.keys) % 64]
 
 
 @fault(SCORING, "head_weights", "heads past the largest power of two are dropped", ops=_OPS)
-def heads_round_down(weights: Any, case: Case) -> Any:
-    return weights * (np.arange(case.heads) < 2 ** (case.heads.bit_length() - 1))
+def heads_round_down(weights: Any, problem: Indexer) -> Any:
+    return weights * (np.arange(problem.heads) < 2 ** (problem.heads.bit_length() - 1))
 
 
 @fault(SCORING, "dots", "the products are rounded to bfloat16", ops=_OPS)
-def dots_in_bfloat16(dots: Any, case: Case) -> Any:
+def dots_in_bfloat16(dots: Any, problem: Indexer) -> Any:
     return PRECISIONS["bfloat16"].round(dots)
 
 
 def head_order(recipe: Recipe, case: Case) -> Variation | None:
-    extras = case.extras | {"weights": case.extras["weights"][:, ::-1].copy()}
-    return Variation([(recipe, replace(case, q=case.q[:, ::-1].copy(), extras=extras))])
+    problem = case.problem_as(Indexer)
+    mirrored = case.having(q=problem.q[:, ::-1].copy(), weights=problem.weights[:, ::-1].copy())
+    return Variation([(recipe, mirrored)])
 
 
 def moved_factor(recipe: Recipe, case: Case) -> Variation | None:
     """A factor counts the same in the weights as in the keys' scales."""
-    moved = {"weights": 4 * case.extras["weights"], "k_scale": case.extras["k_scale"] / 4}
-    return Variation([(recipe, replace(case, extras=case.extras | moved))])
+    problem = case.problem_as(Indexer)
+    moved = case.having(weights=4 * problem.weights, k_scale=problem.k_scale / 4)
+    return Variation([(recipe, moved)])
 
 
 HINTS = {

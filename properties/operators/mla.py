@@ -1,54 +1,43 @@
 """Attention over one latent tensor."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from sparsecheck.properties import relations
-from sparsecheck.properties.faults.heads import Run, run_heads
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import fault
 from sparsecheck.properties.operators.hints import SearchHints
-from sparsecheck.properties.relations import Tensors
 from sparsecheck.properties.triggers import CACHES, COMMON, LISTS, PREFILL, Triggers, without
-from sparsecheck.spec.case import Case
+from sparsecheck.spec.attention import Attention
 
 LATENT, _SPARSE, _DECODE = "latent", ("sparse-mla",), ("mla-decode",)
 _BOTH = (*_SPARSE, *_DECODE)
 
 
-def _model(case: Case, run: Run) -> Tensors:
-    tensors = run_heads(replace(case, v=run.stage("latent_values", case.v, case)), run)
-    if case.grad_out is not None:
-        tensors["dkv"] = run.stage("of_keys", tensors["dk"], case)
-        tensors["dkv"][..., : case.value_dim] += run.stage("of_values", tensors["dv"], case)
-    return tensors
-
-
 @fault(LATENT, "q", "the rope channels are left out of the logits", ops=_BOTH)
 def drops_rope(q: Any, at: HeadModel) -> Any:
-    return q * (np.arange(at.case.head_dim) < at.case.value_dim)
+    return q * (np.arange(at.problem.head_dim) < at.problem.value_dim)
 
 
 @fault(LATENT, "latent_values", "V is the latent's last channels, not its first", ops=_BOTH)
-def values_from_the_end(v: Any, case: Case) -> Any:
-    return case.k[..., -case.value_dim :]
+def values_from_the_end(v: Any, problem: Attention) -> Any:
+    return problem.k[..., -problem.value_dim :]
 
 
 @fault(LATENT, "scale", "the scale is that of Dv, without the rope channels", ops=_BOTH)
 def scale_of_value_dim(scale: Any, at: HeadModel) -> Any:
-    return scale * (at.case.head_dim / at.case.value_dim) ** 0.5
+    return scale * (at.problem.head_dim / at.problem.value_dim) ** 0.5
 
 
 @fault(LATENT, "of_values", "dkv lacks the gradient of the values", ops=_SPARSE)
-def dkv_without_values(dv: Any, case: Case) -> Any:
+def dkv_without_values(dv: Any, problem: Attention) -> Any:
     return 0 * dv
 
 
 @fault(LATENT, "of_keys", "dkv lacks its rope channels", ops=_SPARSE)
-def dkv_without_rope(dk: Any, case: Case) -> Any:
-    return dk * (np.arange(case.head_dim) < case.value_dim)
+def dkv_without_rope(dk: Any, problem: Attention) -> Any:
+    return dk * (np.arange(problem.head_dim) < problem.value_dim)
 
 
 @fault(LATENT, "counts", "the slots past the last whole tile of 32 are skipped", ops=_SPARSE)
@@ -68,24 +57,26 @@ def one_tile_of_heads(out: Any, at: HeadModel) -> Any:
 
 @fault(LATENT, "exists", "the cache's last, partly filled page is dropped", ops=_DECODE)
 def drops_last_page(exists: Any, at: HeadModel) -> Any:
-    size = at.case.cache.page_size if at.case.cache and at.case.cache.kind == "paged" else 1
+    cache = at.case.layout.cache
+    size = cache.page_size if cache and cache.kind == "paged" else 1
     return at.keys < at.span.k_len // size * size
 
 
 _LATENT: Triggers = {
-    "no rope channels": lambda f: f.case.head_dim == f.case.value_dim,
-    "D=576 and Dv=512": lambda f: (f.case.head_dim, f.case.value_dim) == (576, 512),
+    "no rope channels": lambda f: f.problem.head_dim == f.problem.value_dim,
+    "D=576 and Dv=512": lambda f: (f.problem.head_dim, f.problem.value_dim) == (576, 512),
 }
 _SLOTS: Triggers = {
-    "more than 64 live slots": lambda f: (f.live.sum(axis=2) > 64).any(),
-    "a first tile of only padding": lambda f: (~f.live[..., :32].any(2) & f.live.any(2)).any(),
-    "a key named twice": lambda f: f.neighbours(np.equal),
+    "more than 64 live slots": lambda f: (f.lists.live.sum(axis=2) > 64).any(),
+    "a first tile of only padding": lambda f: (
+        ~f.lists.live[..., :32].any(2) & f.lists.live.any(2)
+    ).any(),
+    "a key named twice": lambda f: f.lists.neighbours(np.equal),
 }
 _BY_BLOCK = "block - 1", "block + 1", "exactly one block", "ragged tail", "an unaligned start"
 _HINTS = SearchHints(
     (),
     {},
-    model=_model,
     openers=(
         {"value_dim": 64, "rope_dim": 32, "width": 64},
         {"value_dim": 512, "rope_dim": 64, "width": 128},

@@ -7,14 +7,14 @@ from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.triggers import LISTS, PREFILL, Triggers, not_a_power
 
 _COUNTS_AND_REPEATS: Triggers = {
-    "a count of 0": lambda f: (f.counts == 0).any(),
-    "a block named twice": lambda f: f.neighbours(np.equal),
-    "live ids behind a count": lambda f: (f.in_range & ~f.counted).any(),
+    "a count of 0": lambda f: (f.lists.counts == 0).any(),
+    "a block named twice": lambda f: f.lists.neighbours(np.equal),
+    "live ids behind a count": lambda f: (f.lists.in_range & ~f.lists.counted).any(),
     "an int count below the width": lambda f: (
-        isinstance(f.case.selection.counts, int) and (f.in_range & ~f.counted).any()
+        f.lists.has_one_count and (f.lists.in_range & ~f.lists.counted).any()
     ),
     "counts that are no power of two": lambda f: (
-        not_a_power(f.counts) & (f.counts < f.case.width)
+        not_a_power(f.lists.counts) & (f.lists.counts < f.lists.width)
     ).any(),
 }
 _RELATIONS = (

@@ -6,84 +6,80 @@ from typing import Any
 import numpy as np
 
 from sparsecheck.properties import relations
-from sparsecheck.properties.faults.heads import Run, run_heads
-from sparsecheck.properties.faults.model import HeadModel
+from sparsecheck.properties.facts import Facts
+from sparsecheck.properties.faults.heads import Run, run_attention
 from sparsecheck.properties.faults.registry import fault
 from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.relations import Tensors, Variation
 from sparsecheck.properties.triggers import ATTENDING, COMMON, PACKED, TRAINING, Triggers, some_of
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Floats, Integers
+from sparsecheck.spec.attention import Attention, GatedNsa
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.selection import Selection
+from sparsecheck.spec.masks import CAUSAL, Band, Blocks, Mask
 
 STAGES, _OPS = "stages of NSA", ("nsa-full",)
 
 
-class _Window(HeadModel):
-    def pattern(self) -> Any:
-        return self.keys > self.position[:, None] - self.case.options["window"]
+def branch_case(case: Case, branch: str, attention: Attention) -> Case:
+    """One of its branches, as a case of its own."""
+    conventions = replace(case.conventions, duplicates="once", non_causal="sees-all")
+    return Case("nsa", attention, conventions=conventions, rounding=case.rounding.of_branch(branch))
 
 
 class _Model:
     """position: [query tokens]; starts, lengths: [blocks], of each in the pack."""
 
     def __init__(self, case: Case, run: Run) -> None:
-        self.case, self._run, self.size = case, run, case.selection.block_size
-        spans, is_left = list(case.sequences()), case.conventions.alignment == "top-left"
-        self.position = np.concatenate(
-            [np.arange(s.q_len) + (not is_left) * (s.k_len - s.q_len) for s in spans]
-        )
+        self._case, self._run = case, run
+        self.problem = problem = case.problem_as(GatedNsa)
+        self.size, spans = problem.block_size, list(problem.sequences())
+        self.position = np.concatenate([span.positions for span in spans])
         self.starts = np.concatenate(
             [np.arange(s.keys.start, s.keys.stop, self.size) for s in spans]
         )
-        self.lengths = np.diff(self.starts, append=case.keys)
-        self.blocks = np.arange(max(1, case.most_blocks))
+        self.lengths = np.diff(self.starts, append=problem.keys)
+        self.blocks = np.arange(max(1, problem.most_blocks))
 
     def _stage(self, name: str, value: Any) -> Any:
         return self._run.stage(name, value, self)
 
     def tensors(self) -> Tensors:
-        case = self.case
+        problem = self.problem
         k, v = (
-            case.precision.round(self._stage("means", self._means(x))) for x in (case.k, case.v)
+            problem.precision.round(self._stage("means", self._means(x)))
+            for x in (problem.k, problem.v)
         )
         self.complete = (
             self.blocks < self._stage("complete", (self.position + 1) // self.size)[:, None]
         )
-        ids = np.where(self.complete, self.blocks, -1)[:, None].repeat(case.kv_heads, axis=1)
-        compressed: dict[str, Any] = {
-            "k": k,
-            "v": v,
-            "k_lens": case.rows_of("k_cmp"),
-            "causal": False,
-        }
+        ids = np.where(self.complete, self.blocks, -1)[:, None].repeat(problem.kv_heads, axis=1)
         indices = self._choose(k)
         branches = {
-            "cmp": self._branch("cmp", selection=Selection(ids, 1), **compressed),
-            "slc": self._branch("slc", selection=Selection(indices, self.size)),
+            "cmp": self._branch("cmp", Blocks(ids, 1), k=k, v=v, k_lens=problem.rows_of("k_cmp")),
+            "slc": self._branch("slc", CAUSAL, Blocks(indices, self.size)),
         }
-        if window := case.options["window"]:
-            branches["swa"] = self._branch(
-                "swa", _Window, options={"window": self._stage("swa", window)}
-            )
+        if problem.window:
+            branches["swa"] = self._branch("swa", Band(self._stage("swa", problem.window), ahead=0))
 
         tensors = {"k_cmp": k, "v_cmp": v, "indices": indices.astype(np.float64)}
         tensors |= {f"o_{name}": branch["out"] for name, branch in branches.items()}
-        gates = self._stage("gates", {name: case.extras[f"g_{name}"] for name in branches})
+        gates = self._stage("gates", problem.gates)
         tensors["out"] = np.sum([gates[n][..., None] * tensors[f"o_{n}"] for n in branches], axis=0)
-        return tensors if case.grad_out is None else tensors | self._gradients(branches)
+        return tensors if problem.grad_out is None else tensors | self._gradients(branches)
 
     def _means(self, tensor: Floats) -> Floats:
         means: Floats = np.add.reduceat(tensor, self.starts) / self.lengths[:, None, None]
         return means
 
     def _choose(self, k_cmp: Floats) -> Integers:
-        case, own = self.case, self.position[:, None, None] // self.size
-        firsts = np.repeat(np.cumsum([0, *case.rows_of("k_cmp")[:-1]]), case.q_lens)
+        problem, own = self.problem, self.position[:, None, None] // self.size
+        firsts = np.repeat(np.cumsum([0, *problem.rows_of("k_cmp")[:-1]]), problem.q_lens)
         k = k_cmp[np.minimum(firsts[:, None] + self.blocks, len(k_cmp) - 1)].transpose(0, 2, 3, 1)
         logits = (
-            case.scale * case.q.reshape(len(case.q), case.kv_heads, case.group, case.head_dim) @ k
+            problem.scale
+            * problem.q.reshape(len(problem.q), problem.kv_heads, problem.group, problem.head_dim)
+            @ k
         )
         logits = np.where(self.complete[:, None, None], logits, -np.inf)
         p = np.nan_to_num(np.exp(logits - np.logaddexp.reduce(logits, axis=3, keepdims=True)))
@@ -92,31 +88,28 @@ class _Model:
         ranks = np.where(is_forced, np.inf, self._stage("importance", p.sum(axis=2)))
         ranks = np.pad(
             np.where(self.blocks > own, -1, ranks),
-            [(0, 0), (0, 0), (0, case.top_k)],
+            [(0, 0), (0, 0), (0, problem.top_k)],
             constant_values=-1,
         )
-        order = (-ranks).argsort(kind="stable")[..., : case.top_k]
+        order = (-ranks).argsort(kind="stable")[..., : problem.top_k]
         return np.where(np.take_along_axis(ranks, order, axis=2) >= 0, order, -1)
 
-    def _branch(self, name: str, kind: type[HeadModel] = HeadModel, **changes: Any) -> Tensors:
-        case, grad_out = self.case, self.case.grad_out
+    def _branch(self, name: str, *masks: Mask, **changes: Any) -> Tensors:
+        problem, grad_out = self.problem, self.problem.grad_out
         if grad_out is not None:
-            gate = self._stage("backward_gate", case.extras[f"g_{name}"])
-            grad_out = case.precision.round(grad_out * gate[..., None])
-        plain: dict[str, Any] = {"extras": {}, "options": {}}
-        plain["rounding"] = case.rounding.of_branch(name)
-        op = "dense" if name == "swa" else "nsa"
-        branch = replace(case, op=op, grad_out=grad_out, **plain | changes)
-        return run_heads(branch, Run(eager=self._run.eager), kind)
+            gate = self._stage("backward_gate", problem.gates[name])
+            grad_out = problem.precision.round(grad_out * gate[..., None])
+        branch = branch_case(self._case, name, problem.branch(*masks, grad_out=grad_out, **changes))
+        return run_attention(branch, Run(eager=self._run.eager))
 
     def _gradients(self, branches: dict[str, Tensors]) -> Tensors:
-        assert self.case.grad_out is not None
+        assert self.problem.grad_out is not None
         for name in ("dk", "dv"):
             spread = branches["cmp"][name] / self.lengths[:, None, None]
             branches["cmp"][name] = self._stage("spread", spread.repeat(self.lengths, axis=0))
         tensors = {n: np.sum([b[n] for b in branches.values()], axis=0) for n in ("dq", "dk", "dv")}
         of_gates = {
-            f"dg_{n}": (b["out"] * self.case.grad_out).sum(axis=2) for n, b in branches.items()
+            f"dg_{n}": (b["out"] * self.problem.grad_out).sum(axis=2) for n, b in branches.items()
         }
         gradients: Tensors = tensors | self._stage("gate_gradients", of_gates)
         return gradients
@@ -189,28 +182,38 @@ def pooling_gradient_undivided(gradient: Any, at: _Model) -> Any:
 
 @fault(STAGES, "gate_gradients", "a gate's gradient is multiplied by the gate", ops=_OPS)
 def gate_gradient_gated(gradients: Any, at: _Model) -> Any:
-    return {name: gradient * at.case.extras[name[1:]] for name, gradient in gradients.items()}
+    return {
+        name: gradient * at.problem.gates[name.removeprefix("dg_")]
+        for name, gradient in gradients.items()
+    }
 
 
 def one_gate_at_a_time(recipe: Recipe, case: Case) -> Variation | None:
+    gates = case.problem_as(GatedNsa).gates
+
     def only(kept: str) -> Case:
-        gates = {name: gate * (name == kept) for name, gate in case.extras.items()}
-        return replace(case, extras=gates, grad_out=None)
+        return case.having(
+            gates={n: gate * (n == kept) for n, gate in gates.items()}, grad_out=None
+        )
 
     def added(original: Tensors, results: list[Tensors]) -> Tensors:
         return {n: np.sum([r[n] for r in results], axis=0) for n in original.keys() & {"out"}}
 
     sizes = replace(recipe, grad_values=None)
-    return Variation([(sizes, only(name)) for name in case.extras], added)
+    return Variation([(sizes, only(name)) for name in gates], added)
+
+
+def _nsa(facts: Facts) -> GatedNsa:
+    return facts.case.problem_as(GatedNsa)
 
 
 _TRIGGERS: Triggers = {
-    "a choice among unforced blocks": lambda f: 3 < f.case.top_k < f.case.most_blocks,
-    "fewer blocks than k": lambda f: f.case.most_blocks < f.case.top_k,
-    "blocks that tie": lambda f: 3 < f.case.top_k < f.case.most_blocks and not f.case.q.any(),
-    "no window": lambda f: not f.case.options["window"],
-    "a gate of 0": lambda f: not f.case.extras["g_slc"].all(),
-    "a negative gate": lambda f: (f.case.extras["g_slc"] < 0).any(),
+    "a choice among unforced blocks": lambda f: 3 < _nsa(f).top_k < f.case.most_blocks,
+    "fewer blocks than k": lambda f: f.case.most_blocks < _nsa(f).top_k,
+    "blocks that tie": lambda f: 3 < _nsa(f).top_k < f.case.most_blocks and not f.attention.q.any(),
+    "no window": lambda f: not _nsa(f).window,
+    "a gate of 0": lambda f: not _nsa(f).gates["slc"].all(),
+    "a negative gate": lambda f: (_nsa(f).gates["slc"] < 0).any(),
 }
 HINTS = {
     "nsa-full": SearchHints(

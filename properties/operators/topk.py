@@ -1,6 +1,5 @@
 """The best columns in each row's range."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,94 +16,97 @@ from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Floats, Integers
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.precision import PRECISIONS
+from sparsecheck.spec.problem import TopK
 
 CHOICE, _OPS = "top-k", ("topk",)
 
 
 def _model(case: Case, run: Run) -> Tensors:
-    scores, inside = case.extras["scores"], modelled_ranges(case, run)
-    ranks = np.nan_to_num(run.stage("ranks", scores, case).astype(np.float64), nan=np.inf)
+    problem = case.problem_as(TopK)
+    scores, inside = problem.scores, modelled_ranges(problem, run)
+    ranks = np.nan_to_num(run.stage("ranks", scores, problem).astype(np.float64), nan=np.inf)
     ranks = np.pad(
-        np.where(inside, ranks, -np.inf), [(0, 0), (0, case.top_k)], constant_values=-np.inf
+        np.where(inside, ranks, -np.inf), [(0, 0), (0, problem.top_k)], constant_values=-np.inf
     )
-    order = (-ranks).argsort(kind="stable")[:, : case.top_k]
+    order = (-ranks).argsort(kind="stable")[:, : problem.top_k]
     best = np.where(np.take_along_axis(ranks, order, 1) > -np.inf, order, -1)
-    indices = run.stage("chosen", best, case)
-    chosen = np.sort(_scores_of(indices, case))[:, ::-1]
+    indices = run.stage("chosen", best, problem)
+    chosen = np.sort(_scores_of(indices, problem))[:, ::-1]
     return {"indices": indices[:, None].astype(np.float64), "top_scores": chosen[:, None]}
 
 
-def _scores_of(indices: Integers, case: Case) -> Floats:
-    padded = np.pad(case.extras["scores"], [(0, 0), (0, 1)], constant_values=-np.inf)
+def _scores_of(indices: Integers, problem: TopK) -> Floats:
+    padded = np.pad(problem.scores, [(0, 0), (0, 1)], constant_values=-np.inf)
     return np.take_along_axis(padded, indices, axis=1)
 
 
 @fault(CHOICE, "ranks", "scores are compared in 16 bits", ops=_OPS)
-def ranks_in_half(scores: Any, case: Case) -> Any:
+def ranks_in_half(scores: Any, problem: TopK) -> Any:
     return PRECISIONS["float16"].round(scores)
 
 
 @fault(CHOICE, "ranks", "negative scores are ordered by their bits, and so backwards", ops=_OPS)
-def negative_bits_not_flipped(scores: Any, case: Case) -> Any:
+def negative_bits_not_flipped(scores: Any, problem: TopK) -> Any:
     return scores.view(np.int32)
 
 
 @fault(CHOICE, "ranks", "scores are ranked by their size, without their sign", ops=_OPS)
-def ranks_by_size(scores: Any, case: Case) -> Any:
+def ranks_by_size(scores: Any, problem: TopK) -> Any:
     return abs(scores)
 
 
 @fault(CHOICE, "ranks", "only a range's first 1,024 scores are candidates", ops=_OPS)
-def candidates_overflow(scores: Any, case: Case) -> Any:
-    return np.where(np.arange(case.keys) < case.extras["starts"][:, None] + 1024, scores, -np.inf)
+def candidates_overflow(scores: Any, problem: TopK) -> Any:
+    return np.where(np.arange(problem.keys) < problem.starts[:, None] + 1024, scores, -np.inf)
 
 
 @fault(CHOICE, "chosen", "a short row is padded with column 0", ops=_OPS)
-def pads_with_zero(indices: Any, case: Case) -> Any:
+def pads_with_zero(indices: Any, problem: TopK) -> Any:
     return indices.clip(0)
 
 
 @fault(CHOICE, "chosen", "the indices count from the range's start", ops=_OPS)
-def relative_indices(indices: Any, case: Case) -> Any:
-    return np.where(indices < 0, -1, indices - case.extras["starts"][:, None])
+def relative_indices(indices: Any, problem: TopK) -> Any:
+    return np.where(indices < 0, -1, indices - problem.starts[:, None])
 
 
 @fault(CHOICE, "chosen", "of the scores that equal the threshold, only one is taken", ops=_OPS)
-def drops_ties(indices: Any, case: Case) -> Any:
-    scores = _scores_of(indices, case)
+def drops_ties(indices: Any, problem: TopK) -> Any:
+    scores = _scores_of(indices, problem)
     return np.where((scores == scores[:, -1:]).cumsum(axis=1) > 1, -1, indices)
 
 
 @fault(CHOICE, "chosen", "equal scores all give the first of their columns", ops=_OPS)
-def ties_repeat_a_column(indices: Any, case: Case) -> Any:
-    scores, slots = _scores_of(indices, case), np.arange(case.top_k)
+def ties_repeat_a_column(indices: Any, problem: TopK) -> Any:
+    scores, slots = _scores_of(indices, problem), np.arange(problem.top_k)
     leader = np.maximum.accumulate(slots * (scores != np.roll(scores, 1, axis=1)), axis=1)
     return np.where(indices < 0, -1, np.take_along_axis(indices, leader, axis=1))
 
 
 def mirrored_columns(recipe: Recipe, case: Case) -> Variation | None:
-    scores, starts, ends = (case.extras[name] for name in ("scores", "starts", "ends"))
-    mirrored = {
-        "scores": scores[:, ::-1].copy(),
-        "starts": case.keys - ends,
-        "ends": case.keys - starts,
-    }
-    return Variation([(recipe, replace(case, extras=mirrored))])
+    problem = case.problem_as(TopK)
+    starts, ends = problem.keys - problem.ends, problem.keys - problem.starts
+    mirrored = case.having(scores=problem.scores[:, ::-1].copy(), starts=starts, ends=ends)
+    return Variation([(recipe, mirrored)])
+
+
+def _choice(facts: Facts) -> TopK:
+    return facts.case.problem_as(TopK)
 
 
 def _last_row(facts: Facts) -> Floats:
     """The scores in the longest range, the best first."""
-    row, extras = range_lengths(facts).argmax(), facts.case.extras
-    return np.sort(extras["scores"][row, extras["starts"][row] : extras["ends"][row]])[::-1]
+    row, problem = range_lengths(facts).argmax(), _choice(facts)
+    return np.sort(problem.scores[row, problem.starts[row] : problem.ends[row]])[::-1]
 
 
 _TRIGGERS: Triggers = {
-    "a row shorter than k": lambda f: (range_lengths(f) < f.case.top_k).any(),
-    "a row of exactly k": lambda f: (range_lengths(f) == f.case.top_k).any(),
-    "a tie at the threshold": lambda f: 0 in np.diff(_last_row(f)[f.case.top_k - 1 :][:2]),
+    "a row shorter than k": lambda f: (range_lengths(f) < _choice(f).top_k).any(),
+    "a row of exactly k": lambda f: (range_lengths(f) == _choice(f).top_k).any(),
+    "a tie at the threshold": lambda f: 0 in np.diff(_last_row(f)[_choice(f).top_k - 1 :][:2]),
     "1,000 near-equal scores": lambda f: len(row := _last_row(f)) > 1000 and np.ptp(row) < 1e-3,
     "an infinite score": lambda f: np.isinf(_last_row(f)).any(),
-    "NaN outside a range": lambda f: np.isnan(f.case.extras["scores"]).any(),
+    "NaN outside a range": lambda f: np.isnan(_choice(f).scores).any(),
 }
 HINTS = {
     "topk": SearchHints(

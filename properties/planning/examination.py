@@ -25,8 +25,9 @@ from sparsecheck.recipes.kernel import Capabilities, Runner
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.coverage import Coverage
 from sparsecheck.spec.memory import memory_shortfall
-from sparsecheck.spec.operators import GRADIENTS, OPERATORS
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.profiles import WHOLE, Profile, Shard
+from sparsecheck.spec.tensors import GRADIENTS
 from sparsecheck.spec.verdict import UNDECIDED, Backend, Status, Verdict, in_brief
 
 _ATTEMPTS = 3  # at a goal whose tensor could not be judged

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.pool import ThreadPool
 from weakref import WeakKeyDictionary
 
-from sparsecheck.oracle import Truth, evaluate
-from sparsecheck.oracle.sampling import sampled_if_large
+from sparsecheck.oracle import Truth, evaluate, sampled_if_large
 from sparsecheck.properties.judge.pass_rule import between_launches, judge, needed_for
 from sparsecheck.properties.judge.style_choice import judge_in_one_style
 from sparsecheck.properties.judge.style_fit import Fit, fit_style
@@ -17,8 +16,8 @@ from sparsecheck.recipes.domain import compile_key
 from sparsecheck.recipes.kernel import ONCE, Launch, Repeats, Runner
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import GRADIENTS
 from sparsecheck.spec.styles import ANY, PLAIN, Rounding
+from sparsecheck.spec.tensors import GRADIENTS
 from sparsecheck.spec.verdict import Result, Status, Verdict
 
 NO_GRADIENTS = "no gradients"
@@ -53,7 +52,7 @@ class Posed:
 
     def truth(self, rounding: Rounding, tensors: Collection[str] = GRADIENTS) -> Truth:
         case = needed_for(replace(self.case, rounding=rounding), tensors)
-        key = rounding, case.grad_out is None
+        key = rounding, not case.has_gradients
         if key not in self._truths:
             self._truths[key] = evaluate(case)
         return self._truths[key]
@@ -78,7 +77,7 @@ class Posed:
 
     def _launch(self, runner: Runner, launches: int) -> Launch:
         case, recipe, repeats = self.case, self.recipe, ONCE
-        if launches > 1 or case.copies > 1:
+        if launches > 1 or case.layout.copies > 1:
             styles = habits_of(runner).styles
             rounding = Rounding(ANY) if case.sample else self._measured(runner, styles).nearest
             repeats = Repeats(launches, between_launches(case, self.truth(rounding)))
@@ -101,7 +100,7 @@ class Posed:
             self._probe_seconds += launch.compile_seconds
             return launch.outcome.tensors if isinstance(launch.outcome, Result) else None
 
-        return book.measured(replace(self.case, copies=1), signature, probe)
+        return book.measured(self.case.laid_out(copies=1), signature, probe)
 
     def _held_to_its_gradients(self, habits: Habits, result: Result, verdict: Verdict) -> Verdict:
         due = [name for name in self.case.results if name in GRADIENTS]

@@ -14,8 +14,8 @@ from sparsecheck.properties.search.posing import NO_GRADIENTS, Posed, habits_of,
 from sparsecheck.recipes.kernel import Capabilities, Launch, Runner
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import TENSORS
 from sparsecheck.spec.styles import PLAIN, Rounding
+from sparsecheck.spec.tensors import TENSORS
 from sparsecheck.spec.verdict import Result, Status, Verdict
 
 

@@ -81,7 +81,7 @@ def test_varlen_reads_the_counts_of_the_first_sequence(sandbox):
     assert selection.counts.min() < selection.width
     padded = replace(selection, counts=selection.counts * 0 + selection.width)
     padded.indices[np.arange(selection.width) >= selection.counts[..., None]] = -1
-    case = replace(case, selection=padded)
+    case = replace(case, problem=case.attention.masked_by(padded))
     assert judge(case, runner.launch(case)).status is Status.PASS
 
 

@@ -17,7 +17,9 @@ from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.catalogue import BUILT_IN, DEFAULT_KERNELS, OUR_DOMAINS
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.recipe import Recipe
-from sparsecheck.spec.selection import Selection
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.layout import Layout
+from sparsecheck.spec.masks import Blocks
 from sparsecheck.spec.verdict import Result, Status
 from support import OTHER_OPS
 from support.frozen import FAMILY
@@ -97,10 +99,9 @@ def test_a_decoded_token_is_the_last_row_of_the_prefill(language, sandbox):
 
     cached = replace(recipe, op="decode", q_lens=(1,))
     cache = cached.stored(cache="paged", page_size=16, page_order="shuffled", splits=2).cache
-    selection = Selection(prefill.selection.indices[-1:], recipe.block_size)
-    step = replace(
-        prefill, op="decode", cache=cache, q=prefill.q[-1:], q_lens=(1,), selection=selection
-    )
+    selection = Blocks(prefill.selection.indices[-1:], recipe.block_size)
+    last = replace(prefill.problem.masked_by(selection), q=prefill.problem.q[-1:], q_lens=(1,))
+    step = Case("decode", last, Layout(cache=cache))
     decoded = result_of(sandbox.runner(KernelRef(language, op="decode")), step)
     truth = evaluate(step)
     assert disagreement(step, truth, decoded, {n: rows[n][-1:] for n in ("out", "lse")}) == ""

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -7,6 +6,8 @@ from sparsecheck import Conventions, InputError
 from sparsecheck.files.case_file import SavedCase, format_case, read_case
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.kernel import KernelRef
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.lay_out import lay_out
 from support import CAPABILITIES_BY_OP, ROOT, generated
 from support.frozen import FAMILY
 
@@ -35,23 +36,31 @@ def test_version_1_keeps_the_settings_of_a_launch():
 
 def test_version_1_keeps_stored_tensors():
     case = build_case(read_case(SAMPLE.with_stem("case-v1-tensors")).recipe)
-    assert case.q.ravel().tolist() == [n / 8 for n in range(16)]
-    assert (case.grad_out == case.q + 1).all()
+    assert case.attention.q.ravel().tolist() == [n / 8 for n in range(16)]
+    assert (case.attention.grad_out == case.attention.q + 1).all()
     assert case.selection.indices.tolist() == [[[0, -1]], [[0, 5]]]
-    assert (case.selection.counts, case.scale, case.dtype) == (1, 0.25, "float16")
+    assert (case.selection.counts, case.attention.scale, case.problem.dtype) == (1, 0.25, "float16")
 
 
 def test_version_1_keeps_a_cache_and_its_pages():
     saved = read_case(SAMPLE.with_stem("case-v1-decode"))
     case = build_case(saved.recipe)
-    assert (saved.kernel.label, case.cache.splits, case.cache.capacity) == ("triton decode", 3, 144)
-    assert case.cache.block_table(case.k_lens).tolist() == [[1, 0, 2], [2, 2, 2], [3, 2, 2]]
+    assert (saved.kernel.label, case.layout.cache.splits, case.layout.cache.capacity) == (
+        "triton decode",
+        3,
+        144,
+    )
+    assert case.layout.cache.block_table(case.problem.k_lens).tolist() == [
+        [1, 0, 2],
+        [2, 2, 2],
+        [3, 2, 2],
+    ]
 
 
 def test_version_1_keeps_an_operator_s_own_keys():
     saved = read_case(SAMPLE.with_stem("case-v1-options"))
     assert saved.recipe.options == (("window", 33), ("lookahead", "none"), ("sinks", "normal"))
-    assert build_case(saved.recipe).extras["sinks"].shape == (4,)
+    assert build_case(saved.recipe).problem.sinks.shape == (4,)
 
 
 @pytest.mark.parametrize(
@@ -127,20 +136,14 @@ def test_version_2_keeps_the_kernel_s_style_and_the_storage():
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    ("op", "changes", "message"),
     [
-        (
-            {"options": {"softcap": 1.0}},
-            "an option is 'softcap'; expected one that dense has: window",
-        ),
-        ({"options": {"window": -1}}, "window is -1"),
-        (
-            {"extras": {"bias": None}},
-            "an extra input is 'bias'; expected one that dense has: sinks",
-        ),
-        ({"op": "nsa"}, "an option is 'window'; expected one that nsa has: none"),
+        ("dense", {"softcap": 1.0}, "an argument of dense is 'softcap'"),
+        ("dense", {"window": -1}, "window is -1"),
+        ("dense", {"bias": None}, "an argument of dense is 'bias'"),
+        ("nsa", {}, "an argument of nsa is 'sinks'"),
     ],
 )
-def test_an_option_or_input_that_would_be_ignored_is_an_error(changes, message):
+def test_an_option_or_input_that_would_be_ignored_is_an_error(op, changes, message):
     with pytest.raises(InputError, match=message):
-        replace(build_case(FAMILY["dense"]), **changes)
+        Case.of(op, **lay_out(build_case(FAMILY["dense"])) | changes)

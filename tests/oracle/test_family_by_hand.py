@@ -12,8 +12,9 @@ from sparsecheck.properties.diagnosis.pairs import Pairs
 from sparsecheck.properties.judge.pass_rule import compare
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.recipe import Recipe
-from sparsecheck.spec.operators import GRADIENTS, OUTPUTS
+from sparsecheck.spec.masks import CAUSAL, Lines
 from sparsecheck.spec.precision import PRECISIONS
+from sparsecheck.spec.tensors import GRADIENTS, OUTPUTS
 from sparsecheck.spec.verdict import Result
 from support.frozen import VARIANTS
 
@@ -22,13 +23,19 @@ def case_of(op, tokens, queries=None, *, options=None, extras=None, **fields):
     """With q = 0, so that all weights are equal, and v = 1, 2, 3 ... in its one channel."""
     sizes = {"head_dim": 1, "value_dim": 1, "q_lens": (queries or tokens,), "k_lens": (tokens,)}
     recipe = Recipe(op=op, options=tuple((options or {}).items()), **sizes | fields)
-    case = build_case(recipe.stored(layout="packed" if recipe.operator.is_square else "batched"))
-    extras = case.extras | {name: np.array(values) for name, values in (extras or {}).items()}
-    return replace(case, q=0 * case.q, v=np.arange(1.0, tokens + 1)[:, None, None], extras=extras)
+    case = build_case(recipe.stored(layout="packed" if recipe.operator.has_ranges else "batched"))
+    given = {name: np.array(values) for name, values in (extras or {}).items()}
+    if op == "vertical-slash":
+        given = {"masks": (CAUSAL, Lines(**given, size=recipe.block_size))}
+    if op == "nsa-full":
+        given = {"gates": given}
+    if not recipe.operator.has_ranges:
+        given |= {"q": 0 * case.attention.q, "v": np.arange(1.0, tokens + 1)[:, None, None]}
+    return case.having(**given)
 
 
 def seen(case, token):
-    return np.flatnonzero(Pairs(case).due[token, 0]).tolist()
+    return np.flatnonzero(Pairs(case.attention).due[token, 0]).tolist()
 
 
 def test_a_window_counts_the_query_s_own_key_and_follows_its_position():
@@ -40,7 +47,7 @@ def test_a_window_counts_the_query_s_own_key_and_follows_its_position():
 
 def test_a_sink_takes_weight_and_has_no_value():
     sinks = {"options": {"sinks": "zero"}, "extras": {"sinks": [math.log(2)]}}
-    case = replace(case_of("dense", 2, 3, **sinks), grad_out=np.ones((3, 1, 1)))
+    case = case_of("dense", 2, 3, **sinks).having(grad_out=np.ones((3, 1, 1)))
     values = evaluate(case).values
     assert values["out"].ravel() == pytest.approx([0, 1 / 3, 3 / 4])
     assert np.exp(values["lse"]).ravel() == pytest.approx([2, 3, 4])
@@ -61,7 +68,7 @@ def test_diagonals_show_whole_tiles_that_follow_each_other():
 def test_the_indexer_weighs_after_the_relu():
     extras = {"weights": [[2.0, -1.0]], "k_scale": [1, 0.5, 1], "starts": [0], "ends": [2]}
     case = case_of("indexer", 3, 1, dtype="fp8", group=2, extras=extras)
-    case = replace(case, q=np.array([[[1.0], [-3.0]]]), k=np.array([[[2.0]], [[-4.0]], [[1.0]]]))
+    case = case.having(q=np.array([[[1.0], [-3.0]]]), k=np.array([[[2.0]], [[-4.0]], [[1.0]]]))
     assert evaluate(case).values["logits"].ravel().tolist() == [4, -6, -np.inf]
 
 
@@ -90,16 +97,18 @@ def cut_dots(q, k):
 def test_an_indexer_may_cut_its_products_but_not_drop_one(values):
     family = "normal" if values == "one sign" else values
     case = build_case(replace(VARIANTS["op=indexer"], head_dim=128, values=family))
-    case = replace(case, q=abs(case.q), k=abs(case.k)) if values == "one sign" else case
+    case = (
+        case.having(q=abs(case.problem.q), k=abs(case.problem.k)) if values == "one sign" else case
+    )
     truth = evaluate(case)
 
     def is_wrong(q):
-        sums = case.extras["weights"][:, None] @ cut_dots(q, case.k[:, 0]).clip(0)
-        logits = np.where(np.isinf(truth.values["logits"]), -np.inf, sums * case.extras["k_scale"])
+        sums = case.problem.weights[:, None] @ cut_dots(q, case.problem.k[:, 0]).clip(0)
+        logits = np.where(np.isinf(truth.values["logits"]), -np.inf, sums * case.problem.k_scale)
         return compare(case, Result({"logits": logits}), truth)["logits"].is_wrong
 
-    assert not is_wrong(case.q)
-    assert is_wrong(case.q * (np.arange(128) != 77))
+    assert not is_wrong(case.problem.q)
+    assert is_wrong(case.problem.q * (np.arange(128) != 77))
 
 
 @pytest.mark.parametrize(
@@ -126,9 +135,9 @@ def test_any_valid_choice_passes_and_any_other_is_explained(top_k, indices, comp
 
 def full_nsa(levels):
     """One query after six blocks of two keys, whose logits are `levels`. It may choose four."""
-    gates = {"g_cmp": [[1.0]], "g_slc": [[10.0]], "g_swa": [[100.0]]}
+    gates = {"cmp": [[1.0]], "slc": [[10.0]], "swa": [[100.0]]}
     case = case_of("nsa-full", 12, 1, block_size=2, options={"top_k": 4, "window": 3}, extras=gates)
-    return replace(case, q=case.q + 1, k=np.repeat(levels, 2)[:, None, None])
+    return case.having(q=case.problem.q + 1, k=np.repeat(levels, 2)[:, None, None])
 
 
 def test_full_nsa_forces_three_blocks_and_gates_three_softmaxes():
@@ -175,12 +184,13 @@ def test_every_gradient_is_the_slope_of_the_output(op):
     truth, random = evaluate(case), np.random.default_rng(0)
 
     def loss(name, step):
-        moved = {name: (case.extras[name] if name in case.extras else getattr(case, name)) + step}
+        moved = {name: case.problem.inputs()[name] + step}
         if name == "k" and case.operator.is_latent:
-            moved["v"] = moved["k"][..., : case.value_dim]
-        changes = {"extras": case.extras | moved} if name in case.extras else moved
-        other = evaluate(replace(case, grad_out=None, **changes)).given(truth.values)
-        return (other.values["out"] * case.grad_out).sum()
+            moved["v"] = moved["k"][..., : case.problem.value_dim]
+        if name.startswith("g_"):
+            moved = {"gates": case.problem.gates | {name.removeprefix("g_"): moved[name]}}
+        other = evaluate(case.having(grad_out=None, **moved)).given(truth.values)
+        return (other.values["out"] * case.attention.grad_out).sum()
 
     gradients = [name for name in case.operator.tensors if name in GRADIENTS]
     assert set(gradients) <= set(case.results)

@@ -21,11 +21,11 @@ RECIPES = {
 def test_gradients_match_central_differences(name, tensor):
     case = build_case(RECIPES[name])
     gradient = evaluate(case).values[f"d{tensor}"]
-    point, rng = getattr(case, tensor).astype(np.float64), np.random.default_rng(0)
+    point, rng = getattr(case.problem, tensor).astype(np.float64), np.random.default_rng(0)
 
     def loss(values):
-        moved = replace(case, grad_out=None, **{tensor: values})
-        return (evaluate(moved).values["out"] * case.grad_out).sum()
+        moved = case.having(grad_out=None, **{tensor: values})
+        return (evaluate(moved).values["out"] * case.attention.grad_out).sum()
 
     for _ in range(3):
         step = 1e-5 * rng.normal(size=point.shape)

@@ -7,25 +7,29 @@ import pytest
 
 from sparsecheck import Case
 from sparsecheck.oracle import evaluate
+from sparsecheck.spec.attention import Attention, Pooling
 from sparsecheck.spec.cache import Cache
 from sparsecheck.spec.lay_out import tables_of
-from sparsecheck.spec.selection import Selection
+from sparsecheck.spec.layout import Layout
+from sparsecheck.spec.masks import CAUSAL, Blocks
 
 VALUES = [1, 2, 4, 8, 16]
 
 
-def case_of(op, q, k, indices, v=None, **fields):
+def case_of(op, q, k, indices, v=None, cache=None, fill=0.0, **fields):
     """One channel and one KV head, in blocks of 2. q: [tokens, heads]."""
     q, k, v = (np.float32(x).reshape(len(x), -1, 1) for x in (q, k, k if v is None else v))
-    fields = {"q_lens": (len(q),), "k_lens": (len(k),), "scale": 1.0, **fields}
-    selection = Selection(np.array(indices), 2)
-    return Case(op=op, q=q, k=k, v=v, selection=selection, dtype="float16", **fields)
+    fields = {"q_lens": (len(q),), "k_lens": (len(k),), "scale": 1.0, "dtype": "float16", **fields}
+    if op == "pooling":
+        return Case(op, Pooling(q=q, k=k, v=v[..., :0], tile=2, **fields))
+    blocks = Blocks(np.array(indices), 2, query_block=2 if op == "mask2d" else 1)
+    origins = cache.origins(fields["k_lens"]) if cache else ()
+    problem = Attention(q=q, k=k, v=v, masks=(CAUSAL, blocks), origins=origins, **fields)
+    return Case(op, problem, Layout(cache=cache, as_mask=True, fill=fill))
 
 
 def cache_of(kind, capacity, page_seed=None):
-    return Cache(
-        kind=kind, capacity=capacity, blocks_as="mask", splits=1, page_size=2, page_seed=page_seed
-    )
+    return Cache(kind=kind, capacity=capacity, splits=1, page_size=2, page_seed=page_seed)
 
 
 def test_each_head_of_a_group_has_its_own_tiles_and_both_reach_dv():
@@ -41,8 +45,8 @@ def test_each_head_of_a_group_has_its_own_tiles_and_both_reach_dv():
 
 def test_a_1d_mask_is_padded_to_the_longest_sequence():
     lists, lengths = [[[0]], [[0]], [[0]], [[1]]], {"q_lens": (1, 3), "k_lens": (1, 3)}
-    for past_end, x in ((0.0, 0), (40.0, 1)):
-        case = case_of("mask1d", [0] * 4, [0] * 4, lists, past_end=past_end, **lengths)
+    for fill, x in ((0.0, 0), (40.0, 1)):
+        case = case_of("mask1d", [0] * 4, [0] * 4, lists, fill=fill, **lengths)
         mask = tables_of(case)["block_mask"][:, 0].tolist()
         assert mask == [[[1, x], [x, x], [x, x]], [[1, 0], [1, 0], [0, 1]]]
 
@@ -53,7 +57,10 @@ def test_a_1d_mask_is_padded_to_the_longest_sequence():
 )
 def test_blocks_align_to_the_cache(kind, stored, out):
     case = case_of("decode", [0], [0] * 5, [[[1]]], VALUES, cache=cache_of(kind, 8))
-    assert case.cache.holding(case.v, case.k_lens, -1).ravel().tolist() == stored
+    assert (
+        case.layout.cache.holding(case.attention.v, case.problem.k_lens, -1).ravel().tolist()
+        == stored
+    )
     assert evaluate(case).values["out"].item() == pytest.approx(out)
 
 

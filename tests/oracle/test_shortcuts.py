@@ -40,7 +40,7 @@ def test_budgets_in_float32_are_those_of_float64(values, dtype, monkeypatch):
 @pytest.mark.parametrize("tensor", ["q", "v", "grad_out"])
 def test_values_whose_squares_are_no_float32_keep_their_budgets(tensor, factor, monkeypatch):
     case = build_case(replace(BASE, dtype="bfloat16"))
-    case = replace(case, **{tensor: getattr(case, tensor) * np.float32(factor)})
+    case = case.having(**{tensor: getattr(case.problem, tensor) * np.float32(factor)})
     assert_budgets_are_those_of_float64(case, monkeypatch)
 
 
@@ -67,7 +67,7 @@ def test_a_worker_among_others_takes_one_thread(variable, monkeypatch):
 @pytest.mark.parametrize("length", [512, 5120, 20_480])
 def test_the_pairs_worked_out_follow_the_visible_ones(length):
     case = of_length(length)
-    copies = [tile.copies for tile in tiles(case, next(case.sequences()), 0)]
+    copies = [tile.copies for tile in tiles(case.problem, next(case.problem.sequences()), 0)]
     assert sum(each.size for each in copies) < 5 * sum(each.sum() for each in copies)
 
 

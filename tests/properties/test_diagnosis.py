@@ -92,7 +92,9 @@ def test_a_match_is_dropped_if_it_would_fail_a_case_that_the_kernel_passes():
 
 
 def underflows(copies, at):
-    first_channel = at.case.q[0, 0, 0] * at.case.k[:, 0, 0] * at.case.scale
+    first_channel = (
+        at.case.attention.q[0, 0, 0] * at.case.attention.k[:, 0, 0] * at.case.attention.scale
+    )
     return copies * (first_channel.max() > -100)
 
 

@@ -109,7 +109,7 @@ def shared_by_16_tokens(blocks, at):
             "a negative one flips it",
         ),
         (
-            changed("q", lambda q, at: q + (at.case.head_dim == 24) * q[..., ::-1]),
+            changed("q", lambda q, at: q + (at.case.problem.head_dim == 24) * q[..., ::-1]),
             SMALL,
             "channels past D enter a product, or a row stride is padded",
         ),
@@ -137,7 +137,7 @@ def test_what_a_failure_needs_is_listed():
 
 
 def test_a_stray_read_is_sought_in_float16_since_a_stand_in_hides_it():
-    fault = changed("loaded", lambda loaded, at: loaded | (at.case.dtype == "float16"))
+    fault = changed("loaded", lambda loaded, at: loaded | (at.case.problem.dtype == "float16"))
     runner, recipe = ModelRunner(fault), replace(SMALL, q_lens=(1,), picks=1, dtype="bfloat16")
     assert inference.reads_dead_memory(
         experiments.Experiments(runner, run_trial(runner, recipe)), recipe
@@ -162,7 +162,9 @@ class Recording(ModelRunner):
 def test_experiments_stay_inside_the_domain():
     runner = Recording("one-key-ahead", length="30..40", group=2, head_dim=24)
     assert "just after the query" in diagnosed(runner, SMALL).inferred
-    assert {(len(case.k), case.group, case.head_dim) for case in runner.cases} == {(37, 2, 24)}
+    assert {
+        (len(case.attention.k), case.problem.group, case.problem.head_dim) for case in runner.cases
+    } == {(37, 2, 24)}
 
 
 def test_experiments_stop_when_their_time_is_up(monkeypatch):

@@ -16,8 +16,8 @@ from sparsecheck.recipes.encoding import Encoding
 from sparsecheck.recipes.kernel import Launch
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.recipes.value_families import GRADIENT_FAMILIES, VALUE_FAMILIES
-from sparsecheck.spec.operators import MAPS
 from sparsecheck.spec.styles import Rounding
+from sparsecheck.spec.tensors import MAPS
 from sparsecheck.spec.verdict import Backend, Result
 from support import OUR_CAPABILITIES, generated
 from support.frozen import BASE
@@ -116,7 +116,7 @@ def test_a_rival_convention_passes_only_when_declared(conventions, name, change)
 
 def test_an_lse_stored_in_half_precision_is_allowed_that_rounding():
     case = build_case(replace(LONG, values="zero-q"))
-    tensors = {"lse": case.precision.round(simulate(case).tensors["lse"])}
+    tensors = {"lse": case.problem.precision.round(simulate(case).tensors["lse"])}
     assert failing(case, Result(tensors)) == ["lse"]
     assert failing(case, Result(tensors, lse_dtype="float16")) == []
 
@@ -124,7 +124,7 @@ def test_an_lse_stored_in_half_precision_is_allowed_that_rounding():
 @pytest.mark.parametrize("factor", [1.005, 0.995])
 def test_a_scale_half_a_percent_off_is_caught_although_every_element_is_within_budget(factor):
     case = build_case(replace(LONG, dtype="bfloat16", group=8, causal=False))
-    tensors = simulate(replace(case, scale=case.scale * factor)).tensors
+    tensors = simulate(case.having(scale=case.attention.scale * factor)).tensors
     out = compare(case, Result({"out": tensors["out"]}))["out"]
     assert not out.failed
     assert re.search(r"the softmax scale is off by [+-]0\.[45]\d%", out.systematic)
@@ -133,7 +133,7 @@ def test_a_scale_half_a_percent_off_is_caught_although_every_element_is_within_b
 def test_noise_within_budget_everywhere_is_caught_by_its_rms():
     case = build_case(LONG)
     truth = evaluate(case)
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], size=case.shape_of("dv"))
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], size=case.problem.shape_of("dv"))
     dv = compare(case, Result({"dv": truth.values["dv"] + 2 * signs * truth.sigmas["dv"]}))["dv"]
     assert (dv.failed, "RMS error is 2.00σ" in dv.systematic) == (0, True)
 
@@ -150,13 +150,16 @@ def test_tf32_passes_only_when_declared():
 
 def pooled_as_kernels_round(case, style):
     """One head at a time, with each intermediate that the style rounds in the dtype."""
-    rounded, size = case.precision.round, case.selection.block_size
+    rounded, size = case.problem.precision.round, case.problem.block_size
     logits = LOGITS[style.logits](
-        rounded, case.q.swapaxes(0, 1), case.k[:, 0], np.float32([case.scale])
+        rounded,
+        case.attention.q.swapaxes(0, 1),
+        case.attention.k[:, 0],
+        np.float32([case.attention.scale]),
     )
-    logits = np.where(np.tri(len(case.q)), logits, -1e30)
+    logits = np.where(np.tri(len(case.attention.q)), logits, -1e30)
     weights = np.exp(logits - logits.max(axis=2, keepdims=True))
-    starts = np.arange(0, len(case.q), size)
+    starts = np.arange(0, len(case.attention.q), size)
     pool1d = rounded(np.maximum.reduceat(weights / weights.sum(2, keepdims=True), starts, axis=2))
 
     def normalised(rows):

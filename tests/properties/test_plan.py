@@ -93,7 +93,7 @@ def test_the_longest_case_selects_its_last_key_on_one_head(op):
     for recipe in longest:
         assert (recipe.group, recipe.kv_heads) == (1, 1)
         case = build_case(replace(recipe, grad_values=None))
-        last = list(case.sequences())[-1]
+        last = list(case.problem.sequences())[-1]
         assert last.blocks(recipe.grain)[-1] in case.selection.indices[-1, 0]
 
 
@@ -158,20 +158,24 @@ def test_a_kernel_that_takes_everything_covers_its_plan():
     ("takes", "choices", "flags"),
     [
         (
-            lambda c: c.head_dim in (64, 96, 128),
+            lambda c: c.problem.head_dim in (64, 96, 128),
             {"head_dim": "16..256:8"},
             {"head_dim": "64,96,128"},
         ),
-        (lambda c: c.head_dim <= 72, {"head_dim": "16..256:8"}, {"head_dim": "16..72:8"}),
-        (lambda c: c.group % 8 == 0, {"group": "1..32"}, {"group": "8..32:8"}),
-        (lambda c: c.width & (c.width - 1) == 0, {"width": "1..20"}, {"width": "1,2,4,8,16"}),
-        (lambda c: c.k_lens[0] % 16 == 0, {}, {"ragged": "false"}),
-        (lambda c: c.k_lens[0] <= 100, {"length": "1..300"}, {"length": "1..100"}),
-        (lambda c: c.dtype == "bfloat16", {}, {"dtype": "bfloat16"}),
-        (lambda c: c.grad_out is None, {}, {"backward": "false"}),
-        (lambda c: c.grad_out is None or c.group == 1, {}, {"backward.group": "1"}),
+        (lambda c: c.problem.head_dim <= 72, {"head_dim": "16..256:8"}, {"head_dim": "16..72:8"}),
+        (lambda c: c.problem.group % 8 == 0, {"group": "1..32"}, {"group": "8..32:8"}),
         (
-            lambda c: c.head_dim == 128 and not c.strided,
+            lambda c: c.selection.width & (c.selection.width - 1) == 0,
+            {"width": "1..20"},
+            {"width": "1,2,4,8,16"},
+        ),
+        (lambda c: c.problem.k_lens[0] % 16 == 0, {}, {"ragged": "false"}),
+        (lambda c: c.problem.k_lens[0] <= 100, {"length": "1..300"}, {"length": "1..100"}),
+        (lambda c: c.problem.dtype == "bfloat16", {}, {"dtype": "bfloat16"}),
+        (lambda c: c.problem.grad_out is None, {}, {"backward": "false"}),
+        (lambda c: c.problem.grad_out is None or c.problem.group == 1, {}, {"backward.group": "1"}),
+        (
+            lambda c: c.problem.head_dim == 128 and not c.layout.strided,
             {"head_dim": "16..256:8"},
             {"head_dim": "128", "strided": "false"},
         ),
@@ -190,7 +194,11 @@ def test_refusals_give_the_narrower_domain_and_declaring_it_passes(takes, choice
 
 def test_the_rest_of_the_plan_is_run_inside_the_narrower_domain():
     def behave(case):
-        return Status.REFUSED if case.head_dim != 64 else case.strided == "grad" and Status.CRASH
+        return (
+            Status.REFUSED
+            if case.problem.head_dim != 64
+            else case.layout.strided == "grad" and Status.CRASH
+        )
 
     trials = examined(Exact(behave, head_dim="16..256:8"))[0]
     assert Status.CRASH in {trial.verdict.status for trial in trials}
@@ -206,7 +214,7 @@ def test_a_tensor_that_could_not_be_judged_needs_another_case():
 
 def test_a_long_case_that_times_out_without_a_gpu_is_no_hang():
     trials, coverage = examined(
-        Exact(lambda case: case.keys > 900 and Status.HANG, length="1..4224")
+        Exact(lambda case: case.problem.keys > 900 and Status.HANG, length="1..4224")
     )
     assert [t.verdict.status for t in trials if t.verdict.status is not Status.PASS] == ["not run"]
     assert "too slow without a GPU" in coverage.gaps[0]
@@ -215,7 +223,7 @@ def test_a_long_case_that_times_out_without_a_gpu_is_no_hang():
 
 def test_every_shard_finds_the_path_without_gradients():
     def behave(case):
-        return case.layout == "packed" and Result({"out": evaluate(case).values["out"]})
+        return case.layout.tokens == "packed" and Result({"out": evaluate(case).values["out"]})
 
     def symptoms(number):
         trials = examined(Exact(behave, layout="batched,packed"), shard=Shard(number, 64))[0]
@@ -240,7 +248,9 @@ def test_a_reused_case_is_launched_after_other_values():
 
     class Recording(Exact):
         def launch(self, case, signature=None, repeats=None):
-            earlier.extend([(repeats.after.q, case.q)] if repeats and repeats.after else [])
+            earlier.extend(
+                [(repeats.after.attention.q, case.attention.q)] if repeats and repeats.after else []
+            )
             return super().launch(case)
 
     examined(Recording())

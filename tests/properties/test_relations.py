@@ -71,7 +71,7 @@ def test_a_property_holds_for_right_kernels_in_every_value_family(name):
 
 
 def test_a_variant_may_take_a_path_of_another_style():
-    runner = Simulated(lambda case: MODELS["fla" if len(case.q_lens) == 1 else "flash"])
+    runner = Simulated(lambda case: MODELS["fla" if len(case.problem.q_lens) == 1 else "flash"])
     recipe = replace(FULL, values="sharp", dtype="bfloat16", scale=0.3)
     assert run_trial(runner, recipe, 1, "separate-sequences").verdict.detail == ""
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from sparsecheck import Conventions, Domain
-from sparsecheck.oracle import evaluate
-from sparsecheck.oracle.sampling import sampled_if_large
+from sparsecheck.oracle import evaluate, sampled_if_large
 from sparsecheck.properties.diagnosis import NOT_DIAGNOSED, investigate
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.generate.large import long_context_recipe, long_context_within
@@ -75,7 +74,7 @@ def test_the_sampled_truth_is_that_part_of_the_whole(recipe, op):
     case = sampled(replace(recipe, op=op, empty_rows=True))
     part, whole = evaluate(case), evaluate(replace(case, sample=None))
     for name, values in part.values.items():
-        by_unit = len(whole.values[name]), case.kv_heads, *values.shape[1:]
+        by_unit = len(whole.values[name]), case.problem.kv_heads, *values.shape[1:]
         units = case.sample.units(name)
         expected = whole.values[name].reshape(by_unit)[units]
         assert expected.any()

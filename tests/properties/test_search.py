@@ -45,19 +45,19 @@ def test_cases_are_distinct_and_spread_over_signatures():
 
 
 def test_a_refused_signature_is_not_drawn_again():
-    trials = first(150, FakeRunner(lambda case: case.group > 1 and Status.REFUSED))
+    trials = first(150, FakeRunner(lambda case: case.problem.group > 1 and Status.REFUSED))
     refused = [trial.recipe for trial in trials if trial.verdict.status is Status.REFUSED]
     assert 4 <= len(refused) <= 4 * 3
     assert all(recipe.group > 1 for recipe in refused)
 
 
 def test_a_refused_backward_leaves_the_forward_checked():
-    trials = first(40, FakeRunner(lambda case: case.grad_out is not None and Status.REFUSED))
+    trials = first(40, FakeRunner(lambda case: case.has_gradients and Status.REFUSED))
     assert sum(trial.verdict.status is Status.PASS for trial in trials) > 25
 
 
 def test_refusing_ragged_lengths_does_not_rule_out_a_signature():
-    runner = FakeRunner(lambda case: case.k_lens[0] % 16 > 0 and Status.REFUSED)
+    runner = FakeRunner(lambda case: case.problem.k_lens[0] % 16 > 0 and Status.REFUSED)
     passed = [t.recipe for t in first(80, runner) if t.verdict.status is Status.PASS]
     assert len({(recipe.head_dim, recipe.group) for recipe in passed}) == 6
 
@@ -67,7 +67,9 @@ def test_a_kernel_that_refuses_everything_ends_the_search():
 
 
 def test_shrinking_keeps_only_what_the_failure_needs():
-    runner = FakeRunner(lambda case: case.k_lens[0] > 16 and case.group > 1 and Status.CRASH)
+    runner = FakeRunner(
+        lambda case: case.problem.k_lens[0] > 16 and case.problem.group > 1 and Status.CRASH
+    )
     failure = next(t for t in first(30, runner) if t.verdict.status is Status.CRASH)
     recipe = shrink(runner, failure).recipe
     assert (recipe.k_lens, recipe.group, recipe.head_dim, recipe.encoding.width) == (

@@ -60,7 +60,7 @@ def test_rows_are_empty_only_where_the_domain_allows_and_results_fit_the_dtype()
         case = build_case(recipe)
         values = evaluate(case).values
         assert np.isfinite(values.pop("lse")).all()
-        assert all(abs(tensor).max() < case.precision.largest for tensor in values.values())
+        assert all(abs(tensor).max() < case.problem.precision.largest for tensor in values.values())
 
 
 def test_a_plan_is_small_and_covers_every_pair():

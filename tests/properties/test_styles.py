@@ -38,10 +38,9 @@ GRADIENTS = "dq", "dk", "dv"
 
 def with_largest_logit(largest, dtype, recipe=RECIPE):
     case = build_case(replace(recipe, dtype=dtype))
-    factor = (largest / np.tril(case.scale * case.q.swapaxes(0, 1) @ case.k[:, 0].T).max()) ** 0.5
-    return replace(
-        case, q=case.precision.round(factor * case.q), k=case.precision.round(factor * case.k)
-    )
+    x = case.attention
+    factor = (largest / np.tril(x.scale * x.q.swapaxes(0, 1) @ x.k[:, 0].T).max()) ** 0.5
+    return case.having(q=x.precision.round(factor * x.q), k=x.precision.round(factor * x.k))
 
 
 def model_of(style):
@@ -90,7 +89,9 @@ def test_gradients_that_are_a_little_off_or_zero_fail_at_any_logit(largest, dtyp
     for name, factor in zip(GRADIENTS * 3, np.repeat(factors, 3), strict=False):
         with pytest.raises(AssertionError, match=f"{name}: "):
             assert_correct(
-                case, out=tensors["out"], **{name: case.precision.round(factor * tensors[name])}
+                case,
+                out=tensors["out"],
+                **{name: case.problem.precision.round(factor * tensors[name])},
             )
 
 
@@ -130,7 +131,7 @@ def test_a_right_kernel_uses_a_fair_share_of_its_budget_at_any_logit(largest, dt
 
 
 def test_short_queries_may_take_a_path_of_another_style():
-    runner = Simulated(lambda case: MODELS["eager" if max(case.q_lens) <= 4 else "fla"])
+    runner = Simulated(lambda case: MODELS["eager" if max(case.problem.q_lens) <= 4 else "fla"])
     recipe = replace(SMALL, dtype="bfloat16", values="sharp")
     trials = [run_trial(runner, replace(recipe, q_lens=(length,))) for length in (40, 3, 1, 40)]
     assert [trial.verdict.status for trial in trials] == [Status.PASS] * 4
@@ -151,7 +152,7 @@ def test_they_may_do_so_within_one_batch():
 
 
 def test_a_style_that_only_the_case_itself_shows_is_a_fault():
-    runner = Simulated(lambda case: MODELS["fla" if abs(case.q).max() > 100 else "flash"])
+    runner = Simulated(lambda case: MODELS["fla" if abs(case.attention.q).max() > 100 else "flash"])
     trial = run_trial(runner, replace(SMALL, dtype="bfloat16", values="sharp"))
     assert (trial.symptom, trial.verdict.rounding) == ("wrong out", "float32")
 
@@ -203,7 +204,7 @@ def test_splits_may_be_merged_by_an_lse_that_float32_has_rounded():
     lses, outs = zip(*((half["lse"], half["out"]) for half in halves), strict=True)
     lse = np.logaddexp(*lses)
     out = sum(np.exp(its - lse)[..., None] * part for its, part in zip(lses, outs, strict=True))
-    assert not compare(case, Result({"out": case.precision.round(out)}))["out"].is_wrong
+    assert not compare(case, Result({"out": case.problem.precision.round(out)}))["out"].is_wrong
     assert compare(case, Result({"out": 0 * out}))["out"].is_wrong
 
 
@@ -221,7 +222,7 @@ def test_a_wrong_result_is_judged_however_little_weight_its_sink_leaves_the_keys
     recipe = Recipe(op="dense", q_lens=(20,), k_lens=(20,), options=(("sinks", sinks),))
     for values in ("normal", "negative"):
         case = build_case(replace(recipe, values=values))
-        ones = Result({"out": np.ones(case.shape_of("out"))})
+        ones = Result({"out": np.ones(case.problem.shape_of("out"))})
         verdict = judge_by_its_own_style(case, Launch(ones, Backend("cpu")), threads=1)
         assert verdict.status is Status.WRONG
 

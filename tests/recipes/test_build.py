@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from sparsecheck import InputError
+from sparsecheck.files.digests import digest_of, version_1_digest
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.judge.pass_rule import judge
 from sparsecheck.recipes import selection, values
@@ -22,7 +23,7 @@ from support.frozen import BASE, VARIANTS
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_released_recipe_always_gives_the_same_tensors(name):
     digests = json.loads((ROOT / "tests" / "samples" / "digests.json").read_text())
-    assert build_case(VARIANTS[name]).digest()[:16] == digests[name]
+    assert version_1_digest(VARIANTS[name])[:16] == digests[name]
 
 
 def test_every_encoding_of_a_problem_has_one_answer():
@@ -35,7 +36,7 @@ def test_every_encoding_of_a_problem_has_one_answer():
             layout="packed", width=6, counts=counts, pad=pad, order=order, holes=holes
         )
         case = build_case(replace(recipe, encoding=replace(encoding, dead_memory=dead)))
-        stored.add(case.digest())
+        stored.add(digest_of(case))
         for name, found in evaluate(case).values.items():
             np.testing.assert_allclose(found, expected[name], rtol=1e-12, atol=1e-14)
     assert len(stored) == 18
@@ -71,14 +72,14 @@ def test_the_memory_estimate_is_above_the_real_peak_but_not_far(sizes):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_tensors_do_not_depend_on_the_pieces_that_they_are_built_in(name, monkeypatch):
-    whole = build_case(VARIANTS[name]).digest()
+    whole = digest_of(build_case(VARIANTS[name]))
     monkeypatch.setattr(values, "_PIECE", 500)
     monkeypatch.setattr(values, "_PIECES_FOR_THREADS", 1)
     monkeypatch.setattr(values, "spare_threads", lambda: 2)
     monkeypatch.setattr(selection, "spare_threads", lambda: 2)
     monkeypatch.setattr(selection, "_PIECES_FOR_THREADS", 2)
     monkeypatch.setattr(selection, "RANKED_AT_ONCE", 50)
-    assert build_case(VARIANTS[name]).digest() == whole
+    assert digest_of(build_case(VARIANTS[name])) == whole
 
 
 def test_lists_that_would_take_hours_to_choose_are_refused():

@@ -71,7 +71,9 @@ def test_the_distance_between_kernels_is_near_the_true_one():
 def test_a_case_s_keys_logits_and_triggers_are_read_off_its_tensors():
     recipe = replace(RECIPE.stored(width=3), group=1, picks=3)
     verdict, case = run_trial(ModelRunner(None), recipe).verdict, build_case(recipe)
-    logits = np.where(np.tri(40), case.scale * case.q[:, 0] @ case.k[:, 0].T, np.nan)
+    logits = np.where(
+        np.tri(40), case.attention.scale * case.attention.q[:, 0] @ case.attention.k[:, 0].T, np.nan
+    )
     assert verdict.most_keys == 40
     assert verdict.logit_range == pytest.approx((np.nanmax(logits, 1) - np.nanmin(logits, 1)).max())
     assert "ragged tail" in verdict.triggers

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from sparsecheck import Case, InputError
+from sparsecheck.files.digests import digest_of
 
 
 def arguments(**changes):
@@ -23,22 +24,26 @@ def test_torch_and_numpy_give_one_case():
     )
     as_numpy = {k: v.numpy() if torch.is_tensor(v) else v for k, v in given.items()}
     case = Case.from_nsa(**given)
-    assert case.digest() == Case.from_nsa(**as_numpy).digest()
-    assert (case.q_lens, case.dtype, case.scale) == ((3, 0, 5), "float16", 0.25)
+    assert digest_of(case) == digest_of(Case.from_nsa(**as_numpy))
+    assert (case.problem.q_lens, case.problem.dtype, case.attention.scale) == (
+        (3, 0, 5),
+        "float16",
+        0.25,
+    )
 
 
 def test_a_case_keeps_its_values_when_the_kernel_overwrites_its_inputs():
     given = arguments(block_indices=torch.zeros(1, 8, 2, 1, dtype=torch.int64))
     case = Case.from_nsa(**given)
-    before = case.digest()
+    before = digest_of(case)
     given["q"].zero_()
     given["block_indices"].fill_(1)
-    assert case.digest() == before
+    assert digest_of(case) == before
 
 
 def test_queries_and_keys_can_have_their_own_offsets():
     case = Case.from_nsa(**arguments(cu_seqlens=([0, 1, 8], np.array([0, 6, 8]))))
-    assert (case.q_lens, case.k_lens) == ((1, 7), (6, 2))
+    assert (case.problem.q_lens, case.problem.k_lens) == ((1, 7), (6, 2))
 
 
 @pytest.mark.parametrize(

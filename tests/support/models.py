@@ -77,22 +77,34 @@ def visible(case, span, kv_head):
     counts = selection.width if selection.counts is None else selection.counts
     counts = counts if isinstance(counts, int) else counts[span.queries, kv_head, None]
     ids = np.where(np.arange(selection.width) < counts, ids, -1)
-    mask = (ids[:, :, None] == np.arange(span.k_len) // selection.block_size).any(axis=1)
-    if case.causal:
+    mask = (ids[:, :, None] == np.arange(span.k_len) // selection.size).any(axis=1)
+    if case.attention.causal:
         mask &= np.tri(span.q_len, span.k_len, span.k_len - span.q_len, dtype=bool)
     return mask
 
 
 def simulate(case, style=MODELS["flash"], mask_of=visible):
-    tensors = {n: np.zeros(case.shape_of(n), np.float32) for n in ("out", "lse", "dq", "dk", "dv")}
-    upstream = np.zeros_like(tensors["out"]) if case.grad_out is None else case.grad_out
-    for span in case.sequences():
-        for kv_head in range(case.kv_heads):
+    tensors = {
+        n: np.zeros(case.problem.shape_of(n), np.float32) for n in ("out", "lse", "dq", "dk", "dv")
+    }
+    upstream = (
+        np.zeros_like(tensors["out"])
+        if case.attention.grad_out is None
+        else case.attention.grad_out
+    )
+    for span in case.problem.sequences():
+        for kv_head in range(case.problem.kv_heads):
             mask = mask_of(case, span, kv_head)
-            rows = span.queries, slice(kv_head * case.group, (kv_head + 1) * case.group)
+            rows = (
+                span.queries,
+                slice(kv_head * case.problem.group, (kv_head + 1) * case.problem.group),
+            )
             keys = span.keys, kv_head
-            k, v = (np.where(mask.any(axis=0)[:, None], x[keys], 0) for x in (case.k, case.v))
-            q, grad_out = (x[rows].transpose(1, 0, 2) for x in (case.q, upstream))
+            k, v = (
+                np.where(mask.any(axis=0)[:, None], x[keys], 0)
+                for x in (case.attention.k, case.attention.v)
+            )
+            q, grad_out = (x[rows].transpose(1, 0, 2) for x in (case.attention.q, upstream))
             with np.errstate(all="ignore"):
                 out, lse, dq, dk, dv = _group(case, style, q, k, v, grad_out, mask)
             tensors["out"][rows], tensors["dq"][rows] = out.swapaxes(0, 1), dq.swapaxes(0, 1)
@@ -120,8 +132,8 @@ def _cut_to_tf32(values):
 
 def _group(case, style, q, k, v, grad_out, mask):
     """q and grad_out: [group, Tq, channels]."""
-    rounded, scale = case.precision.round, np.float32(case.scale)
-    if case.precision is TF32:
+    rounded, scale = case.problem.precision.round, np.float32(case.attention.scale)
+    if case.problem.precision is TF32:
         rounded = _cut_to_tf32
         q, k, v, grad_out = map(rounded, (q, k, v, grad_out))
 

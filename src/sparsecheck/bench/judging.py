@@ -44,9 +44,15 @@ def _assertion(recipe: Recipe) -> list[Figure]:
 
     built, size = build_case(recipe), recipe.block_size
     q, k, v, grad_out = (
-        torch.tensor(array)[None].half() for array in (built.q, built.k, built.v, built.grad_out)
+        torch.tensor(array)[None].half()
+        for array in (
+            built.attention.q,
+            built.attention.k,
+            built.attention.v,
+            built.attention.grad_out,
+        )
     )
-    indices = torch.tensor(built.selection.indices)[None]
+    indices = torch.tensor(built.visited_blocks().indices)[None]
     leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
     out, _ = sparsecheck.torch_nsa(q, k, v, indices, block_size=size)
     dq, dk, dv = torch.autograd.grad(out, leaves, grad_out)
@@ -76,8 +82,10 @@ def oracle() -> list[Figure]:
 
 def _oracle(recipe: Recipe) -> Figure:
     case = build_case(recipe)
-    (span,) = case.sequences()
-    pairs = case.group * sum(int(ranges.keys_seen().sum()) for ranges in key_ranges(case, span, 0))
+    (span,) = case.problem.sequences()
+    pairs = case.problem.group * sum(
+        int(ranges.keys_seen().sum()) for ranges in key_ranges(case.attention, span, 0)
+    )
     taken = median_milliseconds(lambda: evaluate(case), 3 if recipe == USUAL else 1)
     tracemalloc.start()
     try:

@@ -6,6 +6,7 @@ from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from sparsecheck.files.digests import digest_of, version_1_digest
 from sparsecheck.files.text import decode
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.domain import KNOB
@@ -36,7 +37,7 @@ class SavedCase:
 
 
 def format_case(saved: SavedCase) -> str:
-    digest = build_case(saved.recipe).digest()
+    digest = digest_of(build_case(saved.recipe))
     kernel, recipe = asdict(saved.kernel), asdict(saved.recipe)
     del kernel["op"]
     values = (
@@ -56,7 +57,7 @@ def format_case(saved: SavedCase) -> str:
 def save_case(case: Case, path: str | os.PathLike[str]) -> None:
     """Save a case made of your own tensors, for `sparsecheck replay CASE_FILE KERNEL`."""
     if not isinstance(case, Case):
-        raise invalid("case", case, "a sparsecheck.Case, as Case.from_nsa returns")
+        raise invalid("case", case, "a sparsecheck.Case, as Case.of returns")
     Path(path).write_text(format_case(SavedCase(KernelRef(""), recipe_holding(case))), "utf-8")
 
 
@@ -90,7 +91,8 @@ def _parse(document: Any) -> SavedCase:
     name = document.get("format") if isinstance(document, dict) else None
     if _word(name) != FORMAT:
         raise invalid("format", name, repr(FORMAT))
-    if require_integer("version", _word(document.get("version")), 1) > VERSION:
+    version = require_integer("version", _word(document.get("version")), 1)
+    if version > VERSION:
         expected = f"at most {VERSION}: this {FORMAT} file needs a newer sparsecheck"
         raise invalid("version", document["version"], expected)
     for key in document:
@@ -106,7 +108,7 @@ def _parse(document: Any) -> SavedCase:
         stored[key] = kind(**section)
     recipe = Recipe(**stored | {"op": op})
     digest = document.get("sha256")
-    if digest is not None and str(digest).strip().lower() != build_case(recipe).digest():
+    if digest is not None and str(digest).strip().lower() != _digest_in(version, recipe):
         raise InputError(
             "the recipe does not give the tensors that sha256 records. "
             "If you edited the recipe, delete the sha256 key"
@@ -118,6 +120,10 @@ def _parse(document: Any) -> SavedCase:
         require_integer("launches", _word(document.get("launches", 1)), 1),
         _word(document.get("relation")),
     )
+
+
+def _digest_in(version: int, recipe: Recipe) -> str:
+    return version_1_digest(recipe) if version == 1 else digest_of(build_case(recipe))
 
 
 def _kernel(stored: Any) -> KernelRef:

@@ -38,7 +38,8 @@ class AssertionRecorder:
 
 
 def _trial(case: "Case", verdict: "Verdict") -> "Trial":
+    from sparsecheck.files.digests import digest_of
     from sparsecheck.properties.search.trial import Trial
     from sparsecheck.recipes.stored_tensors import recipe_describing
 
-    return Trial(replace(recipe_describing(case), tensors=case.digest()), verdict)
+    return Trial(replace(recipe_describing(case), tensors=digest_of(case)), verdict)

@@ -1,5 +1,7 @@
 """Turn a recipe into a case. One recipe gives the same tensors everywhere."""
 
+from typing import Any
+
 from sparsecheck.recipes.domain import require_possible
 from sparsecheck.recipes.extras import build_extras
 from sparsecheck.recipes.recipe import Recipe
@@ -7,12 +9,17 @@ from sparsecheck.recipes.selection import RANKED_AT_ONCE, build_selection
 from sparsecheck.recipes.stored_tensors import case_held_by
 from sparsecheck.recipes.value_families import MIXING_FAMILIES
 from sparsecheck.recipes.values import DEAD_FILL, build_values
+from sparsecheck.spec.assemble import assemble
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError
+from sparsecheck.spec.layout import Layout
+from sparsecheck.spec.masks import Blocks
 from sparsecheck.spec.memory import memory_shortfall
+from sparsecheck.spec.problem import Inputs
 from sparsecheck.spec.sample import MAX_PAIRS, PAIRS_PER_CHANNEL
-from sparsecheck.spec.span import spans
 from sparsecheck.spec.styles import Rounding
+
+_SETTINGS = "q_lens", "k_lens", "dtype", "causal", "block_size", "value_dim"
 
 
 def build_case(recipe: Recipe) -> Case:
@@ -21,31 +28,51 @@ def build_case(recipe: Recipe) -> Case:
         raise InputError(shortfall)
     if recipe.tensors is not None:
         return case_held_by(recipe)
-    selection, dead = build_selection(recipe)
-    values = build_values(recipe, dead)
-    return Case(
-        q=values["q"],
-        k=values["k"],
-        v=values["v"],
-        grad_out=values["grad_out"] if recipe.grad_values else None,
-        selection=selection,
-        q_lens=recipe.q_lens,
-        k_lens=recipe.k_lens,
-        dtype=recipe.dtype,
-        scale=recipe.effective_scale,
-        causal=recipe.causal,
-        conventions=recipe.conventions,
-        op=recipe.op,
-        extras=build_extras(recipe, list(spans(recipe.q_lens, recipe.k_lens, recipe.cache))),
-        options={name: recipe.option(name) for name in recipe.operator.options},
-        cache=recipe.cache,
-        layout=recipe.encoding.layout,
-        strided=recipe.encoding.strided,
-        past_end=DEAD_FILL[recipe.encoding.dead_memory],
-        knobs=dict(recipe.knobs),
+    tensors, selection = draw_tensors(recipe)
+    cache, encoding = recipe.cache, recipe.encoding
+    options = {name: recipe.option(name) for name in recipe.operator.options}
+    settings = {
+        **{name: getattr(recipe, name) for name in _SETTINGS},
+        **{name: options.get(name) for name in ("window", "lookahead", "top_k")},
+        "origins": cache.origins(recipe.k_lens) if cache else (),
+        "scale": recipe.effective_scale,
+    }
+    layout = Layout(
+        tokens=encoding.layout,
+        cache=cache,
+        as_mask=selection is not None and not recipe.has_lists,
+        strided=encoding.strided,
+        fill=DEAD_FILL[encoding.dead_memory],
         copies=recipe.copies,
+    )
+    return Case(
+        recipe.op,
+        assemble(recipe.op, settings | tensors, selection),
+        layout,
+        recipe.conventions,
+        knobs=dict(recipe.knobs),
+        drawn=_drawn_with(recipe),
         rounding=Rounding.parse(recipe.rounding),
     )
+
+
+def draw_tensors(recipe: Recipe) -> tuple[Inputs, Blocks | None]:
+    """There are always a q, k and v, although some operators leave them unused."""
+    selection, dead = build_selection(recipe)
+    values = build_values(recipe, dead)
+    if not recipe.grad_values:
+        del values["grad_out"]
+    return values | build_extras(recipe), selection
+
+
+def _drawn_with(recipe: Recipe) -> dict[str, Any]:
+    """The keys that cannot be read back from the problem."""
+    names = "gates", "sinks", "scores", "lookahead", "columns", "diagonals"
+    drawn = {name: recipe.option(name) for name in names}
+    drawn["value_dim"] = recipe.value_dim  # of an operator without a v
+    if recipe.operator.has_ranges:
+        return drawn | {"causal": recipe.causal, "window": recipe.option("window")}
+    return drawn
 
 
 def bytes_to_judge(recipe: Recipe) -> int:
@@ -63,7 +90,7 @@ def bytes_to_judge(recipe: Recipe) -> int:
     ranks = 0 if recipe.tensors else recipe.list_heads * recipe.choices + RANKED_AT_ONCE
     if recipe.operator.selects == "all":
         picks, pooled = recipe.blocks_spanned, 1 if recipe.operator.attends else recipe.group
-        lists = queries * pooled * picks + queries * keys * recipe.operator.is_square
+        lists = queries * pooled * picks + queries * keys * recipe.operator.has_ranges
     seen = min(max(recipe.k_lens), picks * recipe.grain) + recipe.block_size
     tile = max(2**17, max(128, recipe.group) * seen)
     return values + 100 * recipe.list_heads * lists + 48 * ranks + 200 * tile

@@ -6,8 +6,8 @@ import numpy as np
 
 from sparsecheck.spec.arrays import Integers
 from sparsecheck.spec.cache import BLOCKS_AS, CACHES, PAGE_ORDERS
-from sparsecheck.spec.case import LAYOUTS
 from sparsecheck.spec.errors import require_choice, require_flag, require_integer
+from sparsecheck.spec.layout import LAYOUTS
 from sparsecheck.spec.noise import Noise
 
 COUNTS = ("none", "tensor", "int")

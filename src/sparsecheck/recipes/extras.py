@@ -3,7 +3,7 @@
 Case files name the families of values, so a released one never changes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,11 +11,11 @@ import numpy as np
 from sparsecheck.recipes.selection_patterns import PATTERNS
 from sparsecheck.recipes.value_families import LOGIT_STEP
 from sparsecheck.spec.arrays import Floats, Integers
-from sparsecheck.spec.case import Extras
 from sparsecheck.spec.noise import Noise
-from sparsecheck.spec.operators import BRANCHES
 from sparsecheck.spec.precision import PRECISIONS
+from sparsecheck.spec.problem import Inputs
 from sparsecheck.spec.span import Span
+from sparsecheck.spec.tensors import BRANCHES
 
 if TYPE_CHECKING:
     from sparsecheck.recipes.recipe import Recipe
@@ -49,26 +49,25 @@ SCORES: dict[str, Callable[[Floats], Floats]] = {
 _OUTSIDE = {"junk": 3e4, "nan": np.nan}
 
 
-def build_extras(recipe: "Recipe", spans: Sequence[Span]) -> Extras:
-    return _BUILDERS[recipe.op](recipe, spans) if recipe.operator.inputs else {}
+def build_extras(recipe: "Recipe") -> Inputs:
+    return _BUILDERS[recipe.op](recipe) if recipe.operator.inputs else {}
 
 
 def key_ranges(recipe: "Recipe", span: Span) -> tuple[Integers, Integers]:
     """[Tq] each: the first key in reach of a query, and the end of those."""
-    shift = span.k_len - span.q_len if recipe.conventions.alignment == "bottom-right" else 0
-    after = np.arange(span.q_len) + shift + 1
+    after = span.positions + 1
     ends = after.clip(0, span.k_len) if recipe.causal else np.full(span.q_len, span.k_len)
     window = recipe.option("window")
     return (after - window).clip(0, ends) if window else np.zeros_like(ends), ends
 
 
-def _packed_ranges(recipe: "Recipe", spans: Sequence[Span]) -> Extras:
+def _packed_ranges(recipe: "Recipe") -> Inputs:
     """starts, ends: [query tokens], counted from the first key of all."""
-    ranges = [np.stack(key_ranges(recipe, span)) + span.keys.start for span in spans]
+    ranges = [np.stack(key_ranges(recipe, span)) + span.keys.start for span in recipe.spans()]
     return dict(zip(("starts", "ends"), np.concatenate(ranges, axis=1), strict=True))
 
 
-def _gates(recipe: "Recipe", spans: Sequence[Span]) -> Extras:
+def _gates(recipe: "Recipe") -> Inputs:
     shape = sum(recipe.q_lens), recipe.kv_heads * recipe.group
     gates = GATES[recipe.option("gates")](Noise(recipe.seed, "gates"), shape)
     rounded = PRECISIONS[recipe.dtype].round(gates)
@@ -76,17 +75,17 @@ def _gates(recipe: "Recipe", spans: Sequence[Span]) -> Extras:
     return {f"g_{branch}": gate for branch, gate in zip(present, rounded, strict=False)}
 
 
-def _sinks(recipe: "Recipe", spans: Sequence[Span]) -> Extras:
+def _sinks(recipe: "Recipe") -> Inputs:
     if not (family := recipe.option("sinks")):
         return {}
     normal = Noise(recipe.seed, "sinks").normal(recipe.kv_heads * recipe.group)
     return {"sinks": PRECISIONS[recipe.dtype].round(SINKS[family](normal))}
 
 
-def _lines(recipe: "Recipe", spans: Sequence[Span]) -> Extras:
+def _lines(recipe: "Recipe") -> Inputs:
     """Each is [sequences, Hq, count]. Diagonal 0 is always listed, as MInference forces it."""
     length = max(recipe.k_lens)
-    shape = len(spans), recipe.kv_heads * recipe.group, length
+    shape = len(recipe.k_lens), recipe.kv_heads * recipe.group, length
 
     def listed(name: str, own: int, forced: int) -> Integers:
         noise, numbers = Noise(recipe.seed, name), np.arange(length)
@@ -99,18 +98,18 @@ def _lines(recipe: "Recipe", spans: Sequence[Span]) -> Extras:
     return {"columns": listed("columns", length - 1, 0), "diagonals": listed("diagonals", 0, 1)}
 
 
-def _scoring(recipe: "Recipe", spans: Sequence[Span]) -> Extras:
+def _scoring(recipe: "Recipe") -> Inputs:
     """weights: [query tokens, heads]; k_scale: [key tokens], from 2⁻⁸ to 2."""
     noise, keys = Noise(recipe.seed, "indexer"), sum(recipe.k_lens)
     weights = noise.normal(sum(recipe.q_lens), recipe.group)
     k_scale = np.ldexp(1 + noise.uniform(keys), -noise.below(9, keys))
     floats = {"weights": weights.astype(np.float32), "k_scale": k_scale.astype(np.float32)}
-    return _packed_ranges(recipe, spans) | floats
+    return _packed_ranges(recipe) | floats
 
 
-def _scores(recipe: "Recipe", spans: Sequence[Span]) -> Extras:
+def _scores(recipe: "Recipe") -> Inputs:
     """scores: [query tokens, key tokens]. Those outside a range are dead memory."""
-    ranges, columns = _packed_ranges(recipe, spans), np.arange(sum(recipe.k_lens))
+    ranges, columns = _packed_ranges(recipe), np.arange(sum(recipe.k_lens))
     normal = Noise(recipe.seed, "scores").normal(sum(recipe.q_lens), len(columns))
     scores = SCORES[recipe.option("scores")](normal)
     is_inside = (ranges["starts"][:, None] <= columns) & (columns < ranges["ends"][:, None])

@@ -6,7 +6,7 @@ from sparsecheck.recipes.operator_domains import OPTIONS
 from sparsecheck.recipes.selection_patterns import PATTERNS
 from sparsecheck.recipes.value_families import EXTREME_FAMILIES, GRADIENT_FAMILIES, VALUE_FAMILIES
 from sparsecheck.spec.cache import BLOCKS_AS, CACHES, PAGE_ORDERS
-from sparsecheck.spec.case import LAYOUTS
+from sparsecheck.spec.layout import LAYOUTS
 from sparsecheck.spec.precision import HALF_TYPES, PRECISIONS
 
 _BOTH, _OFF = (False, True), (False,)

@@ -1,6 +1,7 @@
 """A case in a few words. Strategies draw recipes, and case files store them."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from sparsecheck.spec.errors import (
 )
 from sparsecheck.spec.operators import OPERATORS, Operator
 from sparsecheck.spec.precision import PRECISIONS, canonical_dtype
+from sparsecheck.spec.span import Span, spans
 from sparsecheck.spec.styles import PLAIN, Rounding
 
 Knob = int | float | str | bool
@@ -164,11 +166,14 @@ class Recipe:
         return Cache(
             kind=stored.cache,
             capacity=capacity,
-            blocks_as=stored.blocks_as,
             splits=stored.splits,
             page_size=stored.page_size,
             page_seed=self.seed if stored.page_order == "shuffled" else None,
         )
+
+    def spans(self) -> Iterator[Span]:
+        origins = cache.origins(self.k_lens) if (cache := self.cache) else ()
+        return spans(self.q_lens, self.k_lens, origins, self.conventions.alignment == "top-left")
 
     @property
     def effective_scale(self) -> float:

@@ -10,9 +10,9 @@ from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.recipes.selection_patterns import FROM_FIRST_ROW, PATTERNS
 from sparsecheck.spec.arrays import Flags, Floats, Integers
 from sparsecheck.spec.errors import InputError
+from sparsecheck.spec.masks import Blocks
 from sparsecheck.spec.noise import Noise
-from sparsecheck.spec.selection import Selection, every_block
-from sparsecheck.spec.span import Span, spans
+from sparsecheck.spec.span import Span
 from sparsecheck.spec.threads import in_order, spare_threads
 
 RANKED_AT_ONCE = 2**17  # blocks, over all rows: memory must not follow tokens × blocks
@@ -21,15 +21,15 @@ _MOST_RANKS = 2**34  # in one sequence; they take a few minutes
 _HIDDEN = 1e9  # a rank behind every visible block's
 
 
-def build_selection(recipe: Recipe) -> tuple[Selection, Flags]:
-    """The index lists, and which keys [key tokens, Hkv] lie in blocks that no query selects."""
+def build_selection(recipe: Recipe) -> tuple[Blocks | None, Flags]:
+    """Any index lists, and which keys [key tokens, Hkv] lie in blocks that no query selects."""
     if recipe.operator.selects == "all":
-        return _every_block(recipe)
+        return None, _before_every_window(recipe)
 
     recipe = replace(recipe, block_size=recipe.grain)
     encoding, cache, noise = recipe.encoding, recipe.cache, Noise(recipe.seed, "selection")
     chosen, spare, dead = [], [], []
-    for span in spans(recipe.q_lens, recipe.k_lens, cache):
+    for span in recipe.spans():
         picked, left = _choose_blocks(recipe, span, noise)
         chosen.append(picked.reshape(-1, recipe.picks))
         spare.append(left.reshape(-1, encoding.width))
@@ -48,16 +48,16 @@ def build_selection(recipe: Recipe) -> tuple[Selection, Flags]:
         "tensor": counts.reshape(-1, recipe.list_heads),
     }
     indices = indices.reshape(-1, recipe.list_heads, encoding.width)
-    selection = Selection(indices, recipe.block_size, stored_counts[encoding.counts])
+    step = recipe.block_size if recipe.operator.per_query_block else 1
+    selection = Blocks(indices, recipe.block_size, stored_counts[encoding.counts], step)
     return selection, np.concatenate(dead)
 
 
-def _every_block(recipe: Recipe) -> tuple[Selection, Flags]:
-    sequences = list(spans(recipe.q_lens, recipe.k_lens, recipe.cache))
+def _before_every_window(recipe: Recipe) -> Flags:
     dead = np.zeros((sum(recipe.k_lens), recipe.kv_heads), dtype=bool)
-    for span in sequences if recipe.op == "dense" else ():  # the keys before every window
+    for span in recipe.spans() if recipe.op == "dense" else ():
         dead[span.keys][: key_ranges(recipe, span)[0].min(initial=span.k_len)] = True
-    return every_block(sequences, recipe.list_heads, recipe.block_size), dead
+    return dead
 
 
 def _choose_blocks(recipe: Recipe, span: Span, noise: Noise) -> tuple[Integers, Integers]:
@@ -66,9 +66,8 @@ def _choose_blocks(recipe: Recipe, span: Span, noise: Noise) -> tuple[Integers, 
     step = size if recipe.operator.per_query_block else 1
     firsts = np.arange(0, span.q_len, step)  # of the tokens that share a choice
     rows = len(firsts), recipe.list_heads
-    offset = span.k_len - span.q_len if recipe.conventions.alignment == "bottom-right" else 0
     first_own, own = (
-        ((tokens + offset + span.origin % size) // size)[:, None, None]
+        ((tokens + span.shift + span.origin % size) // size)[:, None, None]
         for tokens in (firsts, np.minimum(firsts + step, span.q_len) - 1)
     )
     reach = np.arange(recipe.picks + recipe.encoding.width)

@@ -14,14 +14,14 @@ from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.axes import PARAMETERS
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, require_choice
-from sparsecheck.spec.lay_out import lay_out
+from sparsecheck.spec.lay_out import keys_of, lay_out
 from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.styles import Rounding
 
 
 def recipe_holding(case: Case) -> Recipe:
     """The recipe has the case's settings, and an archive has its tensors, without a batch axis."""
-    arguments = lay_out(replace(case, layout="packed") if _may_be_packed(case.op) else case)
+    arguments = lay_out(case.laid_out(tokens="packed") if _may_be_packed(case.op) else case)
     tensors = {name: a for name, a in arguments.items() if name in PARAMETERS[case.op].tensors}
     np.savez_compressed(archive := io.BytesIO(), **tensors)
     return replace(recipe_describing(case), tensors=base64.b64encode(archive.getvalue()).decode())
@@ -29,36 +29,34 @@ def recipe_holding(case: Case) -> Recipe:
 
 def recipe_describing(case: Case) -> Recipe:
     """All but its tensors."""
-    counts = case.selection.counts
+    problem, layout, keys, blocks = case.problem, case.layout, keys_of(case), case.visited_blocks()
+    counts = blocks.counts
     kind = "none" if counts is None else "tensor" if isinstance(counts, np.ndarray) else "int"
     encoding = Encoding(
-        layout=case.layout, width=max(1, case.width), counts=kind, strided=case.strided
+        layout=layout.tokens, width=max(1, blocks.width), counts=kind, strided=layout.strided
     )
-    if cache := case.cache:
+    if cache := layout.cache:
         encoding = replace(
             encoding,
             cache=cache.kind,
-            blocks_as=cache.blocks_as,
+            blocks_as="mask" if layout.as_mask else "indices",
             splits=cache.splits,
             page_size=cache.page_size,
         )
+    options = tuple((name, keys.pop(name) or "none") for name in case.operator.options)
+    if case.operator.has_ranges:
+        keys["scale"] = None
     return Recipe(
+        **keys,
         op=case.op,
-        dtype=case.dtype,
-        head_dim=case.head_dim,
-        value_dim=case.value_dim,
-        group=case.group,
-        kv_heads=case.kv_heads,
-        block_size=int(case.selection.block_size),
-        q_lens=case.q_lens,
-        k_lens=case.k_lens,
-        causal=case.causal,
-        scale=None if case.operator.is_square else case.scale,
-        grad_values=None if case.grad_out is None else "normal",
+        dtype=problem.dtype,
+        q_lens=problem.q_lens,
+        k_lens=problem.k_lens,
+        grad_values="normal" if case.has_gradients else None,
         encoding=encoding,
         conventions=case.conventions,
         knobs=tuple(case.knobs.items()),
-        options=tuple((name, value or "none") for name, value in case.options.items()),
+        options=options,
         rounding=str(case.rounding),
     )
 
@@ -81,13 +79,9 @@ def case_held_by(recipe: Recipe) -> Case:
         arguments[name] = array
     if not recipe.grad_values:
         arguments.pop("grad_out", None)
-    return replace(
-        Case.of(recipe.op, conventions=recipe.conventions, **arguments),
-        layout=encoding.layout,
-        strided=encoding.strided,
-        knobs=dict(recipe.knobs),
-        rounding=Rounding.parse(recipe.rounding),
-    )
+    case = Case.of(recipe.op, conventions=recipe.conventions, **arguments)
+    case = case.laid_out(tokens=encoding.layout, strided=encoding.strided)
+    return replace(case, knobs=dict(recipe.knobs), rounding=Rounding.parse(recipe.rounding))
 
 
 def _may_be_packed(op: str) -> bool:

@@ -19,7 +19,6 @@ from sparsecheck.spec.cache import JUNK
 from sparsecheck.spec.memory import mostly_zeros
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.precision import PRECISIONS
-from sparsecheck.spec.span import spans
 from sparsecheck.spec.threads import in_order, spare_threads
 
 DEAD_FILL = {"plain": 0.0, "junk": JUNK, "nan": float("nan")}
@@ -28,7 +27,7 @@ _PIECES_FOR_THREADS = 512
 
 
 def build_values(recipe: Recipe, dead: Flags) -> dict[str, Floats]:
-    """Shaped as in `Case`; without gradients, grad_out has no channels. dead: [key tokens, Hkv]."""
+    """Shaped as in `Attention`; an unwanted grad_out has no channels. dead: [key tokens, Hkv]."""
     rows, keys = (sum(recipe.q_lens), recipe.kv_heads * recipe.group), dead.shape
     shapes = {"q": (*rows, recipe.head_dim), "k": (*keys, recipe.head_dim)}
     shapes["v"] = *keys, recipe.value_dim
@@ -44,10 +43,7 @@ def build_values(recipe: Recipe, dead: Flags) -> dict[str, Floats]:
         spread_tokens(recipe.q_lens, recipe.k_lens, recipe.block_size, count, recipe.seed)
     )
     key_positions = np.concatenate(
-        [
-            span.origin % recipe.block_size + np.arange(span.k_len)
-            for span in spans(recipe.q_lens, recipe.k_lens, recipe.cache)
-        ]
+        [span.origin % recipe.block_size + np.arange(span.k_len) for span in recipe.spans()]
     )
     largest = max(tensor.size for tensor in tensors.values())
     pieces = 1 if recipe.values in MIXING_FAMILIES else 1 + largest // _PIECE

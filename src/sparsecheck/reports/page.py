@@ -21,8 +21,9 @@ from sparsecheck.reports.grid import build_grid, gravity, in_order
 from sparsecheck.reports.printable import printable
 from sparsecheck.reports.report import Report, count, diagnosis_lines, format_share, replay_command
 from sparsecheck.reports.tally import Tally, TensorTally
-from sparsecheck.spec.operators import OPERATORS, OUTPUTS
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.precision import ASSERT_CLOSE_RTOL
+from sparsecheck.spec.tensors import OUTPUTS
 from sparsecheck.spec.verdict import UNDECIDED
 
 # These keep the page small, though it names every kernel. It says what they leave out.

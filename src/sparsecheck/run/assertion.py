@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sparsecheck.oracle import evaluate
-from sparsecheck.oracle.sampling import can_be_sampled, most_pairs, sampled_if_large
+from sparsecheck.oracle import evaluate, sampled_if_large
+from sparsecheck.oracle.sampling import can_be_sampled, most_pairs
 from sparsecheck.properties.judge.pass_rule import judge, needed_for
 from sparsecheck.properties.judge.style_choice import judge_by_its_own_style
 from sparsecheck.properties.judge.style_fit import styles_of
@@ -17,9 +17,9 @@ from sparsecheck.run.listeners import ON_ASSERTION
 from sparsecheck.spec.arrays import copy_integers, float_dtype_name
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, invalid, require_choice
-from sparsecheck.spec.operators import GRADIENTS, MAPS, OUTPUTS
 from sparsecheck.spec.result_copy import read_result
 from sparsecheck.spec.styles import Rounding
+from sparsecheck.spec.tensors import GRADIENTS, MAPS, OUTPUTS
 from sparsecheck.spec.threads import spare_threads
 from sparsecheck.spec.verdict import Backend
 
@@ -43,10 +43,11 @@ def assert_correct(
         raise InputError(f"nothing to check; expected at least one of {', '.join(case.results)}")
     if max_pairs is not None and not (isinstance(max_pairs, numbers.Real) and max_pairs >= 1):
         raise invalid("max_pairs", max_pairs, "a number of at least 1, or math.inf")
-    if not can_be_sampled(case) and most_pairs(case) > (max_pairs or _MOST_UNSAMPLED):
+    pairs, limit = most_pairs(case.problem), max_pairs or _MOST_UNSAMPLED
+    if not can_be_sampled(case.problem) and pairs > limit:
         raise InputError(
-            f"the case is too large: it has up to {most_pairs(case):,} query-key pairs, and cannot "
-            f"be sampled; expected at most {max_pairs or _MOST_UNSAMPLED:,}, or a larger max_pairs"
+            f"the case is too large: it has up to {pairs:,} query-key pairs, and cannot be "
+            f"sampled; expected at most {limit:,}, or a larger max_pairs"
         )
     packed = {name: _packed(case, name, tensor) for name, tensor in tensors.items()}
     needed = sampled_if_large(needed_for(case, tensors), max_pairs)
@@ -77,15 +78,15 @@ def assert_correct(
 def _read_style(case: Case, text: str) -> Rounding:
     rounding = Rounding.parse(text)
     for name in (rounding.style, *(name for _, name in rounding.paths)):
-        require_choice(f"rounding in {case.dtype}", name, styles_of(case))
+        require_choice(f"rounding in {case.problem.dtype}", name, styles_of(case))
     return rounding
 
 
 def _packed(case: Case, name: str, tensor: Any) -> Any:
-    """Shaped as `Case.shape_of` says, and not yet copied."""
+    """Shaped as `Problem.shape_of` says, and not yet copied."""
     require_choice("a keyword of assert_correct", name, case.operator.tensors)
     if name not in case.results:
-        lacked = "grad_out" if name in GRADIENTS and case.grad_out is None else OUTPUTS[name].needs
+        lacked = "grad_out" if name in GRADIENTS and not case.has_gradients else OUTPUTS[name].needs
         raise InputError(f"{name} is given and the case has no {lacked}; expected both or neither")
     if name in MAPS:
         return _packed_map(case, name, tensor)
@@ -93,10 +94,10 @@ def _packed(case: Case, name: str, tensor: Any) -> Any:
         tensor = copy_integers(name, tensor).astype(float)
     # None is an error too: a gradient that backward() never filled in must not pass unchecked.
     float_dtype_name(name, tensor)
-    packed = rows, _, *columns = case.shape_of(name)
-    batch = len(case.q_lens) if case.layout == "batched" or case.cache else 1
+    packed = rows, _, *columns = case.problem.shape_of(name)
+    batch = len(case.problem.q_lens) if case.layout.tokens == "batched" or case.layout.cache else 1
     usual = batch, rows // max(1, batch), *packed[1:]
-    if case.operator.is_square or OUTPUTS[name].rows == "one":
+    if case.operator.has_ranges or OUTPUTS[name].rows == "one":
         usual = (rows, *columns) if columns else packed[1:]
     if tuple(tensor.shape) not in (usual, packed):
         raise invalid(f"{name}.shape", tuple(tensor.shape), str(usual))

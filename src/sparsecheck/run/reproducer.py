@@ -34,7 +34,7 @@ def standalone_script(runner: IsolatedRunner, trial: Trial) -> str | None:
     compared = (c for name, c in verdict.comparisons.items() if name != "indices")
     shows_alone = any(c.failed for c in compared) or verdict.status == "crash"
     elements = sum(recipe.q_lens) * recipe.group * recipe.kv_heads * recipe.head_dim
-    elements += sum(recipe.q_lens) * sum(recipe.k_lens) * recipe.operator.is_square
+    elements += sum(recipe.q_lens) * sum(recipe.k_lens) * recipe.operator.has_ranges
     is_large = elements > MAX_ELEMENTS or verdict.sampled or recipe.copies > 1
     if not shows_alone or is_large or recipe.encoding.reused:
         return None

@@ -1,11 +1,12 @@
-"""Read a case from the arguments of a call. `lay_out` is the inverse."""
+"""Read a problem and its layout from the arguments of a call. `lay_out` is the inverse."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from sparsecheck.spec.arrays import Floats, copy_flags, copy_floats, copy_integers, dtype_name
+from sparsecheck.spec.arrays import copy_flags, copy_floats, copy_integers, dtype_name
+from sparsecheck.spec.assemble import assemble
 from sparsecheck.spec.axes import INTEGERS, PARAMETERS, Shapes, is_tensor, read_shapes
 from sparsecheck.spec.cache import JUNK, Cache
 from sparsecheck.spec.errors import (
@@ -16,45 +17,45 @@ from sparsecheck.spec.errors import (
     require_integer,
     require_scale,
 )
+from sparsecheck.spec.layout import Layout
+from sparsecheck.spec.masks import Blocks, lists_of_mask
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.precision import PRECISIONS, WIDE_TYPES, canonical_dtype
-from sparsecheck.spec.selection import Selection, every_block, lists_of_mask
+from sparsecheck.spec.problem import USUAL_BLOCK, Problem
 from sparsecheck.spec.span import Span, spans
 
 LARGEST = 2**17  # of any size that a domain or a case file can name
-_USUAL_BLOCK = 64  # where a kernel is given no blocks
 _MAY_BE_ABSENT = "grad_out", "block_counts", "block_table", "g_swa", "sinks"
 _SIZES = "block_size", "value_dim", "top_k", "window", "lookahead", "num_splits"
 
 Given = Mapping[str, Any]
 
 
-def read_arguments(op: str, arguments: Given) -> dict[str, Any]:
-    """The fields of a `Case`. An argument that is None counts as absent."""
-    operator, given = OPERATORS[op], _present(op, arguments)
-    shapes = read_shapes(op, given)
-    cache = _cache(given, shapes) if operator.is_cached else None
+def read_arguments(op: str, arguments: Given) -> tuple[Problem, Layout]:
+    """An argument that is None counts as absent."""
+    given = _present(op, arguments)
+    sizes, q_lens, k_lens = shapes = read_shapes(op, given)
+    cache = _cache(given, shapes) if OPERATORS[op].is_cached else None
     arrays = _arrays(op, given, shapes, cache)
     _check_meaning(op, given, shapes, arrays)
-    q, k, v = _operands(op, arrays, shapes)
-    sequences = list(spans(shapes.q_lens, shapes.k_lens, cache))
-    return {
-        "q": q,
-        "k": k,
-        "v": v,
-        "grad_out": arrays.get("grad_out"),
-        "selection": _selection(op, given, arrays, sequences, (q.shape[1], k.shape[1])),
-        "q_lens": shapes.q_lens,
-        "k_lens": shapes.k_lens,
+    origins = cache.origins(k_lens) if cache else ()
+    settings = {
+        "q_lens": q_lens,
+        "k_lens": k_lens,
+        "origins": origins,
         "dtype": _dtype(op, given, arrays),
-        "scale": require_scale(given.get("scale", q.shape[2] ** -0.5)),
-        "causal": given.get("causal", not operator.is_square),
-        "extras": {name: arrays[name] for name in operator.inputs if name in arrays},
-        "options": {name: _option(name, given, shapes) for name in operator.options},
-        "cache": cache,
-        "layout": "batched" if "B" in shapes.sizes else "packed",
-        "past_end": JUNK if cache else 0.0,  # only live keys are copied
+        "scale": require_scale(given.get("scale", sizes.get("D", 1) ** -0.5)),
+        "causal": given.get("causal", True),
     }
+    require_flag("causal", settings["causal"])
+    selection = _selection(op, given | arrays, list(spans(q_lens, k_lens, origins)))
+    layout = Layout(
+        tokens="batched" if "B" in sizes else "packed",
+        cache=cache,
+        as_mask="block_mask" in given,
+        fill=JUNK if cache else 0.0,  # only live keys are copied
+    )
+    return assemble(op, given | arrays | settings, selection), layout
 
 
 def _present(op: str, arguments: Given) -> dict[str, Any]:
@@ -82,9 +83,8 @@ def _cache(given: Given, shapes: Shapes) -> Cache:
     cache = Cache(
         kind="left" if is_left else "right",
         capacity=shapes.sizes["capacity"],
-        blocks_as="mask" if "block_mask" in given else "indices",
         splits=given.get("num_splits", 1),
-        page_size=shapes.sizes.get("page_size", _USUAL_BLOCK),
+        page_size=shapes.sizes.get("page_size", USUAL_BLOCK),
         page_seed=None,
     )
     if "block_table" not in given:
@@ -108,6 +108,8 @@ def _arrays(op: str, given: Given, shapes: Shapes, cache: Cache | None) -> dict[
         if axes[:2] in (["B", "Tq"], ["B", "Tk"], ["N", "1"]):
             tokens = sum(shapes.k_lens if axes[1] == "Tk" else shapes.q_lens)
             array = array.reshape(tokens, *(shapes.sizes[axis] for axis in axes[2:]))
+        elif "1" in axes:
+            array = array.reshape([shapes.sizes[axis] for axis in axes])
         arrays[name] = array
     return arrays
 
@@ -131,17 +133,6 @@ def _check_meaning(op: str, given: Given, shapes: Shapes, arrays: Given) -> None
             raise InputError("diagonals lacks 0 in some head; expected it in every list")
 
 
-def _operands(op: str, arrays: Given, shapes: Shapes) -> tuple[Floats, Floats, Floats]:
-    """q, k and v as [tokens, heads, channels]. Those that the operator lacks are zeros."""
-    queries, keys = (np.zeros((sum(each), 1, 1), np.float32) for each in shapes[1:])
-    if op == "topk":
-        return queries, keys, keys
-    q, k = arrays["q"], arrays["k"]
-    if op == "indexer":
-        return q, k.reshape(len(k), 1, q.shape[2]), keys
-    return q, k, arrays.get("v", k[..., : shapes.sizes.get("Dv")])
-
-
 def _dtype(op: str, given: Given, arrays: Given) -> str:
     """`dtype` is for arrays that hold a narrower type's values, as numpy has no bfloat16."""
     allowed = ("float8_e4m3fn",) if op == "indexer" else WIDE_TYPES
@@ -155,24 +146,11 @@ def _dtype(op: str, given: Given, arrays: Given) -> str:
     return dtype
 
 
-def _selection(
-    op: str, given: Given, arrays: Given, sequences: list[Span], heads: tuple[int, int]
-) -> Selection:
-    operator = OPERATORS[op]
-    size = 1 if operator.by_token else given.get("block_size", _USUAL_BLOCK)
-    if "block_indices" in arrays:
-        counts = arrays.get("block_counts", given.get("block_counts"))
-        return Selection(arrays["block_indices"], size, counts)
-    if "block_mask" not in arrays:
-        return every_block(sequences, heads[not operator.per_query_head], size)
-    mask = arrays["block_mask"][:, :, None] if operator.is_cached else arrays["block_mask"]
+def _selection(op: str, given: Given, sequences: list[Span]) -> Blocks | None:
+    operator, size = OPERATORS[op], given.get("block_size", 1)  # without one, an id names a key
+    if "block_indices" in given:
+        return Blocks(given["block_indices"], size, given.get("block_counts"))
+    if "block_mask" not in given:
+        return None
+    mask = given["block_mask"][:, :, None] if operator.is_cached else given["block_mask"]
     return lists_of_mask(mask, sequences, size, size if operator.per_query_block else 1)
-
-
-def _option(name: str, given: Given, shapes: Shapes) -> int | str | None:
-    if name in ("gates", "sinks", "scores"):  # families of generated values; any will do
-        is_absent = name == "sinks" and name not in given
-        return None if is_absent else "raw" if name == "gates" else "normal"
-    if name == "rope_dim":
-        return shapes.sizes["D"] - shapes.sizes["Dv"] or None
-    return shapes.sizes.get(name, given.get(name))

@@ -12,8 +12,7 @@ import numpy as np
 
 from sparsecheck.spec.arrays import copy_integers, dtype_name, float_dtype_name
 from sparsecheck.spec.errors import invalid
-
-Lengths = tuple[int, ...]
+from sparsecheck.spec.span import Lengths
 
 
 class Parameters(NamedTuple):

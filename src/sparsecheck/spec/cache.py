@@ -18,15 +18,14 @@ JUNK = 40.0  # for dead memory: far above live values, yet its products stay fin
 class Cache:
     kind: str
     capacity: int  # keys that each sequence has room for
-    blocks_as: str
     splits: int
     page_size: int
     page_seed: int | None  # None leaves the pages in order
     table: tuple[tuple[int, ...], ...] = ()  # a user's own, in place of a drawn one
 
-    def origin(self, k_len: int) -> int:
-        """The place of a sequence's first key. Blocks align to the cache, not to that key."""
-        return self.capacity - k_len if self.kind == "left" else 0
+    def origins(self, k_lens: tuple[int, ...]) -> tuple[int, ...]:
+        """The place of each sequence's first key. Blocks align to the cache, not to that key."""
+        return tuple(self.capacity - k_len if self.kind == "left" else 0 for k_len in k_lens)
 
     def paged_by(self, table: Integers, pages: int, k_lens: tuple[int, ...]) -> "Cache":
         """table: [sequences, pages for each]. The pages that it does not name are left out."""
@@ -56,7 +55,7 @@ class Cache:
     def places(self, k_lens: tuple[int, ...], table: Integers | None) -> tuple[Integers, Integers]:
         """Each key's [key tokens] index on the cache's first two axes."""
         row = np.repeat(np.arange(len(k_lens)), k_lens)
-        place = np.concatenate([self.origin(length) + np.arange(length) for length in k_lens])
+        place = np.concatenate([*map(np.arange, k_lens)]) + np.repeat(self.origins(k_lens), k_lens)
         if table is None:
             return row, place
         return table[row, place // self.page_size], place % self.page_size

@@ -1,65 +1,33 @@
-"""One attention problem with concrete values."""
+"""One call of a kernel: a problem, where its numbers lie, and how that kernel spells things."""
 
-import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from sparsecheck.spec.arguments import read_arguments
-from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.cache import Cache
+from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.errors import (
-    invalid,
-    require_choice,
-    require_flag,
-    require_integer,
-    require_scale,
-)
-from sparsecheck.spec.operators import GRADIENTS, OPERATORS, OUTPUTS, Operator, read_op
-from sparsecheck.spec.precision import PRECISIONS, TF32, Precision
+from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.layout import Layout
+from sparsecheck.spec.masks import Blocks, every_block
+from sparsecheck.spec.operators import OPERATORS, Operator, read_op
+from sparsecheck.spec.problem import Problem
 from sparsecheck.spec.sample import Sample
-from sparsecheck.spec.selection import Selection
-from sparsecheck.spec.span import Span, spans
 from sparsecheck.spec.styles import PLAIN, Rounding
+from sparsecheck.spec.tensors import GRADIENTS, OUTPUTS
 
-Extras = dict[str, NDArray[Any]]
-LAYOUTS = ("batched", "packed")
-_FAMILIES = "gates", "sinks", "scores"  # options that only say how values were drawn
+AnyProblem = TypeVar("AnyProblem", bound=Problem)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class Case:
-    """Sequences laid end to end, with values that `dtype` holds exactly.
-
-    q: [query tokens, Hq, D]; k: [key tokens, Hkv, D]; v: [key tokens, Hkv, Dv];
-    grad_out: [query tokens, Hq, Dv], or None for a forward-only case.
-    `layout` and the fields after it say how a kernel receives it and never change the answer.
-    """
-
-    q: Floats = field(repr=False)
-    k: Floats = field(repr=False)
-    v: Floats = field(repr=False)
-    grad_out: Floats | None = field(default=None, repr=False)
-    selection: Selection = field(repr=False)
-    q_lens: tuple[int, ...]
-    k_lens: tuple[int, ...]
-    dtype: str
-    scale: float
-    causal: bool = True
+    op: str
+    problem: Problem  # it takes the meaning that the conventions give it
+    layout: Layout = field(default_factory=Layout)
     conventions: Conventions = field(default_factory=Conventions)
-    op: str = "nsa"
-    extras: Extras = field(default_factory=dict, repr=False)  # the operator's other inputs
-    options: dict[str, Any] = field(default_factory=dict)  # as `Recipe.option` gives them
-    cache: Cache | None = None
-    layout: str = "packed"
-    strided: bool | str = False
-    past_end: float = 0.0  # fills the memory around each tensor
-    knobs: dict[str, Any] = field(default_factory=dict)
-    copies: int = 1
+    knobs: Mapping[str, Any] = field(default_factory=dict)  # the kernel's own settings
+    # Domain keys that an adapter can read, although they only say how tensors were drawn.
+    drawn: Mapping[str, Any] = field(default_factory=dict)
     rounding: Rounding = PLAIN  # that of the kernel, which the oracle then follows
     sample: Sample | None = field(default=None, repr=False)  # None: all of it is judged
 
@@ -71,7 +39,7 @@ class Case:
         """
         op = read_op("op", op)
         conventions = Conventions() if conventions is None else conventions
-        return cls(op=op, conventions=conventions, **read_arguments(op, arguments))
+        return cls(op, *read_arguments(op, arguments), conventions)
 
     @classmethod
     def from_nsa(
@@ -112,159 +80,75 @@ class Case:
         )
 
     def __post_init__(self) -> None:
-        require_choice("dtype", self.dtype, PRECISIONS)
-        require_choice("op", self.op, OPERATORS)
-        require_choice("layout", self.layout, LAYOUTS)
-        require_flag("causal", self.causal)
-        require_scale(self.scale)
         if not isinstance(self.conventions, Conventions):
             raise invalid("conventions", self.conventions, "a sparsecheck.Conventions")
-        if len(self.q_lens) != len(self.k_lens):
-            raise invalid("k_lens", self.k_lens, f"as many lengths as q_lens, {len(self.q_lens)}")
-        if self.layout == "batched" and len(set(zip(self.q_lens, self.k_lens, strict=True))) > 1:
-            raise invalid("lengths", (self.q_lens, self.k_lens), "equal lengths in a batched case")
-        if self.cache and set(self.q_lens) != {1}:
-            raise invalid("q_lens", self.q_lens, f"one query for each sequence in {self.op}")
-        if self.operator.is_self_attention and self.q_lens != self.k_lens:
-            raise invalid("q_lens", self.q_lens, f"the lengths of the keys in {self.op}")
-        self._check_shapes()
-        self._check_options()
+        q_lens, k_lens = self.problem.q_lens, self.problem.k_lens
+        if self.layout.tokens == "batched" and len(set(zip(q_lens, k_lens, strict=True))) > 1:
+            raise invalid("lengths", (q_lens, k_lens), "equal lengths in a batched case")
+        if self.layout.cache and set(q_lens) != {1}:
+            raise invalid("q_lens", q_lens, f"one query for each sequence in {self.op}")
+        object.__setattr__(self, "problem", self.problem.under(self.conventions))
 
-    def _check_options(self) -> None:
-        for name, value in self.options.items():
-            if name not in self.operator.options:
-                its_own = ", ".join(self.operator.options) or "none"
-                raise invalid("an option", name, f"one that {self.op} has: {its_own}")
-            if value is not None and name not in _FAMILIES:
-                require_integer(name, value, 1)
-        for name in self.extras:
-            if name not in self.operator.inputs:
-                its_own = ", ".join(self.operator.inputs) or "none"
-                raise invalid("an extra input", name, f"one that {self.op} has: {its_own}")
-
-    def _check_shapes(self) -> None:
-        for name, array in (("q", self.q), ("k", self.k), ("v", self.v)):
-            if array.ndim != 3 or 0 in array.shape[1:]:
-                raise invalid(f"{name}.shape", array.shape, "tokens, heads > 0 and channels > 0")
-        if self.heads % self.kv_heads:
-            expected = f"a multiple of k's {self.kv_heads} heads"
-            raise invalid("q's head count", self.heads, expected)
-        queries, keys = sum(self.q_lens), sum(self.k_lens)
-        for name, stored, shape in (
-            ("q", self.q, (queries, self.heads, self.head_dim)),
-            ("k", self.k, (keys, self.kv_heads, self.head_dim)),
-            ("v", self.v, (keys, self.kv_heads, self.value_dim)),
-            ("grad_out", self.grad_out, (queries, self.heads, self.value_dim)),
-            ("block_indices", self.selection.indices, (queries, self.list_heads, self.width)),
-        ):
-            if stored is not None and stored.shape != shape:
-                raise invalid(f"{name}.shape", stored.shape, str(shape))
+    def problem_as(self, kind: type[AnyProblem]) -> AnyProblem:
+        assert isinstance(self.problem, kind)
+        return self.problem
 
     @property
-    def heads(self) -> int:
-        return int(self.q.shape[1])
+    def attention(self) -> Attention:
+        return self.problem_as(Attention)
+
+    def having(self, **changes: Any) -> "Case":
+        """With other fields of its problem."""
+        return replace(self, problem=replace(self.problem, **changes))
+
+    def laid_out(self, **changes: Any) -> "Case":
+        """With other fields of its layout."""
+        return replace(self, layout=replace(self.layout, **changes))
+
+    def forward_only(self) -> "Case":
+        return self.having(grad_out=None) if self.has_gradients else self
 
     @property
-    def kv_heads(self) -> int:
-        return int(self.k.shape[1])
-
-    @property
-    def group(self) -> int:
-        return self.heads // self.kv_heads
+    def has_gradients(self) -> bool:
+        return "grad_out" in self.problem.inputs()
 
     @property
     def operator(self) -> Operator:
         return OPERATORS[self.op]
 
     @property
-    def list_heads(self) -> int:
-        """The heads that have a selection of their own."""
-        return self.heads if self.operator.per_query_head else self.kv_heads
-
-    @property
-    def query_block(self) -> int:
-        """The tokens that share a selection, counted from their sequence's first query."""
-        return self.selection.block_size if self.operator.per_query_block else 1
-
-    @property
-    def most_blocks(self) -> int:
-        """Of the longest sequence, or of the cache."""
-        keys = self.cache.capacity if self.cache else max(self.k_lens, default=0)
-        return -(-keys // self.selection.block_size)
-
-    @property
-    def has_lists(self) -> bool:
-        """Whether a kernel gets its selection as index lists."""
-        is_mask = self.cache is not None and self.cache.blocks_as == "mask"
-        return self.operator.selects == "lists" and not is_mask
-
-    @property
-    def head_dim(self) -> int:
-        return int(self.q.shape[2])
-
-    @property
-    def value_dim(self) -> int:
-        return int(self.v.shape[2])
-
-    @property
-    def width(self) -> int:
-        return self.selection.width
-
-    @property
-    def keys(self) -> int:
-        return len(self.k)
-
-    @property
-    def top_k(self) -> int:
-        return int(self.options["top_k"])
-
-    @property
     def results(self) -> list[str]:
         """Those of the operator that this case has."""
+        inputs = self.problem.inputs()
         return [
             name
             for name in self.operator.tensors
-            if (self.grad_out is not None or name not in GRADIENTS)
-            and OUTPUTS[name].needs in (None, *self.extras)
+            if ("grad_out" in inputs or name not in GRADIENTS)
+            and OUTPUTS[name].needs in (None, *inputs)
         ]
 
     @property
-    def precision(self) -> Precision:
-        is_tf32 = self.dtype == "float32" and self.conventions.float32_matmul == "tf32"
-        return TF32 if is_tf32 else PRECISIONS[self.dtype]
+    def selection(self) -> Blocks | None:
+        return self.problem.mask(Blocks) if isinstance(self.problem, Attention) else None
 
-    def sequences(self) -> Iterator[Span]:
-        return spans(self.q_lens, self.k_lens, self.cache)
+    @property
+    def has_lists(self) -> bool:
+        """Whether a kernel gets a selection as index lists."""
+        return self.selection is not None and not self.layout.as_mask
 
-    def rows_of(self, tensor: str) -> tuple[int, ...]:
-        """How many rows of a result each sequence has."""
-        size = self.selection.block_size
-        return {
-            "queries": self.q_lens,
-            "keys": self.k_lens,
-            "blocks": tuple(-(-length // size) for length in self.k_lens),
-            "tiles": (self.most_blocks,) * len(self.q_lens),
-            "one": (1,),
-        }[OUTPUTS[tensor].rows]
+    def visited_blocks(self) -> Blocks:
+        """Those that a tiled kernel goes through: its selection, or else all."""
+        problem = self.problem
+        heads = problem.list_heads if isinstance(problem, Attention) else 1
+        return self.selection or every_block(list(problem.sequences()), heads, problem.block_size)
 
-    def shape_of(self, tensor: str) -> tuple[int, ...]:
-        """[rows, heads] or [rows, heads, columns] of a result, with the sequences end to end."""
-        sizes = filter(None, (OUTPUTS[tensor].heads, OUTPUTS[tensor].columns))
-        return sum(self.rows_of(tensor)), *(getattr(self, size) for size in sizes)
+    @property
+    def capacity(self) -> int:
+        """The keys that a sequence has room for: in its cache, or else as the longest."""
+        cache = self.layout.cache
+        return cache.capacity if cache else max(self.problem.k_lens, default=0)
 
-    def judged_shape_of(self, tensor: str) -> tuple[int, ...]:
-        whole = self.shape_of(tensor)
-        return self.sample.shape_of(tensor, whole) if self.sample else whole
-
-    def digest(self) -> str:
-        """A hash of the tensors, the same on every machine."""
-        digest = hashlib.sha256()
-        for values in (self.q, self.k, self.v, self.grad_out):
-            if values is not None:
-                digest.update(np.ascontiguousarray(values, dtype="<f4").data)
-        for _, extra in sorted(self.extras.items()):
-            digest.update(np.ascontiguousarray(extra, dtype="<f8").data)
-        for ids in (self.selection.indices, self.selection.counts):
-            if ids is not None:
-                digest.update(np.asarray(ids, dtype="<i8").tobytes())
-        return digest.hexdigest()
+    @property
+    def most_blocks(self) -> int:
+        """In that room."""
+        return -(-self.capacity // self.problem.block_size)

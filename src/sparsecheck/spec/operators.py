@@ -1,48 +1,26 @@
-"""The operators: what each computes, how it is given its selection, and which tensors it has."""
+"""The operators: each is a type of problem, with the features and results that it has."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from sparsecheck.spec.attention import Attention, GatedNsa, Pooling
 from sparsecheck.spec.errors import require_choice
+from sparsecheck.spec.problem import Indexer, Problem, Ranged, TopK
+from sparsecheck.spec.tensors import GATES, GRADIENTS, MAPS, OUTPUTS, TENSORS
 
-TENSORS = ("out", "lse", "dq", "dk", "dv")
-BRANCHES = ("cmp", "slc", "swa")  # of full NSA
-MAPS = ("pool1d", "pool2d", "target")
-_GATES = tuple(f"g_{branch}" for branch in BRANCHES)
 _MOST_COLUMNS = 8
-
-
-class Input(NamedTuple):
-    """A tensor beside q, k and v."""
-
-    rows: str | None = None  # "queries" follow the layout, and "sequences" are copied with a case
-    is_float32: bool = False  # otherwise it has the case's dtype, or int32
-
-
-class Output(NamedTuple):
-    """A result is [rows, heads] or [rows, heads, columns]."""
-
-    rows: str  # "queries", "keys", their "blocks", as many as the longest's "tiles", or "one"
-    heads: str  # this and `columns` name sizes of a Case
-    columns: str | None = None
-    gradient_of: str | None = None
-    needs: str | None = None  # an input without which there is no such result
-    is_float32: bool = False
-    row_word: str = "token"
-    column_word: str = "channel"
 
 
 class Operator(NamedTuple):
     summary: str
     tensors: tuple[str, ...] = TENSORS  # each follows those that it is made from
+    problem: type[Problem] = Attention
     selects: str = "lists"  # or "mask", or "all" blocks
     per_query_head: bool = False  # otherwise a GQA group shares its selection
     per_query_block: bool = False  # otherwise each token has its own
     by_token: bool = False  # lists name keys, and the block size only shapes lengths and values
     is_cached: bool = False  # K and V lie in a cache
     is_latent: bool = False  # V is the first channels of K
-    is_square: bool = False  # a tensor has a column for each key of every sequence
-    is_self_attention: bool = False  # each sequence has as many queries as keys
     options: tuple[str, ...] = ()  # settings that only some operators have
     inputs: tuple[str, ...] = ()  # those of the INPUTS that it may have
 
@@ -53,7 +31,12 @@ class Operator(NamedTuple):
     @property
     def attends(self) -> bool:
         """It is one softmax over some keys."""
-        return "lse" in self.tensors
+        return self.problem is Attention
+
+    @property
+    def has_ranges(self) -> bool:
+        """A tensor then has a column for each key of every sequence."""
+        return issubclass(self.problem, Ranged)
 
 
 # Each table is in the order of every list that shows it.
@@ -72,8 +55,8 @@ OPERATORS = {
     "pooling": Operator(
         "the causal attention map, max-pooled by blocks",
         MAPS,
+        Pooling,
         selects="all",
-        is_self_attention=True,
     ),
     "nsa-full": Operator(
         "all of NSA: compression, top-k blocks, their attention, a window and gates",
@@ -81,9 +64,10 @@ OPERATORS = {
             *("k_cmp", "v_cmp", "o_cmp", "indices", "o_slc", "o_swa", "out"),
             *("dq", "dk", "dv", "dg_cmp", "dg_slc", "dg_swa"),
         ),
+        GatedNsa,
         selects="all",
         options=("top_k", "window", "gates"),
-        inputs=_GATES,
+        inputs=GATES,
     ),
     "dense": Operator(
         "flash attention, with a sliding window and sinks",
@@ -112,56 +96,26 @@ OPERATORS = {
         ("out", "lse"),
         selects="all",
         per_query_head=True,
-        is_self_attention=True,
         options=("columns", "diagonals"),
         inputs=("columns", "diagonals"),
     ),
     "indexer": Operator(
         "fp8 scores of the keys in each row's range",
         ("logits",),
+        Indexer,
         selects="all",
-        is_square=True,
         options=("window",),
         inputs=("starts", "ends", "weights", "k_scale"),
     ),
     "topk": Operator(
         "the best columns in each row's range",
         ("indices", "top_scores"),
+        TopK,
         selects="all",
-        is_square=True,
         options=("top_k", "scores", "window"),
         inputs=("starts", "ends", "scores"),
     ),
 }
-INPUTS = {
-    **dict.fromkeys(("starts", "ends"), Input()),
-    **dict.fromkeys(_GATES, Input("queries")),
-    "sinks": Input(),
-    **dict.fromkeys(("columns", "diagonals"), Input("sequences")),
-    **dict.fromkeys(("weights", "k_scale"), Input(is_float32=True)),
-    "scores": Input(),
-}
-_POOLED = Output("queries", "heads", "most_blocks", column_word="key block")
-OUTPUTS = {
-    "out": Output("queries", "heads", "value_dim"),
-    "lse": Output("queries", "heads", is_float32=True),
-    "dq": Output("queries", "heads", "head_dim", gradient_of="q"),
-    "dk": Output("keys", "kv_heads", "head_dim", gradient_of="k"),
-    "dv": Output("keys", "kv_heads", "value_dim", gradient_of="v"),
-    "indices": Output("queries", "kv_heads", "top_k", column_word="slot"),
-    "pool1d": _POOLED,
-    "pool2d": _POOLED._replace(rows="tiles", row_word="query block"),
-    "target": _POOLED._replace(heads="kv_heads"),
-    "k_cmp": Output("blocks", "kv_heads", "head_dim", row_word="block"),
-    "v_cmp": Output("blocks", "kv_heads", "value_dim", row_word="block"),
-    **{f"o_{b}": Output("queries", "heads", "value_dim", needs=f"g_{b}") for b in BRANCHES},
-    **{f"d{gate}": Output("queries", "heads", gradient_of=gate, needs=gate) for gate in _GATES},
-    "dsinks": Output("one", "heads", gradient_of="sinks", needs="sinks", row_word=""),
-    "dkv": Output("keys", "kv_heads", "head_dim", gradient_of="k"),
-    "logits": Output("queries", "kv_heads", "keys", is_float32=True, column_word="key"),
-    "top_scores": Output("queries", "kv_heads", "top_k", column_word="rank"),
-}
-GRADIENTS = tuple(name for name, output in OUTPUTS.items() if output.gradient_of)
 
 
 def read_op(field: str, name: Any) -> str:

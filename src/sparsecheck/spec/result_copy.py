@@ -14,7 +14,7 @@ _PIECE = 2**22  # elements copied from the device at a time
 
 
 def read_result(case: Case, tensors: Mapping[str, Any], deviating: int = 0) -> Result:
-    """`tensors` come from any framework, shaped as `Case.shape_of` says."""
+    """`tensors` come from any framework, shaped as `Problem.shape_of` says."""
     lse_dtype = dtype_name("lse", tensors["lse"]) if "lse" in tensors else "float32"
     if case.sample is None:
         arrays = {name: copy_floats(name, tensor) for name, tensor in tensors.items()}
@@ -25,7 +25,7 @@ def read_result(case: Case, tensors: Mapping[str, Any], deviating: int = 0) -> R
 
 
 def _sift(case: Case, sample: Sample, name: str, tensor: Any) -> tuple[Floats, Stray | None]:
-    whole, (tokens, kv_heads) = case.shape_of(name), sample.units(name)
+    whole, (tokens, kv_heads) = case.problem.shape_of(name), sample.units(name)
     kept = np.empty(sample.shape_of(name, whole), copy_floats(name, tensor[:0]).dtype)
     is_known, answer = _known_rows(case, sample, name)
     first, step, count = None, max(1, _PIECE // int(np.prod(whole[1:]))), 0
@@ -37,7 +37,7 @@ def _sift(case: Case, sample: Sample, name: str, tensor: Any) -> tuple[Floats, S
 
         is_here = (tokens >= start) & (tokens < rows.stop)
         units = tokens[is_here] - start, kv_heads[is_here]
-        by_unit = len(piece), case.kv_heads, *kept.shape[1:]
+        by_unit = len(piece), case.problem.kv_heads, *kept.shape[1:]
         kept[is_here] = piece.reshape(by_unit)[units]
         is_wrong.reshape(by_unit)[units] = False  # the oracle judges these
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparsecheck.spec.arrays import Flags, Integers
-from sparsecheck.spec.operators import OUTPUTS
+from sparsecheck.spec.tensors import OUTPUTS
 
 MAX_PAIRS = 2**27  # visible query-key pairs, over all heads, that are judged whole
 PAIRS_PER_CHANNEL = 2  # a row of few keys still costs this many for each channel of q and v

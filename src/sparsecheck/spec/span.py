@@ -3,17 +3,28 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sparsecheck.spec.cache import Cache
+import numpy as np
+
+from sparsecheck.spec.arrays import Integers
+
+Lengths = tuple[int, ...]
 
 
 class Span(NamedTuple):
     """Where one sequence lies on the token axis."""
 
+    number: int
     queries: slice
     keys: slice
     q_len: int
     k_len: int
-    origin: int = 0  # key j lies in block (origin + j) // block size
+    origin: int  # key j lies in block (origin + j) // block size
+    shift: int  # query i sits at key i + shift
+
+    @property
+    def positions(self) -> Integers:
+        """[Tq]"""
+        return np.arange(self.q_len) + self.shift
 
     def blocks(self, size: int) -> range:
         """The ids of those that hold a key."""
@@ -21,9 +32,12 @@ class Span(NamedTuple):
         return range(first, -(-(self.origin + self.k_len) // size) if self.k_len else first)
 
 
-def spans(q_lens: tuple[int, ...], k_lens: tuple[int, ...], cache: Cache | None) -> Iterator[Span]:
+def spans(
+    q_lens: Lengths, k_lens: Lengths, origins: Lengths = (), is_top_left: bool = False
+) -> Iterator[Span]:
     q_start = k_start = 0
-    for q_len, k_len in zip(q_lens, k_lens, strict=True):
+    for number, (q_len, k_len) in enumerate(zip(q_lens, k_lens, strict=True)):
         queries, keys = slice(q_start, q_start + q_len), slice(k_start, k_start + k_len)
-        yield Span(queries, keys, q_len, k_len, cache.origin(k_len) if cache else 0)
+        origin, shift = origins[number] if origins else 0, 0 if is_top_left else k_len - q_len
+        yield Span(number, queries, keys, q_len, k_len, origin, shift)
         q_start, k_start = queries.stop, keys.stop

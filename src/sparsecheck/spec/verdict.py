@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.operators import OUTPUTS
+from sparsecheck.spec.tensors import OUTPUTS
 
 UNDECIDED = "had near-ties that were only checked to be finite; return the indices to judge them"
 
@@ -48,7 +48,7 @@ class Stray(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
-    """Some of out, lse, dq, dk and dv, shaped as `Case.shape_of` or `judged_shape_of` says."""
+    """Some of out, lse, dq, dk and dv, shaped as `Problem.shape_of` says."""
 
     tensors: dict[str, Floats]
     lse_dtype: str = "float32"  # a narrower one adds its own rounding to the budget

@@ -22,7 +22,7 @@ _IMPORT_TIMEOUT = 300.0
 class ScriptOrder(NamedTuple):
     finding: str
     launches: int
-    expected: dict[str, tuple[Floats, Floats]]  # values and budgets, as `Case.shape_of` says
+    expected: dict[str, tuple[Floats, Floats]]  # values and budgets, as `Problem.shape_of` says
 
 
 class Sandbox:

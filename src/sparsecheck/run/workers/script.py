@@ -27,7 +27,7 @@ from sparsecheck.recipes.catalogue import BUILT_IN
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.run.workers.isolation import ScriptOrder
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.operators import INPUTS, MAPS, OUTPUTS
+from sparsecheck.spec.tensors import MAPS, OUTPUTS
 
 
 def write_script(
@@ -63,7 +63,7 @@ def write_script(
 
 def _view(case: Case, device: str, kind: type[CaseView] = CaseView) -> CaseView:
     guards = Guards(torch.device(device), enabled=True)  # the inputs then have their margins
-    return kind(case, device, case.dtype, guards, requires_grad=False)
+    return kind(case, device, case.problem.dtype, guards, requires_grad=False)
 
 
 def _of_function(call: Bound, view: CaseView) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -83,10 +83,9 @@ def _of_function(call: Bound, view: CaseView) -> tuple[dict[str, Any], dict[str,
 
 def _of_adapter(view: CaseView, case: Case, layout: str) -> tuple[dict[str, Any], dict[str, Any]]:
     t = view.tensors(layout)
-    inputs = {name: getattr(t, name) for name in (*vars(t), *INPUTS) if name[0] != "_"}
     is_size = (bool, int, float, str, dict, type(None))
     sizes = {n: size for n, size in vars(view).items() if n[0] != "_" and isinstance(size, is_size)}
-    return inputs, {"sizes": sizes | case.options}
+    return dict(vars(t)), {"sizes": sizes}
 
 
 def _layout_asked_for(kernel: Adapter, case: Case, device: str) -> str:
@@ -110,10 +109,10 @@ def _expected(
         arrays = values, np.where(np.isnan(values), np.inf, budget)
         pair = [torch.tensor(array, dtype=torch.float32) for array in arrays]
         if name in MAPS:
-            size = 1 if name == "pool2d" else case.selection.block_size
-            parts = (by_sequence(each, list(case.rows_of(name)), size) for each in pair)
+            size = 1 if name == "pool2d" else case.problem.block_size
+            parts = (by_sequence(each, list(case.problem.rows_of(name)), size) for each in pair)
             yield from ((f"{name}[{n}]", both) for n, both in enumerate(zip(*parts, strict=True)))
-        elif case.operator.is_square or OUTPUTS[name].rows == "one":
-            yield name, tuple(each.squeeze(int(case.operator.is_square)) for each in pair)
+        elif case.operator.has_ranges or OUTPUTS[name].rows == "one":
+            yield name, tuple(each.squeeze(int(case.operator.has_ranges)) for each in pair)
         else:
             yield name, tuple(arrange(each, case, layout) for each in pair)

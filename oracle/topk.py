@@ -4,15 +4,14 @@ import numpy as np
 
 from sparsecheck.oracle.ranking import Ranking
 from sparsecheck.oracle.truth import Truth
-from sparsecheck.oracle.visibility import in_range
-from sparsecheck.spec.case import Case
+from sparsecheck.spec.problem import TopK
 
 
-def evaluate_topk(case: Case, threads: int) -> Truth:
-    is_inside = in_range(case)
-    scores = np.where(is_inside, case.extras["scores"].astype(np.float64), np.nan)[:, None]
+def evaluate_topk(problem: TopK) -> Truth:
+    is_inside = problem.in_range()
+    scores = np.where(is_inside, problem.scores.astype(np.float64), np.nan)[:, None]
     ranking = Ranking(scores, np.zeros_like(scores))
-    best = ranking.best(case.top_k)
+    best = ranking.best(problem.top_k)
     top_scores = np.where(best < 0, -np.inf, ranking.scores_of(best))
     return Truth(
         {"indices": best.astype(np.float64), "top_scores": top_scores},
@@ -20,6 +19,3 @@ def evaluate_topk(case: Case, threads: int) -> Truth:
         most_keys=int(is_inside.sum(axis=1).max(initial=0)),
         ranking=ranking,
     )
-
-
-TRUTHS = {"topk": evaluate_topk}

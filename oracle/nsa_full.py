@@ -1,4 +1,4 @@
-"""All of NSA. Each branch is an attention case of its own, whose dO is the gated one."""
+"""All of NSA. Each branch is an attention problem of its own, whose dO is the gated one."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -13,20 +13,20 @@ from sparsecheck.oracle.rounding import weight_deviations
 from sparsecheck.oracle.selected import evaluate_attention
 from sparsecheck.oracle.tiling import tiles
 from sparsecheck.oracle.truth import SIGMAS, Truth
-from sparsecheck.oracle.visibility import last_keys
 from sparsecheck.spec.arrays import Flags, Floats, Integers
-from sparsecheck.spec.case import Case
-from sparsecheck.spec.selection import Selection
+from sparsecheck.spec.attention import Attention, GatedNsa
+from sparsecheck.spec.masks import CAUSAL, Band, Blocks, Mask
+from sparsecheck.spec.styles import Rounding
 
 Estimate = tuple[Floats, Floats]  # values and their deviations
 
 
-def evaluate_full_nsa(case: Case, threads: int) -> Truth:
+def evaluate_full_nsa(problem: GatedNsa, rounding: Rounding, threads: int) -> Truth:
     """On the best blocks, with no bound where a near-tie matters. `given` has a kernel's own."""
-    stages = Stages(case, threads)
-    truth = stages.on_blocks(stages.ranking.best(case.top_k))
-    contested = stages.ranking.contested(case.top_k)
-    rows = contested.any(axis=2).repeat(case.group, axis=1)
+    stages = Stages(problem, rounding, threads)
+    truth = stages.on_blocks(stages.ranking.best(problem.top_k))
+    contested = stages.ranking.contested(problem.top_k)
+    rows = contested.any(axis=2).repeat(problem.group, axis=1)
     keys = stages.keys_in(contested)
     unknown = dict.fromkeys(("o_slc", "out", "dq", "dg_slc"), rows) | {"dk": keys, "dv": keys}
     sigmas = dict(truth.sigmas)
@@ -38,28 +38,27 @@ def evaluate_full_nsa(case: Case, threads: int) -> Truth:
 class Stages:
     """Those before the choice of blocks are worked out once."""
 
-    def __init__(self, case: Case, threads: int) -> None:
-        self._case, self._threads, self._size = case, threads, case.selection.block_size
-        self._spans = list(case.sequences())
-        self._position = np.concatenate([last_keys(case, span) for span in self._spans])
+    def __init__(self, problem: GatedNsa, rounding: Rounding, threads: int) -> None:
+        self._problem, self._rounding, self._threads = problem, rounding, threads
+        self._size, self._spans = problem.block_size, list(problem.sequences())
+        self._position = np.concatenate([span.positions for span in self._spans])
         starts = [np.arange(s.keys.start, s.keys.stop, self._size) for s in self._spans]
         self._block_starts = np.concatenate(starts)
-        self._block_lengths = np.diff(self._block_starts, append=case.keys)
-        self._precision = replace(case.precision, rounds_operands=True)
+        self._block_lengths = np.diff(self._block_starts, append=problem.keys)
+        self._precision = replace(problem.precision, rounds_operands=True)
 
-        self._means = {"k_cmp": self._pooled(case.k), "v_cmp": self._pooled(case.v)}
+        self._means = {"k_cmp": self._pooled(problem.k), "v_cmp": self._pooled(problem.v)}
         # A kernel may round the means or keep them in float32.
         means, is_used = self._means["k_cmp"][0], np.isfinite(self._means["k_cmp"][1])
-        self._k_doubt = np.where(is_used, 2 * abs(case.precision.round(means) - means), 0.0)
-        blocks = np.arange(max(1, case.most_blocks))
+        self._k_doubt = np.where(is_used, 2 * abs(problem.precision.round(means) - means), 0.0)
+        blocks = np.arange(max(1, problem.most_blocks))
         complete = np.where(blocks < (self._position[:, None] + 1) // self._size, blocks, -1)
         self._compressed = self._branch(
             "cmp",
+            Blocks(complete[:, None].repeat(problem.kv_heads, axis=1), 1),
             k=means,
             v=self._means["v_cmp"][0],
-            k_lens=case.rows_of("k_cmp"),
-            selection=Selection(complete[:, None].repeat(case.kv_heads, axis=1), 1),
-            causal=False,
+            k_lens=problem.rows_of("k_cmp"),
         )
         self._by_choice: dict[bytes, Truth] = {}
 
@@ -67,32 +66,35 @@ class Stages:
     def ranking(self) -> Ranking:
         return self._rank(self._compressed)
 
-    def attention_of(self, branch: str, indices: Integers | None = None) -> Case:
+    def attention_of(self, branch: str, indices: Integers | None = None) -> Attention:
         """indices: [query tokens, Hkv, top_k], by default the best."""
         if branch == "cmp":
             return self._compressed
         if branch == "swa":
-            return self._branch("swa", op="dense", options={"window": self._case.options["window"]})
-        indices = self.ranking.best(self._case.top_k) if indices is None else indices
-        return self._branch("slc", selection=Selection(indices, self._size))
+            return self._branch("swa", Band(self._problem.window, ahead=0))
+        indices = self.ranking.best(self._problem.top_k) if indices is None else indices
+        return self._branch("slc", CAUSAL, Blocks(indices, self._size, duplicates="once"))
 
     @cached_property
     def _branches(self) -> dict[str, Truth]:
-        # The pooled values have been rounded once before any product.
-        coarse = replace(self._precision, roundoff=2**0.5 * self._precision.roundoff)
-        truths = {"cmp": evaluate_attention(self._compressed, self._threads, coarse, self._k_doubt)}
-        if self._case.options["window"]:
-            windowed = self.attention_of("swa")
-            truths["swa"] = evaluate_attention(windowed, self._threads, self._precision)
-        return truths
+        return {name: self._truth_of(name) for name in self._problem.gates if name != "slc"}
+
+    def _truth_of(self, branch: str, indices: Integers | None = None) -> Truth:
+        precision, k_doubt = self._precision, None
+        if branch == "cmp":  # the pooled values have been rounded once before any product
+            precision = replace(precision, roundoff=2**0.5 * precision.roundoff)
+            k_doubt = self._k_doubt
+        problem, rounding = self.attention_of(branch, indices), self._rounding.of_branch(branch)
+        return evaluate_attention(
+            problem, rounding, self._threads, precision=precision, k_doubt=k_doubt
+        )
 
     def on_blocks(self, indices: Integers) -> Truth:
         """indices: [query tokens, Hkv, top_k]. Their order does not matter."""
         key = np.sort(indices.clip(-1)).tobytes()
         if key not in self._by_choice:
-            selected = self.attention_of("slc", indices)
-            truth = evaluate_attention(selected, self._threads, self._precision)
-            self._by_choice[key] = self._joined(self._branches | {"slc": truth}, indices)
+            branches = self._branches | {"slc": self._truth_of("slc", indices)}
+            self._by_choice[key] = self._joined(branches, indices)
         return self._by_choice[key]
 
     def keys_in(self, blocks: Flags) -> Flags:
@@ -103,19 +105,11 @@ class Stages:
         )
         return np.concatenate(list(by_key))
 
-    def _branch(self, name: str, **changes: Any) -> Case:
-        case, grad_out = self._case, self._case.grad_out
+    def _branch(self, name: str, *masks: Mask, **changes: Any) -> Attention:
+        grad_out = self._problem.grad_out
         if grad_out is not None:
-            grad_out = grad_out.astype(np.float64) * case.extras[f"g_{name}"][..., None]
-        conventions = replace(case.conventions, duplicates="once", non_causal="sees-all")
-        plain: dict[str, Any] = {
-            "op": "nsa",
-            "extras": {},
-            "options": {},
-            "conventions": conventions,
-            "rounding": case.rounding.of_branch(name),
-        }
-        return replace(case, grad_out=grad_out, **plain | changes)
+            grad_out = grad_out.astype(np.float64) * self._problem.gates[name][..., None]
+        return self._problem.branch(*masks, grad_out=grad_out, **changes)
 
     def _pooled(self, tensor: Floats) -> Estimate:
         """[blocks, Hkv, channels]. No query attends a ragged block, so it may hold anything."""
@@ -127,43 +121,44 @@ class Stages:
         sigma = np.hypot(self._stored(mean), FLOAT32_ERROR * size)
         return mean, np.where(lengths < self._size, np.inf, sigma)
 
-    def _rank(self, compressed: Case) -> Ranking:
-        case = self._case
-        scores, sigmas = np.zeros((2, len(case.q), case.kv_heads, compressed.width))
+    def _rank(self, compressed: Attention) -> Ranking:
+        problem, rounding = self._problem, self._rounding.of_branch("cmp")
+        blocks = np.arange(max(1, problem.most_blocks))
+        scores, sigmas = np.zeros((2, len(problem.q), problem.kv_heads, len(blocks)))
         for span in compressed.sequences():
-            for kv_head in range(case.kv_heads):
-                q = case.q[span.queries, kv_head * case.group : (kv_head + 1) * case.group]
+            for kv_head in range(problem.kv_heads):
+                q = problem.q[span.queries, kv_head * problem.group : (kv_head + 1) * problem.group]
                 for tile in tiles(compressed, span, kv_head):
-                    its_q = q[tile.tokens].reshape(-1, case.head_dim).astype(np.float64)
+                    its_q = q[tile.tokens].reshape(-1, problem.head_dim).astype(np.float64)
                     k = compressed.k[span.keys, kv_head][tile.keys]
                     x = attention.Operands(
-                        *(its_q, k, k[:, :0], tile.copies, case.scale),
+                        *(its_q, k, k[:, :0], tile.copies, problem.scale),
                         precision=self._precision,
-                        style=compressed.rounding.style_for(span.q_len),
+                        style=rounding.style_for(span.q_len),
                         k_doubt=self._k_doubt[span.keys, kv_head][tile.keys],
                     )
                     y = attention.forward(x)
                     place = span.queries.start + tile.tokens[:, None], kv_head, tile.keys
                     deviations = weight_deviations(x, y)
                     for total, by_row in ((scores, y.p), (sigmas, deviations)):
-                        total[place] = by_row.reshape(-1, case.group, len(k)).sum(axis=1)
-        blocks, own = np.arange(compressed.width), self._position[:, None, None] // self._size
+                        total[place] = by_row.reshape(-1, problem.group, len(k)).sum(axis=1)
+        own = self._position[:, None, None] // self._size
         is_forced = (blocks == 0) | (blocks >= own - 1)
         scores = np.where(blocks > own, np.nan, np.where(is_forced, np.inf, scores))
         return Ranking(scores, SIGMAS * sigmas * ~is_forced, pad_score=0.0)
 
     def _joined(self, branches: dict[str, Truth], indices: Integers) -> Truth:
-        case, found = self._case, dict(self._means)
+        problem, found = self._problem, dict(self._means)
         found["indices"] = indices.astype(np.float64), np.full(indices.shape, np.inf)
-        gated = []
+        gated: list[Estimate] = []
         for name, truth in branches.items():
             out, sigma = found[f"o_{name}"] = truth.values["out"], truth.sigmas["out"]
-            gate = case.extras[f"g_{name}"][..., None]
+            gate = problem.gates[name][..., None]
             gated.append((gate * out, np.hypot(gate * sigma, self._stored(gate * out))))
-            if case.grad_out is not None:
-                found[f"dg_{name}"] = self._gate_gradient(case.grad_out, out, sigma)
+            if problem.grad_out is not None:
+                found[f"dg_{name}"] = self._gate_gradient(problem.grad_out, out, sigma)
         found["out"] = self._summed(gated)
-        for name in ("dq", "dk", "dv") if case.grad_out is not None else ():
+        for name in ("dq", "dk", "dv") if problem.grad_out is not None else ():
             terms = {b: (truth.values[name], truth.sigmas[name]) for b, truth in branches.items()}
             if name != "dq":
                 terms["cmp"] = self._spread(*terms["cmp"])
@@ -202,6 +197,3 @@ class Stages:
     def _stored(self, values: Floats) -> Floats:
         error: Floats = np.hypot(self._precision.roundoff * values, self._precision.underflow)
         return error
-
-
-TRUTHS = {"nsa-full": evaluate_full_nsa}

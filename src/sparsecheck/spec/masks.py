@@ -1,10 +1,10 @@
-"""Index lists, stored exactly as a kernel receives them. Masks are made from them.
+"""Masks say which keys a query sees. They are values, and hold no code that applies them.
 
 Each implementation decodes them for itself, so that no masking code is shared.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,21 +13,51 @@ from sparsecheck.spec.errors import invalid, require_integer
 from sparsecheck.spec.span import Span
 
 
-@dataclass(frozen=True, eq=False)
-class Selection:
-    """The key blocks that each query token selects, for each KV head or query head.
+@dataclass(frozen=True)
+class Band:
+    """A query at p sees key j if p - behind < j <= p + ahead. None sets no limit."""
 
-    indices: [tokens, heads, width]. Ids count from the start of the sequence, or of its cache.
+    behind: int | None = None
+    ahead: int | None = None
+
+
+CAUSAL = Band(ahead=0)
+
+
+@dataclass(frozen=True)
+class BlockCausal:
+    """A query sees no block that starts after it."""
+
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Lines:
+    """For each sequence and query head: keys that all queries see, and distances behind them."""
+
+    columns: Integers = field(repr=False)  # [sequences, Hq, columns]
+    diagonals: Integers = field(repr=False)  # [sequences, Hq, diagonals]
+    size: int  # of the tiles that a diagonal shows
+    is_literal: bool = False  # it shows only its own keys
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """The key blocks that each query token selects, as the lists that a kernel receives.
+
+    indices: [tokens, Hkv or Hq, width]. Ids count from the start of the sequence, or of its cache.
         An id whose block holds none of its keys is padding.
-    counts: [tokens, heads], one int or None. Slots from the count on are ignored.
+    counts: [tokens, those heads], one int or None. Slots from the count on are ignored.
     """
 
-    indices: Integers
-    block_size: int
-    counts: Integers | int | None = None
+    indices: Integers = field(repr=False)
+    size: int
+    counts: Integers | int | None = field(default=None, repr=False)
+    query_block: int = 1  # tokens that share a list, counted from their sequence's first query
+    duplicates: str = "undefined"  # or a block that a list names twice counts "once" or "twice"
 
     def __post_init__(self) -> None:
-        require_integer("block_size", self.block_size, 1)
+        require_integer("block_size", self.size, 1)
         if self.indices.ndim != 3:
             raise invalid("block_indices.shape", self.indices.shape, "(tokens, Hkv, width)")
         if isinstance(self.counts, np.ndarray):
@@ -45,13 +75,16 @@ class Selection:
         return int(self.indices.shape[2])
 
 
-def every_block(sequences: Sequence[Span], heads: int, size: int) -> Selection:
+Mask = Band | BlockCausal | Blocks | Lines
+
+
+def every_block(sequences: Sequence[Span], heads: int, size: int) -> Blocks:
     blocks = max([1, *(span.blocks(size).stop for span in sequences)])
     tokens = sum(span.q_len for span in sequences)
-    return Selection(np.broadcast_to(np.arange(blocks), (tokens, heads, blocks)), size)
+    return Blocks(np.broadcast_to(np.arange(blocks), (tokens, heads, blocks)), size)
 
 
-def lists_of_mask(mask: Flags, sequences: Sequence[Span], size: int, step: int) -> Selection:
+def lists_of_mask(mask: Flags, sequences: Sequence[Span], size: int, step: int) -> Blocks:
     """mask: [sequences, heads, rows, key blocks], with a row for every `step` queries."""
     rows = max((-(-span.q_len // step) for span in sequences), default=0)
     blocks = max((span.blocks(size).stop for span in sequences if span.k_len), default=0)
@@ -68,4 +101,4 @@ def lists_of_mask(mask: Flags, sequences: Sequence[Span], size: int, step: int) 
     lists = np.full(is_filled.shape, -1)
     lists[is_filled] = np.flatnonzero(live) % max(1, mask.shape[3])
     by_token = [lists[n][:, np.arange(span.q_len) // step] for n, span in enumerate(sequences)]
-    return Selection(np.concatenate(by_token, axis=1).swapaxes(0, 1), size)
+    return Blocks(np.concatenate(by_token, axis=1).swapaxes(0, 1), size, query_block=step)

@@ -5,24 +5,23 @@ import numpy as np
 from sparsecheck.oracle.logits import FLOAT32_ERROR
 from sparsecheck.oracle.tiling import TILE_PAIRS
 from sparsecheck.oracle.truth import SIGMAS, Truth
-from sparsecheck.oracle.visibility import in_range
 from sparsecheck.spec.arrays import Floats
-from sparsecheck.spec.case import Case
+from sparsecheck.spec.problem import Indexer
 
 # Hopper's fp8 tensor cores align each product to the largest term so far, and cut it there.
 CUT = 2.0**-13
 _SCATTER, _DRIFT = 0.5, 0.1  # cuts for each product: those that cancel, and those that add up
 
 
-def evaluate_indexer(case: Case, threads: int) -> Truth:
-    is_inside, k = in_range(case), case.k[:, 0].astype(np.float64)
+def evaluate_indexer(problem: Indexer) -> Truth:
+    is_inside, k = problem.in_range(), problem.k[:, 0].astype(np.float64)
     logits, sigmas = np.zeros((2, *is_inside.shape))
-    step = max(1, TILE_PAIRS // max(1, case.heads * case.keys))
-    for start in range(0, len(case.q), step):
+    step = max(1, TILE_PAIRS // max(1, problem.heads * problem.keys))
+    for start in range(0, len(problem.q), step):
         rows = slice(start, start + step)
-        weights = case.extras["weights"][rows, None].astype(np.float64)
-        logits[rows], sigmas[rows] = _weighted(case.q[rows].astype(np.float64), k, weights)
-    scales = case.extras["k_scale"]
+        weights = problem.weights[rows, None].astype(np.float64)
+        logits[rows], sigmas[rows] = _weighted(problem.q[rows].astype(np.float64), k, weights)
+    scales = problem.k_scale
     return Truth(
         {"logits": np.where(is_inside, logits * scales, -np.inf)[:, None]},
         {"logits": np.where(is_inside, sigmas * abs(scales), 0.0)[:, None]},
@@ -40,6 +39,3 @@ def _weighted(q: Floats, k: Floats, weights: Floats) -> tuple[Floats, Floats]:
     alike = abs(weights) @ (drift * may_count + FLOAT32_ERROR * relu)
     variance = weights**2 @ (scatter * may_count) ** 2 + alike**2
     return (weights @ relu)[:, 0], np.sqrt(variance)[:, 0]
-
-
-TRUTHS = {"indexer": evaluate_indexer}

@@ -1,0 +1,104 @@
+"""The first stages of the model kernel: which keys the queries of one head see."""
+
+from typing import Any
+
+import numpy as np
+
+from sparsecheck.properties.faults.registry import Fault
+from sparsecheck.spec.arrays import Flags, Integers
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.masks import Band, BlockCausal, Lines, Mask
+from sparsecheck.spec.span import Span
+
+
+class MaskModel:
+    """The heads that share one selection in one sequence. Keys run to whole blocks, K in all.
+
+    ids: [Tq, S]; counts, position, last_key: [Tq]; copies, selected, slashes: [Tq, K];
+    exists, columns: [K].
+    """
+
+    def __init__(self, case: Case, span: Span, number: int, fault: Fault | None) -> None:
+        self.case, self.span, self.number, self.fault = case, span, number, fault
+        self.problem, self.blocks = case.attention, case.visited_blocks()
+        self.size, self.slots = self.blocks.size, np.arange(self.blocks.width)
+        self.keys = np.arange(-(-span.k_len // self.size) * self.size)
+        self._select()
+
+    def stage(self, name: str, value: Any) -> Any:
+        return self.fault.change(value, self) if self.fault and self.fault.stage == name else value
+
+    def _select(self) -> None:
+        span = self.span
+        self.position = self.stage("position", span.positions)
+        last_key = self.position if self.problem.causal else np.full(span.q_len, len(self.keys))
+        self.last_key = self.stage("last_key", last_key)
+        tokens = np.arange(span.queries.start, span.queries.stop)
+        if self.case.has_lists:
+            self.ids = self._read_lists(self.stage("tokens", tokens))
+        else:
+            rows, head = self.stage("mask_rows", tokens), self.stage("mask_head", self.number)
+            self.ids = self.blocks.indices[rows, head]
+        self.origin = self.stage("origin", span.origin)
+        block_of_key = (self.origin + self.keys) // self.size
+        self.named = _times_named(self.ids, block_of_key[-1] + 1)
+        blocks = self.named if self.blocks.duplicates == "twice" else self.named > 0
+        self.selected = self.stage("blocks", blocks)[:, block_of_key]
+        self.exists = self.stage("exists", self.keys < span.k_len)
+        visible = self.exists & (self.keys <= self.last_key[:, None])
+        for mask in self.problem.masks:
+            visible &= self._shown_by(mask)
+        self.copies = self.stage("copies", self.selected * visible)
+
+    def _shown_by(self, mask: Mask) -> Any:
+        """[Tq, K]: what it allows beside the selected blocks and causality."""
+        position = self.position[:, None]
+        match mask:
+            case Band() if mask.behind or mask.ahead:
+                window = self.stage("window", mask.behind or np.inf)
+                ahead = self.stage("lookahead", mask.ahead or np.inf)
+                first = self.stage("first_key", self.position - window + 1)
+                return (self.keys >= first[:, None]) & (self.keys <= position + ahead)
+            case BlockCausal(size):
+                return self.keys // size <= position // size
+            case Lines():
+                own = (
+                    self.stage("line_sequence", self.span.number),
+                    self.stage("line_head", self.number),
+                )
+                self.diagonals = self.stage("diagonals", mask.diagonals[own])
+                self.columns = np.isin(self.keys, self.stage("columns", mask.columns[own]))
+                self.slashes = self.stage(
+                    "slashes", self.literal() if mask.is_literal else self._tiled()
+                )
+                return self.slashes | self.columns
+        return True
+
+    def literal(self) -> Flags:
+        """[Tq, K]: the diagonals' own keys."""
+        return np.isin(np.arange(self.span.q_len)[:, None] - self.keys, self.diagonals)
+
+    def _tiled(self) -> Flags:
+        shown = np.zeros((len(self.keys) // self.size, len(self.keys)), dtype=bool)
+        for tile, row in enumerate(shown, start=1):
+            for last in np.sort(tile * self.size - 1 - self.diagonals):
+                if last >= 0 and not row[last]:
+                    first = max(last + 1 - self.size, np.flatnonzero(row).max(initial=-1) + 1)
+                    row[first : first + self.size] = True
+        return shown[np.arange(self.span.q_len) // self.size]
+
+    def _read_lists(self, tokens: Integers) -> Integers:
+        indices, width = self.blocks.indices, self.blocks.width
+        head = self.stage("list_head", self.number)
+        counts = width if self.blocks.counts is None else self.blocks.counts
+        counts = np.broadcast_to(np.minimum(counts, width), indices.shape[:2])
+        self.counts = self.stage("counts", counts[self.stage("count_rows", tokens), head])
+        ids = self.stage("ids", indices[self.stage("list_rows", tokens), head])
+        return np.where(self.slots < self.counts[:, None], ids, -1)
+
+
+def _times_named(ids: Integers, blocks: int) -> Integers:
+    """[Tq, S] as [Tq, blocks]."""
+    rows, slots = np.nonzero((ids >= 0) & (ids < blocks))
+    counts = np.bincount(rows * blocks + ids[rows, slots], minlength=len(ids) * blocks)
+    return counts.reshape(len(ids), blocks)

@@ -1,0 +1,59 @@
+"""The tensors that operators take beside q, k and v, and those that they give."""
+
+from typing import NamedTuple
+
+TENSORS = ("out", "lse", "dq", "dk", "dv")
+BRANCHES = ("cmp", "slc", "swa")  # of full NSA
+MAPS = ("pool1d", "pool2d", "target")
+GATES = tuple(f"g_{branch}" for branch in BRANCHES)
+
+
+class Input(NamedTuple):
+    """A tensor beside q, k and v."""
+
+    rows: str | None = None  # "queries" follow the layout, and "sequences" are copied with a case
+    is_float32: bool = False  # otherwise it has the case's dtype, or int32
+
+
+class Output(NamedTuple):
+    """A result is [rows, heads] or [rows, heads, columns]."""
+
+    rows: str  # "queries", "keys", their "blocks", as many as the longest's "tiles", or "one"
+    heads: str  # this and `columns` name sizes of a Problem
+    columns: str | None = None
+    gradient_of: str | None = None
+    needs: str | None = None  # an input without which there is no such result
+    is_float32: bool = False
+    row_word: str = "token"
+    column_word: str = "channel"
+
+
+INPUTS = {
+    **dict.fromkeys(("starts", "ends"), Input()),
+    **dict.fromkeys(GATES, Input("queries")),
+    "sinks": Input(),
+    **dict.fromkeys(("columns", "diagonals"), Input("sequences")),
+    **dict.fromkeys(("weights", "k_scale"), Input(is_float32=True)),
+    "scores": Input(),
+}
+_POOLED = Output("queries", "heads", "most_blocks", column_word="key block")
+OUTPUTS = {
+    "out": Output("queries", "heads", "value_dim"),
+    "lse": Output("queries", "heads", is_float32=True),
+    "dq": Output("queries", "heads", "head_dim", gradient_of="q"),
+    "dk": Output("keys", "kv_heads", "head_dim", gradient_of="k"),
+    "dv": Output("keys", "kv_heads", "value_dim", gradient_of="v"),
+    "indices": Output("queries", "kv_heads", "top_k", column_word="slot"),
+    "pool1d": _POOLED,
+    "pool2d": _POOLED._replace(rows="tiles", row_word="query block"),
+    "target": _POOLED._replace(heads="kv_heads"),
+    "k_cmp": Output("blocks", "kv_heads", "head_dim", row_word="block"),
+    "v_cmp": Output("blocks", "kv_heads", "value_dim", row_word="block"),
+    **{f"o_{b}": Output("queries", "heads", "value_dim", needs=f"g_{b}") for b in BRANCHES},
+    **{f"d{gate}": Output("queries", "heads", gradient_of=gate, needs=gate) for gate in GATES},
+    "dsinks": Output("one", "heads", gradient_of="sinks", needs="sinks", row_word=""),
+    "dkv": Output("keys", "kv_heads", "head_dim", gradient_of="k"),
+    "logits": Output("queries", "kv_heads", "keys", is_float32=True, column_word="key"),
+    "top_scores": Output("queries", "kv_heads", "top_k", column_word="rank"),
+}
+GRADIENTS = tuple(name for name, output in OUTPUTS.items() if output.gradient_of)
