@@ -1,14 +1,18 @@
 """Every operator as dense masked attention, in float32, through autograd."""
 
-from sparsecheck.impls.torch.decode import torch_decode
-from sparsecheck.impls.torch.masks import torch_mask1d, torch_mask2d
-from sparsecheck.impls.torch.mla import torch_mla_decode, torch_sparse_mla
-from sparsecheck.impls.torch.nsa import torch_nsa
 from sparsecheck.impls.torch.nsa_full import torch_nsa_full
+from sparsecheck.impls.torch.operators import (
+    torch_decode,
+    torch_dense,
+    torch_mask1d,
+    torch_mask2d,
+    torch_mla_decode,
+    torch_nsa,
+    torch_sparse_mla,
+    torch_vertical_slash,
+)
 from sparsecheck.impls.torch.pooling import torch_pooling
 from sparsecheck.impls.torch.ranges import torch_indexer, torch_topk
-from sparsecheck.impls.torch.vertical_slash import torch_vertical_slash
-from sparsecheck.impls.torch.windowed import torch_dense
 
 __all__ = [
     "torch_decode",

@@ -1,4 +1,4 @@
-"""Dense attention on one sequence."""
+"""Dense attention under any masks. Every attention operator is a call of `attention`."""
 
 import operator
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sparsecheck.impls.torch.masks import Mask
 from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.memory import memory_shortfall
 
@@ -18,11 +19,43 @@ def require_room(q: Tensor, q_lens: Sequence[int], k_lens: Sequence[int]) -> Non
         raise UnavailableError(shortfall)  # or the system would kill it, which looks like a crash
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """One sequence. q: [Tq, Hq, D]; k: [Tk, Hkv, D]; v: [Tk, Hkv, Dv]; mask: [Tq, Hkv, Tk].
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: tuple[Sequence[int], Sequence[int]],
+    scale: float,
+    *masks: Mask,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """out [query tokens, Hq, Dv] in q's dtype, and LSE [query tokens, Hq].
 
-    A mask of integers says how often each key counts.
+    q: [query tokens, Hq, D]; k: [key tokens, Hkv, D]; v: [key tokens, Hkv, Dv]; sinks: [Hq].
+    `lengths` are those of the sequences' queries, and of their keys.
     """
+    q_lens, k_lens = ([*each] or [0] for each in lengths)  # torch.cat rejects an empty batch
+    require_room(q, q_lens, k_lens)
+    sequences = q.float().split(q_lens), k.float().split(k_lens), v.float().split(k_lens)
+    results = []
+    for number, (queries, keys, values) in enumerate(zip(*sequences, strict=True)):
+        behind = distances(queries, keys)
+        shown = torch.ones_like(behind, dtype=torch.bool)
+        for mask in masks:
+            shown = shown * mask(number, behind)
+        heads = max(shown.shape[1], keys.shape[1])
+        keys, values = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (keys, values))
+        results.append(attend(queries, keys, values, shown, scale))
+    out, lse = map(torch.cat, zip(*results, strict=True))
+    if sinks is not None:
+        # A finite floor in place of -inf keeps the gradient of an empty row at 0.
+        both = torch.stack([lse.clamp(min=-1e30), sinks.float().expand_as(lse)])
+        out, lse = out * both.softmax(dim=0)[0, ..., None], both.logsumexp(dim=0)
+    return out.to(q.dtype), lse
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """q: [Tq, Hq, D]; k: [Tk, Hkv, D]; v: [Tk, Hkv, Dv]; mask: [Tq, Hkv or 1, Tk], as `Mask`."""
+    mask = mask.expand(-1, k.shape[1], -1)
     times, mask = None if mask.dtype is torch.bool else mask, mask.bool()
     # A zero weight would not stop the NaN that an unselected block may hold.
     unused = ~mask.any(dim=0).T[..., None]
@@ -39,15 +72,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple
     return out.flatten(1, 2), lse.flatten(1, 2)
 
 
-def by_sequence(tensor: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, ...]:
-    """In float32, unless it holds integers."""
-    parts: tuple[Tensor, ...] = (tensor.float() if tensor.is_floating_point() else tensor).split(
-        cu_seqlens.diff().tolist()
-    )
-    return parts
-
-
 def distances(q: Tensor, k: Tensor) -> Tensor:
-    """[Tq, Hkv, Tk]: how far each key lies behind each query. The last of both lie together."""
-    keys, queries = (torch.arange(-len(x), 0, device=q.device) for x in (k, q))
-    return (queries[:, None, None] - keys).expand(-1, k.shape[1], -1)
+    """[Tq, 1, Tk]: how far each key lies behind each query. The last of both lie together."""
+    keys, queries = (torch.arange(-len(x), 0, device=q.device, dtype=torch.int32) for x in (k, q))
+    return queries[:, None, None] - keys

@@ -1,33 +1,80 @@
-"""Attention under a block mask. `presets.signatures` has the arguments."""
+"""Each way to select keys, as a dense mask."""
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.presets.signatures import MaskedArguments, takes
-from sparsecheck.impls.torch.attention import attend, require_room
+# A sequence's number and `distances` [Tq, 1, Tk] give [Tq, heads or 1, Tk]: whether each key is
+# seen, or how often it counts.
+Mask = Callable[[int, Tensor], Tensor]
 
 
-@takes(MaskedArguments)
-def torch_mask1d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
-    return _under_mask(x, query_block=1)
+def band(causal: bool, window: int | None = None, lookahead: int | None = None) -> Mask:
+    ahead = 0 if causal else torch.inf if lookahead is None else lookahead
+    return lambda number, behind: (behind < (window or torch.inf)) & (-behind <= ahead)
 
 
-@takes(MaskedArguments)
-def torch_mask2d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
-    return _under_mask(x, query_block=x.block_size)
+def listed_blocks(lists: Sequence[Tensor], size: int, origins: Sequence[int] = ()) -> Mask:
+    """lists: [Tq, heads, slots] for each sequence."""
+
+    def mask(number: int, behind: Tensor) -> Tensor:
+        blocks = _blocks_of_keys(behind, size, origins[number] if origins else 0)
+        shown = behind.new_zeros(*lists[number].shape[:2], len(blocks), dtype=torch.bool)
+        for ids in lists[number].unbind(2):
+            shown |= ids[..., None] == blocks
+        return shown
+
+    return mask
 
 
-def _under_mask(x: MaskedArguments, query_block: int) -> tuple[Tensor, Tensor]:
-    q_lens, k_lens = x.cu_seqlens_q.diff().tolist(), x.cu_seqlens_k.diff().tolist()
-    require_room(x.q, q_lens, k_lens)
-    repeats = x.block_mask.shape[1] // x.k.shape[1]
-    k, v = (t.float().repeat_interleave(repeats, dim=1).split(k_lens) for t in (x.k, x.v))
-    results = []
-    for q, keys, values, blocks in zip(x.q.float().split(q_lens), k, v, x.block_mask, strict=True):
-        rows = blocks.repeat_interleave(query_block, dim=1)[:, : len(q)]
-        mask = rows.repeat_interleave(x.block_size, dim=2)[..., : len(keys)]
-        if x.causal:
-            mask = mask.tril(len(keys) - len(q))
-        results.append(attend(q, keys, values, mask.transpose(0, 1), x.scale))
-    out, lse = map(torch.cat, zip(*results, strict=True))
-    return out.to(x.q.dtype), lse
+def listed_keys(lists: Sequence[Tensor]) -> Mask:
+    """lists: [Tq, heads, slots] for each sequence. A key counts as often as it is named."""
+
+    def mask(number: int, behind: Tensor) -> Tensor:
+        ids, keys = lists[number].long(), behind.shape[2]
+        ids = ids.where((ids >= 0) & (ids < keys), keys)
+        times = ids.new_zeros(*ids.shape[:2], keys + 1).scatter_add(2, ids, torch.ones_like(ids))
+        return times[..., :-1]
+
+    return mask
+
+
+def flagged_blocks(flags: Tensor, size: int, step: int, origins: Sequence[int] = ()) -> Mask:
+    """flags: [sequences, heads, rows, blocks], with a row for every `step` queries."""
+
+    def mask(number: int, behind: Tensor) -> Tensor:
+        blocks = _blocks_of_keys(behind, size, origins[number] if origins else 0)
+        rows = torch.arange(len(behind), device=behind.device) // step
+        return flags[number].bool().transpose(0, 1)[rows][..., blocks]
+
+    return mask
+
+
+def lines(columns: Tensor, diagonals: Tensor, size: int) -> Mask:
+    """columns, diagonals: [sequences, Hq, count]."""
+
+    def mask(number: int, behind: Tensor) -> Tensor:
+        by_head = zip(columns[number].tolist(), diagonals[number].tolist(), strict=True)
+        masks = [_lines_of_head(*its_own, len(behind), size) for its_own in by_head]
+        return torch.stack(masks, dim=1).to(behind.device)
+
+    return mask
+
+
+def _blocks_of_keys(behind: Tensor, size: int, origin: int) -> Tensor:
+    return (origin + torch.arange(behind.shape[2], device=behind.device)) // size
+
+
+def _lines_of_head(columns: list[int], diagonals: list[int], tokens: int, size: int) -> Tensor:
+    """[T, T]. Each diagonal must have the last key that it reaches in a tile of queries covered."""
+    mask = torch.zeros(tokens, tokens, dtype=torch.bool)
+    mask[:, columns] = True
+    for top in range(0, tokens, size):
+        covered = 0
+        for last in sorted(top + size - 1 - d for d in diagonals):
+            if last >= covered:
+                first = max(covered, last + 1 - size)
+                covered = first + size
+                mask[top : top + size, first:covered] = True
+    return mask

@@ -4,15 +4,16 @@ import torch
 from torch import Tensor
 
 from sparsecheck.impls.presets.signatures import FullNsaArguments, takes
-from sparsecheck.impls.torch.attention import attend, by_sequence, distances, require_room
+from sparsecheck.impls.torch.attention import attend, distances, require_room
 from sparsecheck.impls.torch.ranges import best_of
 
 
 @takes(FullNsaArguments)
 def torch_nsa_full(x: FullNsaArguments) -> dict[str, Tensor]:
-    require_room(x.q, x.cu_seqlens_q.diff().tolist(), x.cu_seqlens_k.diff().tolist())
-    keys, values = (by_sequence(t, x.cu_seqlens_k) for t in (x.k, x.v))
-    sequences = zip(by_sequence(x.q, x.cu_seqlens_q), keys, values, strict=True)
+    q_lens, k_lens = x.cu_seqlens_q.diff().tolist(), x.cu_seqlens_k.diff().tolist()
+    require_room(x.q, q_lens, k_lens)
+    keys, values = (tensor.float().split(k_lens) for tensor in (x.k, x.v))
+    sequences = zip(x.q.float().split(q_lens), keys, values, strict=True)
     parts = [_stages(*sequence, x) for sequence in sequences]
     stages = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     gates = {"o_cmp": x.g_cmp, "o_slc": x.g_slc, "o_swa": x.g_swa}
@@ -22,7 +23,7 @@ def torch_nsa_full(x: FullNsaArguments) -> dict[str, Tensor]:
 
 
 def _stages(q: Tensor, k: Tensor, v: Tensor, x: FullNsaArguments) -> dict[str, Tensor]:
-    size, behind = x.block_size, distances(q, k)
+    size, behind = x.block_size, distances(q, k).expand(-1, k.shape[1], -1)
     block_of_key = torch.arange(len(k), device=k.device) // size
     blocks = torch.arange(-(-len(k) // size), device=k.device)
     averaging = torch.nn.functional.normalize((blocks[:, None] == block_of_key).float(), p=1)
