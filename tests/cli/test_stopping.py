@@ -40,7 +40,9 @@ def stopped_in_a_launch(arguments, number):
     Path("temporary").mkdir()
     environment = os.environ | {"PID_FILE": "pid", "TMPDIR": str(Path("temporary").resolve())}
     environment = {k: v for k, v in environment.items() if not k.startswith("PYTEST_XDIST")}
-    with subprocess.Popen([sys.executable, *arguments], env=environment) as process:
+    in_the_background = "sh", "-c", 'trap "" INT; exec "$@"', "sh"  # as a CI script's job may be
+    command = *in_the_background, sys.executable, *arguments
+    with subprocess.Popen(command, env=environment) as process:
         wait_until(lambda: Path("pid").exists() and Path("pid").read_text())
         process.send_signal(number)
     wait_until(lambda: not is_running(int(Path("pid").read_text())), seconds=10)

@@ -69,7 +69,8 @@ class Run:
         take_place()
         sandbox = Sandbox(*self._shared["sandbox"], takes_turns=True)
         self._config.add_cleanup(sandbox.close)
-        self._config.add_cleanup(interrupt_on_termination())
+        is_worker = hasattr(self._config, "workerinput")
+        self._config.add_cleanup(interrupt_on_termination(needs_sigint=is_worker))
         return sandbox
 
     @cached_property

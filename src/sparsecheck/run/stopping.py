@@ -15,17 +15,22 @@ class TimeLimit(BaseException):
     """Like KeyboardInterrupt, no `except Exception` holds it up."""
 
 
-def interrupt_on_termination() -> Callable[[], None]:
-    """SIGTERM and SIGHUP act as Ctrl-C, unless they are handled already. Returns the undoing."""
+def interrupt_on_termination(*, needs_sigint: bool = False) -> Callable[[], None]:
+    """SIGTERM and SIGHUP act as Ctrl-C, unless they are handled already. Returns the undoing.
+
+    xdist stops its workers by SIGINT, which a shell's background job would otherwise ignore.
+    """
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = signal.SIGTERM, signal.SIGHUP
-    taken = [number for number in numbers if is_main and signal.getsignal(number) is signal.SIG_DFL]
+    idle = dict.fromkeys((signal.SIGTERM, signal.SIGHUP), signal.SIG_DFL)
+    if needs_sigint:
+        idle[signal.SIGINT] = signal.SIG_IGN
+    taken = [number for number in idle if is_main and signal.getsignal(number) is idle[number]]
     for number in taken:
         signal.signal(number, signal.default_int_handler)
 
     def undo() -> None:
         for number in taken:
-            signal.signal(number, signal.SIG_DFL)
+            signal.signal(number, idle[number])
 
     return undo
 
