@@ -8,6 +8,7 @@ from sparsecheck.properties.diagnosis.experiments import Experiments
 from sparsecheck.properties.diagnosis.inference import DEAD_MEMORY, infer, reads_dead_memory
 from sparsecheck.properties.diagnosis.matches import (
     UNWRITTEN,
+    Causes,
     clear_causes,
     find_causes,
     still_explain,
@@ -18,6 +19,7 @@ from sparsecheck.properties.diagnosis.patterns import describe_pattern
 from sparsecheck.properties.diagnosis.pictures import Picture
 from sparsecheck.properties.diagnosis.probe import probe_keys
 from sparsecheck.properties.diagnosis.study import Study, study_failure
+from sparsecheck.properties.faults import Cause
 from sparsecheck.properties.search.shrinking import shrink
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.kernel import Runner
@@ -25,7 +27,6 @@ from sparsecheck.spec.verdict import Status
 
 __all__ = ["Diagnosis", "diagnose", "find_causes", "investigate"]
 
-Causes = tuple[str, ...]
 _MOST_CAUSES = 3
 NOT_DIAGNOSED = "no pattern or cause is sought in a case too large to judge whole"
 
@@ -36,7 +37,7 @@ class Diagnosis:
     keys: str = ""
     causes: Causes = ()  # each reproduces the output; several mean that they tie
     needs: tuple[str, ...] = ()  # without any one of these, the case passes
-    inferred: str = ""  # from experiments, where no cause reproduces every failing case
+    inferred: Cause | None = None  # by experiment, where no match fits every failing case
     refuted: Causes = ()  # they reproduce the smallest case by chance, and are not shown
     mask: Picture | None = None
 
@@ -70,7 +71,9 @@ def diagnose(runner: Runner, steps: Sequence[Trial]) -> Diagnosis:
     if recipe.tensors is not None or recipe.copies > 1:
         return seen  # there is no recipe to vary, or each launch is huge
     if status is Status.FLAKY:
-        return replace(seen, inferred=DEAD_MEMORY if reads_dead_memory(experiments, recipe) else "")
+        return replace(
+            seen, inferred=DEAD_MEMORY if reads_dead_memory(experiments, recipe) else None
+        )
     if status not in (Status.WRONG, Status.CRASH):
         return seen
 
@@ -89,7 +92,7 @@ def diagnose(runner: Runner, steps: Sequence[Trial]) -> Diagnosis:
         study.needs.extend(needed_shapes(experiments, study.tamed))
         causes = surviving()
         inferred = infer(experiments, study, doubted=matches)
-        inferred = "" if inferred in causes else inferred
+        inferred = None if inferred in causes else inferred
         seen = replace(seen, needs=tuple(study.needs), inferred=inferred)
     refuted = tuple(cause for cause in matches if cause not in causes)
     return replace(seen, causes=causes[:_MOST_CAUSES], refuted=refuted)

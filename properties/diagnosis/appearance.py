@@ -3,6 +3,7 @@
 import numpy as np
 
 from sparsecheck.properties.diagnosis.evidence import Evidence
+from sparsecheck.properties.faults import Cause
 from sparsecheck.spec.tensors import OUTPUTS
 
 _ENOUGH_ROWS = 4  # with fewer, any error looks like a constant factor
@@ -10,11 +11,11 @@ _FEW_BUDGETS = 30
 _FEW_BITS, _MOST = 2**-6, 2**-3  # as shares of a row's largest element
 
 
-def plain_to_see(evidence: Evidence, name: str) -> str:
+def plain_to_see(evidence: Evidence, name: str) -> Cause | None:
     wrong = evidence.wrong[name]
     got, expected = evidence.got[name][wrong], evidence.expected[name][wrong]
     if is_slight(evidence, name):
-        return ""
+        return None
     if wrong.reshape(*wrong.shape[:2], -1).any(axis=2).sum() >= _ENOUGH_ROWS:
         with np.errstate(all="ignore"):
             factor = float(np.median(got / expected))
@@ -23,14 +24,15 @@ def plain_to_see(evidence: Evidence, name: str) -> str:
                 np.sort(got), np.sort(expected), rtol=0, atol=evidence.budget[name][wrong].max()
             )
         if 0 < abs(factor) < np.inf and evidence.is_reproduced_by(scaled):
-            return f"{name} is {factor:.3g} times the truth"
+            return Cause("constant-factor", f"{name} is {factor:.3g} times the truth")
         if is_shuffled.all():
-            return f"{name} holds the right values in the wrong places: a row index is wrong"
+            text = f"{name} holds the right values in the wrong places: a row index is wrong"
+            return Cause("shuffled-rows", text)
     first = int(np.nonzero(wrong)[-1].min())
     if wrong.ndim < 3 or OUTPUTS[name].column_word != "channel" or first < 8:
-        return ""
+        return None
     outcome = "right: a channel count is wrong" if got.any() else "computed"
-    return f"only the first {first} channels of {name} are {outcome}"
+    return Cause("cut-channels", f"only the first {first} channels of {name} are {outcome}")
 
 
 def is_slight(evidence: Evidence, name: str) -> bool:

@@ -4,40 +4,39 @@ import numpy as np
 
 from sparsecheck.properties.diagnosis.evidence import Evidence
 from sparsecheck.properties.diagnosis.experiments import Experiments
-from sparsecheck.properties.diagnosis.one_hot import blank, times_used
+from sparsecheck.properties.diagnosis.one_hot import blank
 from sparsecheck.properties.diagnosis.pairs import Pairs
 from sparsecheck.properties.diagnosis.places import Condition, Places, narrowest
+from sparsecheck.properties.faults import Cause
 from sparsecheck.spec.arrays import Flags, Floats
 from sparsecheck.spec.noise import Noise
 
 
-def misread_values(experiments: Experiments, evidence: Evidence) -> str:
+def misread_values(experiments: Experiments, evidence: Evidence) -> Cause | None:
     """With one V for all keys of a KV head, out is a multiple of it, whatever the mask."""
     problem = evidence.case.attention
     vectors = problem.precision.round(Noise(0, "probe").normal(problem.kv_heads, problem.value_dim))
     v = np.broadcast_to(vectors, problem.v.shape).astype(np.float32)
     tensors = experiments.launch(evidence.recipe, blank(evidence.case, v=v))
     if tensors is None or not np.isfinite(tensors["out"]).all():
-        return ""
+        return None
     out = tensors["out"][:, :, None].astype(np.float64)
     along = (out * vectors).sum(axis=3, keepdims=True) / (vectors**2).sum(axis=1, keepdims=True)
     fits = np.abs(out - along * vectors).max(axis=3) <= 0.05 * np.abs(out).max(axis=3)
     heads = np.arange(problem.heads)
     if fits[:, heads, heads // problem.group].all():
-        return ""
+        return None
     if fits.any(axis=2).all():
-        return "a query head reads the V of another KV head"
-    return "channels of V or out are mixed up: a row stride or channel mask is wrong"
+        return Cause("other-heads-v", "a query head reads the V of another KV head")
+    text = "channels of V or out are mixed up: a row stride or channel mask is wrong"
+    return Cause("mixed-channels", text)
 
 
 def wrong_pairs(
-    experiments: Experiments, evidence: Evidence, pairs: Pairs, name: str
-) -> str | None:
-    """Empty if the right pairs enter the tensor, and None if that could not be measured."""
-    reading = times_used(experiments, evidence, pairs, name)
-    if reading is None:
-        return None
-    (times, zeros), due, places = reading, pairs.due, Places(evidence.case, pairs)
+    evidence: Evidence, pairs: Pairs, name: str, times: Floats, zeros: Floats
+) -> Cause | None:
+    """times [Tq, Hq, Tk] and zeros [Tq, Hq] are what `times_used` has read from the tensor."""
+    due, places = pairs.due, Places(evidence.case, pairs)
     subject, verb = (name, "takes in") if evidence.in_backward else ("it", "attends")
     extra, missing = (times > 0) & (due == 0), (times == 0) & (due > 0)
     repeated = (times > due) & (due > 0)
@@ -56,21 +55,23 @@ def wrong_pairs(
         wrong = extra | missing
         rows = narrowest(wrong, np.ones_like(wrong), places.offset_rows())
         where = "".join(f"; only {term}" for term in rows[:1])
-        return f"{subject} {verb} {_displacement(times, due, places)}{where}"
+        return Cause("other-keys", f"{subject} {verb} {_displacement(times, due, places)}{where}")
     if extra.any():
         kind, among = min(
             (kind for kind in places.unwanted_keys() if not (extra & ~kind[1]).any()),
             key=lambda kind: int((kind[1] & (due == 0)).sum()),
             default=("keys outside its selection", due == 0),
         )
-        return f"{subject} {verb} {described(extra, among & (due == 0), [], kind)}"
+        text = f"{subject} {verb} {described(extra, among & (due == 0), [], kind)}"
+        return Cause("extra-keys", text)
     if missing.any():
-        return f"{subject} leaves out {among_selected(missing)}"
+        return Cause("missing-keys", f"{subject} leaves out {among_selected(missing)}")
     if repeated.any():
-        return f"{subject} overcounts {among_selected(repeated)}"
+        return Cause("repeated-keys", f"{subject} overcounts {among_selected(repeated)}")
     if zeros.any():
-        return "masked or padded keys count in the denominator, with a logit of 0"
-    return "" if (times == due).all() else None
+        text = "masked or padded keys count in the denominator, with a logit of 0"
+        return Cause("zero-keys", text)
+    return None
 
 
 def _displacement(times: Floats, due: Floats, places: Places) -> str:

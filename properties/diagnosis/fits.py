@@ -9,32 +9,32 @@ import numpy as np
 
 from sparsecheck.properties.diagnosis.evidence import Evidence
 from sparsecheck.properties.diagnosis.pairs import Pairs, weigh
+from sparsecheck.properties.faults import Cause
 from sparsecheck.spec.arrays import Floats
 
-Fit = tuple[str, Floats]  # a cause, and the tensor that it would give
+Fit = tuple[Cause, Floats]  # with the tensor that it would give
 _TILE = 32  # keys that an online softmax takes at a time, at the least, where blocks are larger
 _MOST_ROWS = 2000  # unknowns in one least-squares problem
 
 
-def fitted_cause(evidence: Evidence, pairs: Pairs, name: str) -> str:
+def fitted_cause(evidence: Evidence, pairs: Pairs, name: str) -> Cause | None:
     fitters = {"out": _out_fits, "lse": _lse_fits}
     with np.errstate(all="ignore"):
         fits = fitters.get(name, _gradient_fits)(evidence, pairs, name)
-        return next((text for text, rival in fits if evidence.is_reproduced_by({name: rival})), "")
+        return next((cause for cause, fit in fits if evidence.is_reproduced_by({name: fit})), None)
 
 
 def _out_fits(evidence: Evidence, pairs: Pairs, name: str) -> Iterator[Fit]:
     got, expected = evidence.got[name], evidence.expected[name]
     factor = _best_scale(pairs, got)
     scaled = weigh(pairs.softmax(factor * pairs.logits), pairs.v)
-    yield f"the logits are {factor:.4g} times the right ones: the scale is wrong", scaled
+    text = f"the logits are {factor:.4g} times the right ones: the scale is wrong"
+    yield Cause("fitted-scale", text), scaled
     for channels in range(8, pairs.problem.head_dim, 8):
         cut = weigh(pairs.softmax(pairs.logits_over(slice(channels))), pairs.v)
-        yield f"only the first {channels} channels enter q · k", cut
-    yield (
-        "each row is a multiple of the truth: the denominator is wrong",
-        _span(got, expected[None]),
-    )
+        yield Cause("cut-product", f"only the first {channels} channels enter q · k"), cut
+    text = "each row is a multiple of the truth: the denominator is wrong"
+    yield Cause("fitted-denominator", text), _span(got, expected[None])
 
     key = np.concatenate([np.arange(length) for length in pairs.problem.k_lens])
     size = pairs.problem.block_size
@@ -42,7 +42,7 @@ def _out_fits(evidence: Evidence, pairs: Pairs, name: str) -> Iterator[Fit]:
     if tile.max() < pairs.problem.value_dim // 2:
         parts = np.stack([weigh(pairs.p * (tile == n), pairs.v) for n in range(tile.max() + 1)])
         text = "blocks are weighted wrongly against each other: the online softmax rescales wrongly"
-        yield text, _span(got, parts)
+        yield Cause("fitted-rescaling", text), _span(got, parts)
 
 
 def _best_scale(pairs: Pairs, got: Floats) -> float:
@@ -66,7 +66,8 @@ def _lse_fits(evidence: Evidence, pairs: Pairs, name: str) -> Iterator[Fit]:
         rival = expected.copy()
         rival[live] = terms @ weights
         a, b, c = (f"{weight + 0.0:.3g}" for weight in weights.round(3))
-        yield f"the LSE is {a} × the maximum + {b} × the sum's logarithm + {c}", rival
+        text = f"the LSE is {a} × the maximum + {b} × the sum's logarithm + {c}"
+        yield Cause("fitted-lse", text), rival
 
 
 def _gradient_fits(evidence: Evidence, pairs: Pairs, name: str) -> Iterator[Fit]:
@@ -85,9 +86,9 @@ def _gradient_fits(evidence: Evidence, pairs: Pairs, name: str) -> Iterator[Fit]
         return np.asarray(expected + fitted)
 
     text = "each row's p is off by a factor: the backward uses a wrong LSE"
-    yield text, with_row_factors(p if name == "dv" else ds)
+    yield Cause("fitted-stored-lse", text), with_row_factors(p if name == "dv" else ds)
     if name != "dv":
-        yield "the term dO · out in ds is wrong", with_row_factors(p)
+        yield Cause("fitted-delta", "the term dO · out in ds is wrong"), with_row_factors(p)
 
 
 def _span(target: Floats, basis: Floats) -> Floats:

@@ -1,7 +1,7 @@
 """Known faults, as one-function changes to a plain model of an attention kernel.
 
 The diagnosis looks for one that reproduces a wrong output, and `mutants` runs each as a kernel.
-`properties.operators` adds those of the operators that have a model of their own.
+`properties.operators` adds those of the operators that have features of their own.
 """
 
 from sparsecheck.properties.faults import (
@@ -12,10 +12,11 @@ from sparsecheck.properties.faults import (
     masking,
     pooling,
 )
-from sparsecheck.properties.faults.registry import FAULTS, Fault
+from sparsecheck.properties.faults.registry import FAULTS, Cause, Fault
 
 __all__ = [
     "FAULTS",
+    "Cause",
     "Fault",
     "arithmetic",
     "block_masks",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sparsecheck.properties.diagnosis.inference import STRIDES
 from sparsecheck.properties.diagnosis.matches import UNWRITTEN
 from sparsecheck.properties.fault_model import run_model
-from sparsecheck.properties.faults import FAULTS, Fault
+from sparsecheck.properties.faults import FAULTS, Cause, Fault
 from sparsecheck.properties.mutants.patches import PATCHES
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.recipes.catalogue import OUR_DOMAINS, our_conventions
@@ -31,7 +31,7 @@ def _capabilities(op: str) -> Capabilities:
 CAPABILITIES_OF = {op: _capabilities(op) for op in OPERATORS}
 CAPABILITIES = CAPABILITIES_OF["nsa"]
 
-_WRAPPERS = {
+_WRAPPERS: dict[str, tuple[str, Cause | str]] = {
     "writes-past-output": ("memory", "out-of-bounds write"),
     "scales-q-in-place": ("memory", "input modified"),
     "last-token-unwritten": ("memory", UNWRITTEN),
@@ -47,7 +47,7 @@ class Mutant(NamedTuple):
     name: str
     kind: str
     where: str  # "model", "wrapper", "triton" or "tilelang"
-    causes: tuple[str, ...]  # a right diagnosis or symptom holds one of these
+    causes: tuple[Cause | str, ...]  # the right one, or words that a right finding holds
     op: str = "nsa"
     fault: Fault | None = None  # of the model
 
@@ -59,9 +59,9 @@ class Mutant(NamedTuple):
 
 MUTANTS = (
     *(
-        Mutant(f"{op}-{f.name}" if f.ops else f.name, f.kind, "model", (f.cause,), op, f)
+        Mutant(f.name if f.is_common else f"{op}-{f.name}", f.kind, "model", (f.cause,), op, f)
         for f in FAULTS.values()
-        for op in f.ops or ("nsa",)
+        for op in (["nsa"] if f.is_common else f.ops)
     ),
     *(Mutant(name, kind, "wrapper", (cause,)) for name, (kind, cause) in _WRAPPERS.items()),
     *(Mutant(p.name, p.kind, p.language, tuple(p.causes), p.op) for p in PATCHES),

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from sparsecheck.properties.diagnosis import investigate
+from sparsecheck.properties.faults import Cause
 from sparsecheck.properties.generate.signatures import nearest
 from sparsecheck.properties.mutants.catalogue import CAPABILITIES_OF, Mutant
 from sparsecheck.properties.mutants.peers import RULES, rules_that_catch
@@ -44,7 +45,7 @@ class Score:
     symptom: str = ""  # empty if it was missed
     seconds: float = 0.0
     cases: int = 0
-    causes: tuple[str, ...] = ()
+    causes: tuple[Cause, ...] = ()
     peers_on_fixed: set[str] = field(default_factory=set)
     peers_on_generated: set[str] = field(default_factory=set)
     caught_on_fixed: bool = False
@@ -52,8 +53,11 @@ class Score:
     @property
     def has_right_cause(self) -> bool:
         """Among the causes that a finding shows."""
-        shown = self.symptom, *self.causes
-        return any(words in text for words in self.mutant.causes for text in shown)
+        ids, texts = {cause.id for cause in self.causes}, (self.symptom, *map(str, self.causes))
+        return any(
+            right.id in ids if isinstance(right, Cause) else any(right in text for text in texts)
+            for right in self.mutant.causes
+        )
 
 
 class _Watched:

@@ -26,86 +26,91 @@ from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.case import Case
 
-WINDOWS, SINKS, _OPS = "windows", "sinks", ("dense",)
+WINDOWS, SINKS = "windows", "sinks"
 
 
-@fault(WINDOWS, "window", "the window is one key too wide", ops=_OPS)
+@fault(WINDOWS, "window", "the window is one key too wide", needs=("window",))
 def window_too_wide(window: Any, at: HeadModel) -> Any:
     return window + 1
 
 
-@fault(WINDOWS, "window", "the window is one key too narrow", ops=_OPS)
+@fault(WINDOWS, "window", "the window is one key too narrow", needs=("window",))
 def window_too_narrow(window: Any, at: HeadModel) -> Any:
     return window - 1
 
 
-@fault(WINDOWS, "window", "the window is ignored unless attention is causal", ops=_OPS)
+@fault(WINDOWS, "window", "the window is ignored unless attention is causal", needs=("window",))
 def window_only_if_causal(window: Any, at: HeadModel) -> Any:
     return window if at.problem.causal else np.inf
 
 
-@fault(WINDOWS, "first_key", "the window is not masked inside its first tile", ops=_OPS)
+@fault(WINDOWS, "first_key", "the window is not masked inside its first tile", needs=("window",))
 def window_by_tiles(first: Any, at: HeadModel) -> Any:
     return np.floor(first / at.size) * at.size
 
 
-@fault(WINDOWS, "first_key", "the window's start ignores Tk - Tq", ops=_OPS)
+@fault(WINDOWS, "first_key", "the window's start ignores Tk - Tq", needs=("window",))
 def window_top_left(first: Any, at: HeadModel) -> Any:
     return first - at.position + np.arange(at.span.q_len)
 
 
-@fault(WINDOWS, "lookahead", "the window ends one key too early", ops=_OPS)
+@fault(WINDOWS, "lookahead", "the window ends one key too early", needs=("window",))
 def lookahead_too_short(ahead: Any, at: HeadModel) -> Any:
     return ahead - 1
 
 
-@fault(SINKS, "sinks", "the sinks are ignored", ops=_OPS)
+@fault(SINKS, "sinks", "the sinks are ignored", needs=("sinks",))
 def ignores_sinks(sinks: Any, problem: Attention) -> Any:
     return np.full_like(sinks, -1e30)
 
 
-@fault(SINKS, "sinks", "a sink is multiplied by the scale", ops=_OPS)
+@fault(SINKS, "sinks", "a sink is multiplied by the scale", needs=("sinks",))
 def scales_sinks(sinks: Any, problem: Attention) -> Any:
     return sinks * problem.scale
 
 
-@fault(SINKS, "sinks", "a sink enters exp2 without the factor log2(e)", ops=_OPS)
+@fault(SINKS, "sinks", "a sink enters exp2 without the factor log2(e)", needs=("sinks",))
 def sink_in_base_two(sinks: Any, problem: Attention) -> Any:
     return sinks * np.log(2)
 
 
-@fault(SINKS, "sinks", "a sink is counted twice", ops=_OPS)
+@fault(SINKS, "sinks", "a sink is counted twice", needs=("sinks",))
 def sink_counts_twice(sinks: Any, problem: Attention) -> Any:
     return sinks + np.log(2)
 
 
-@fault(SINKS, "sinks", "the sinks are indexed by the KV head", ops=_OPS)
+@fault(SINKS, "sinks", "the sinks are indexed by the KV head", needs=("sinks",))
 def sink_of_kv_head(sinks: Any, problem: Attention) -> Any:
     return sinks[np.arange(problem.heads) // problem.group]
 
 
-@fault(SINKS, "sunk_lse", "the LSE leaves out the sink", ops=_OPS)
+@fault(SINKS, "sunk_lse", "the LSE leaves out the sink", needs=("sinks",))
 def lse_without_sink(lse: Any, at: tuple[Floats, Floats]) -> Any:
     return at[0]
 
 
-@fault(SINKS, "sunk_lse", "a sink far above the keys overflows: it is not in the maximum", ops=_OPS)
+@fault(
+    SINKS,
+    "sunk_lse",
+    "a sink far above the keys overflows: it is not in the maximum",
+    needs=("sinks",),
+)
 def sink_overflows(lse: Any, at: tuple[Floats, Floats]) -> Any:
     of_keys, sinks = at
     return np.where(np.isinf(np.exp(sinks - of_keys)), np.inf, lse)
 
 
-@fault(SINKS, "lse_with_sink", "p is recomputed from an LSE that lacks the sink", ops=_OPS)
+@fault(SINKS, "lse_with_sink", "p is recomputed from an LSE that lacks the sink", needs=("sinks",))
 def backward_without_sink(lse: Any, at: HeadModel) -> Any:
     return np.logaddexp.reduce(at.logits, axis=2, keepdims=True)
 
 
-@fault(SINKS, "sink_terms", "the sinks' gradient has the wrong sign", ops=_OPS)
+@fault(SINKS, "sink_terms", "the sinks' gradient has the wrong sign", needs=("sinks",))
 def sink_gradient_negated(terms: Any, problem: Attention) -> Any:
     return -terms
 
 
-@fault(SINKS, "sink_terms", "the sinks' gradient holds only the last sequence", ops=_OPS)
+@fault(SINKS, "sink_terms", "the sinks' gradient holds only the last sequence", needs=("sinks",))
 def sink_gradient_overwritten(terms: Any, problem: Attention) -> Any:
     return terms[len(terms) - problem.q_lens[-1] :]
 

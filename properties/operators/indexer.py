@@ -17,7 +17,7 @@ from sparsecheck.spec.case import Case
 from sparsecheck.spec.precision import PRECISIONS
 from sparsecheck.spec.problem import Indexer
 
-SCORING, _OPS = "scoring", ("indexer",)
+SCORING, _NEEDS = "scoring", ("scoring",)
 
 
 def _model(case: Case, run: Run) -> Tensors:
@@ -30,33 +30,33 @@ def _model(case: Case, run: Run) -> Tensors:
     return {"logits": np.where(modelled_ranges(problem, run), logits, -np.inf)[:, None]}
 
 
-@fault(SCORING, "relu", "the ReLU is missing", ops=_OPS)
+@fault(SCORING, "relu", "the ReLU is missing", needs=_NEEDS)
 def no_relu(relu: Any, dots: Floats) -> Any:
     return dots
 
 
-@fault(SCORING, "sums", "the ReLU follows the weights, which may be negative", ops=_OPS)
+@fault(SCORING, "sums", "the ReLU follows the weights, which may be negative", needs=_NEEDS)
 def relu_after_weights(sums: Any, at: tuple[Floats, Floats]) -> Any:
     weights, dots = at
     return (weights[..., None] * dots).clip(0).sum(axis=1)
 
 
-@fault(SCORING, "k_scale", "the keys' scales are ignored", ops=_OPS)
+@fault(SCORING, "k_scale", "the keys' scales are ignored", needs=_NEEDS)
 def ignores_k_scale(k_scale: Any, problem: Indexer) -> Any:
     return np.ones_like(k_scale)
 
 
-@fault(SCORING, "k_scale", "the keys' scales are read without their tile's offset", ops=_OPS)
+@fault(SCORING, "k_scale", "the keys' scales are read without their tile's offset", needs=_NEEDS)
 def k_scale_of_first_tile(k_scale: Any, problem: Indexer) -> Any:
     return k_scale[np.arange(problem.keys) % 64]
 
 
-@fault(SCORING, "head_weights", "heads past the largest power of two are dropped", ops=_OPS)
+@fault(SCORING, "head_weights", "heads past the largest power of two are dropped", needs=_NEEDS)
 def heads_round_down(weights: Any, problem: Indexer) -> Any:
     return weights * (np.arange(problem.heads) < 2 ** (problem.heads.bit_length() - 1))
 
 
-@fault(SCORING, "dots", "the products are rounded to bfloat16", ops=_OPS)
+@fault(SCORING, "dots", "the products are rounded to bfloat16", needs=_NEEDS)
 def dots_in_bfloat16(dots: Any, problem: Indexer) -> Any:
     return PRECISIONS["bfloat16"].round(dots)
 
@@ -82,7 +82,6 @@ HINTS = {
         | OF_RANGES
         | {"an empty range": lambda f: (range_lengths(f) == 0).any()},
         model=_model,
-        has_common_faults=False,
         stage_causes={"logits": "a product, its weight or its key's scale is wrong"},
         keys_each=0.5,
         favourites={"window": ("none",) * 16},

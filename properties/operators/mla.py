@@ -11,51 +11,51 @@ from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.triggers import CACHES, COMMON, LISTS, PREFILL, Triggers, without
 from sparsecheck.spec.attention import Attention
 
-LATENT, _SPARSE, _DECODE = "latent", ("sparse-mla",), ("mla-decode",)
-_BOTH = (*_SPARSE, *_DECODE)
+LATENT = "latent"
+_BOTH, _SPARSE, _DECODE = ("latent",), ("latent", "blocks"), ("latent", "cache")
 
 
-@fault(LATENT, "q", "the rope channels are left out of the logits", ops=_BOTH)
+@fault(LATENT, "q", "the rope channels are left out of the logits", needs=_BOTH)
 def drops_rope(q: Any, at: HeadModel) -> Any:
     return q * (np.arange(at.problem.head_dim) < at.problem.value_dim)
 
 
-@fault(LATENT, "latent_values", "V is the latent's last channels, not its first", ops=_BOTH)
+@fault(LATENT, "latent_values", "V is the latent's last channels, not its first", needs=_BOTH)
 def values_from_the_end(v: Any, problem: Attention) -> Any:
     return problem.k[..., -problem.value_dim :]
 
 
-@fault(LATENT, "scale", "the scale is that of Dv, without the rope channels", ops=_BOTH)
+@fault(LATENT, "scale", "the scale is that of Dv, without the rope channels", needs=_BOTH)
 def scale_of_value_dim(scale: Any, at: HeadModel) -> Any:
     return scale * (at.problem.head_dim / at.problem.value_dim) ** 0.5
 
 
-@fault(LATENT, "of_values", "dkv lacks the gradient of the values", ops=_SPARSE)
+@fault(LATENT, "of_values", "dkv lacks the gradient of the values", needs=_SPARSE)
 def dkv_without_values(dv: Any, problem: Attention) -> Any:
     return 0 * dv
 
 
-@fault(LATENT, "of_keys", "dkv lacks its rope channels", ops=_SPARSE)
+@fault(LATENT, "of_keys", "dkv lacks its rope channels", needs=_SPARSE)
 def dkv_without_rope(dk: Any, problem: Attention) -> Any:
     return dk * (np.arange(problem.head_dim) < problem.value_dim)
 
 
-@fault(LATENT, "counts", "the slots past the last whole tile of 32 are skipped", ops=_SPARSE)
+@fault(LATENT, "counts", "the slots past the last whole tile of 32 are skipped", needs=_SPARSE)
 def drops_ragged_slots(counts: Any, at: HeadModel) -> Any:
     return np.where(counts > 32, counts // 32 * 32, counts)
 
 
-@fault(LATENT, "blocks", "a repeated key counts once", ops=_SPARSE)
+@fault(LATENT, "blocks", "a repeated key counts once", needs=_SPARSE)
 def repeats_count_once(blocks: Any, at: HeadModel) -> Any:
     return blocks > 0
 
 
-@fault(LATENT, "out", "only the first 16 heads of a group are computed", ops=_DECODE)
+@fault(LATENT, "out", "only the first 16 heads of a group are computed", needs=_DECODE)
 def one_tile_of_heads(out: Any, at: HeadModel) -> Any:
     return out * (np.arange(len(out)) < 16)[:, None, None]
 
 
-@fault(LATENT, "exists", "the cache's last, partly filled page is dropped", ops=_DECODE)
+@fault(LATENT, "exists", "the cache's last, partly filled page is dropped", needs=_DECODE)
 def drops_last_page(exists: Any, at: HeadModel) -> Any:
     cache = at.case.layout.cache
     size = cache.page_size if cache and cache.kind == "paged" else 1

@@ -18,7 +18,7 @@ from sparsecheck.spec.attention import Attention, GatedNsa
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.masks import CAUSAL, Band, Blocks, Mask
 
-STAGES, _OPS = "stages of NSA", ("nsa-full",)
+STAGES, _NEEDS = "stages of NSA", ("stages",)
 
 
 def branch_case(case: Case, branch: str, attention: Attention) -> Case:
@@ -115,72 +115,72 @@ class _Model:
         return gradients
 
 
-@fault(STAGES, "means", "a block's keys are summed, not averaged", ops=_OPS)
+@fault(STAGES, "means", "a block's keys are summed, not averaged", needs=_NEEDS)
 def sums_for_means(means: Any, at: _Model) -> Any:
     return means * at.lengths[:, None, None]
 
 
-@fault(STAGES, "complete", "compression attends the query's own, incomplete block", ops=_OPS)
+@fault(STAGES, "complete", "compression attends the query's own, incomplete block", needs=_NEEDS)
 def compression_sees_own_block(complete: Any, at: _Model) -> Any:
     return at.position // at.size + 1
 
 
-@fault(STAGES, "complete", "a block's last token does not attend it in compression", ops=_OPS)
+@fault(STAGES, "complete", "a block's last token does not attend it in compression", needs=_NEEDS)
 def compression_one_token_late(complete: Any, at: _Model) -> Any:
     return at.position // at.size
 
 
-@fault(STAGES, "importance", "blocks are ranked by the first head of a group", ops=_OPS)
+@fault(STAGES, "importance", "blocks are ranked by the first head of a group", needs=_NEEDS)
 def ranked_by_first_head(importance: Any, at: _Model) -> Any:
     return at.p[:, :, 0]
 
 
-@fault(STAGES, "importance", "blocks are ranked by a group's maximum, not its sum", ops=_OPS)
+@fault(STAGES, "importance", "blocks are ranked by a group's maximum, not its sum", needs=_NEEDS)
 def ranked_by_maximum(importance: Any, at: _Model) -> Any:
     return at.p.max(axis=2)
 
 
-@fault(STAGES, "forced", "the first block is not forced", ops=_OPS)
+@fault(STAGES, "forced", "the first block is not forced", needs=_NEEDS)
 def first_block_not_forced(is_forced: Any, at: _Model) -> Any:
     return at.blocks >= at.position[:, None, None] // at.size - 1
 
 
-@fault(STAGES, "forced", "the previous block is not forced", ops=_OPS)
+@fault(STAGES, "forced", "the previous block is not forced", needs=_NEEDS)
 def previous_block_not_forced(is_forced: Any, at: _Model) -> Any:
     return (at.blocks == 0) | (at.blocks >= at.position[:, None, None] // at.size)
 
 
-@fault(STAGES, "swa", "the window is one key too wide", ops=_OPS)
+@fault(STAGES, "swa", "the window is one key too wide", needs=_NEEDS)
 def branch_window_too_wide(window: Any, at: _Model) -> Any:
     return window + 1
 
 
-@fault(STAGES, "gates", "the gates pass through a sigmoid", ops=_OPS)
+@fault(STAGES, "gates", "the gates pass through a sigmoid", needs=_NEEDS)
 def gates_through_sigmoid(gates: Any, at: _Model) -> Any:
     return {name: 1 / (1 + np.exp(-gate)) for name, gate in gates.items()}
 
 
-@fault(STAGES, "gates", "the gates of compression and selection are swapped", ops=_OPS)
+@fault(STAGES, "gates", "the gates of compression and selection are swapped", needs=_NEEDS)
 def gates_swapped(gates: Any, at: _Model) -> Any:
     return gates | {"cmp": gates["slc"], "slc": gates["cmp"]}
 
 
-@fault(STAGES, "backward_gate", "a branch's dO lacks its gate", ops=_OPS)
+@fault(STAGES, "backward_gate", "a branch's dO lacks its gate", needs=_NEEDS)
 def ungated_backward(gate: Any, at: _Model) -> Any:
     return np.ones_like(gate)
 
 
-@fault(STAGES, "spread", "no gradient flows through the pooled keys and values", ops=_OPS)
+@fault(STAGES, "spread", "no gradient flows through the pooled keys and values", needs=_NEEDS)
 def pooling_detached(gradient: Any, at: _Model) -> Any:
     return 0 * gradient
 
 
-@fault(STAGES, "spread", "the pooling's gradient is not divided by the block size", ops=_OPS)
+@fault(STAGES, "spread", "the pooling's gradient is not divided by the block size", needs=_NEEDS)
 def pooling_gradient_undivided(gradient: Any, at: _Model) -> Any:
     return at.size * gradient
 
 
-@fault(STAGES, "gate_gradients", "a gate's gradient is multiplied by the gate", ops=_OPS)
+@fault(STAGES, "gate_gradients", "a gate's gradient is multiplied by the gate", needs=_NEEDS)
 def gate_gradient_gated(gradients: Any, at: _Model) -> Any:
     return {
         name: gradient * at.problem.gates[name.removeprefix("dg_")]
@@ -226,7 +226,6 @@ HINTS = {
         | some_of(ATTENDING | TRAINING, "Dv differs from D", "decode", "gradients")
         | _TRIGGERS,
         model=lambda case, run: _Model(case, run).tensors(),
-        has_common_faults=False,
         stage_causes={
             "k_cmp": "the mean pooling is wrong",
             "v_cmp": "the mean pooling is wrong",

@@ -12,7 +12,7 @@ from sparsecheck.properties.triggers import Triggers
 from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.problem import Ranged
 
-RANGES, _OPS = "ranges", ("indexer", "topk")
+RANGES, _NEEDS = "ranges", ("ranges",)
 
 
 def modelled_ranges(problem: Ranged, run: Run) -> Flags:
@@ -21,22 +21,22 @@ def modelled_ranges(problem: Ranged, run: Run) -> Flags:
     return replace(problem, starts=starts, ends=run.stage("ends", problem.ends, problem)).in_range()
 
 
-@fault(RANGES, "ends", "a range includes its end", ops=_OPS)
+@fault(RANGES, "ends", "a range includes its end", needs=_NEEDS)
 def range_includes_end(ends: Any, problem: Ranged) -> Any:
     return ends + 1
 
 
-@fault(RANGES, "ends", "a range's last, partly filled tile of 32 is dropped", ops=_OPS)
+@fault(RANGES, "ends", "a range's last, partly filled tile of 32 is dropped", needs=_NEEDS)
 def range_rounds_down(ends: Any, problem: Ranged) -> Any:
     return ends - (ends - problem.starts) % 32
 
 
-@fault(RANGES, "starts", "every range starts at key 0", ops=_OPS)
+@fault(RANGES, "starts", "every range starts at key 0", needs=_NEEDS)
 def range_from_zero(starts: Any, problem: Ranged) -> Any:
     return 0 * starts
 
 
-@fault(RANGES, "starts", "four rows share the earliest of their starts", ops=_OPS)
+@fault(RANGES, "starts", "four rows share the earliest of their starts", needs=_NEEDS)
 def start_shared_by_rows(starts: Any, problem: Ranged) -> Any:
     return starts[np.arange(len(starts)) // 4 * 4]
 

@@ -18,7 +18,7 @@ from sparsecheck.spec.case import Case
 from sparsecheck.spec.precision import PRECISIONS
 from sparsecheck.spec.problem import TopK
 
-CHOICE, _OPS = "top-k", ("topk",)
+CHOICE, _NEEDS = "top-k", ("choice",)
 
 
 def _model(case: Case, run: Run) -> Tensors:
@@ -40,43 +40,43 @@ def _scores_of(indices: Integers, problem: TopK) -> Floats:
     return np.take_along_axis(padded, indices, axis=1)
 
 
-@fault(CHOICE, "ranks", "scores are compared in 16 bits", ops=_OPS)
+@fault(CHOICE, "ranks", "scores are compared in 16 bits", needs=_NEEDS)
 def ranks_in_half(scores: Any, problem: TopK) -> Any:
     return PRECISIONS["float16"].round(scores)
 
 
-@fault(CHOICE, "ranks", "negative scores are ordered by their bits, and so backwards", ops=_OPS)
+@fault(CHOICE, "ranks", "negative scores are ordered by their bits, and so backwards", needs=_NEEDS)
 def negative_bits_not_flipped(scores: Any, problem: TopK) -> Any:
     return scores.view(np.int32)
 
 
-@fault(CHOICE, "ranks", "scores are ranked by their size, without their sign", ops=_OPS)
+@fault(CHOICE, "ranks", "scores are ranked by their size, without their sign", needs=_NEEDS)
 def ranks_by_size(scores: Any, problem: TopK) -> Any:
     return abs(scores)
 
 
-@fault(CHOICE, "ranks", "only a range's first 1,024 scores are candidates", ops=_OPS)
+@fault(CHOICE, "ranks", "only a range's first 1,024 scores are candidates", needs=_NEEDS)
 def candidates_overflow(scores: Any, problem: TopK) -> Any:
     return np.where(np.arange(problem.keys) < problem.starts[:, None] + 1024, scores, -np.inf)
 
 
-@fault(CHOICE, "chosen", "a short row is padded with column 0", ops=_OPS)
+@fault(CHOICE, "chosen", "a short row is padded with column 0", needs=_NEEDS)
 def pads_with_zero(indices: Any, problem: TopK) -> Any:
     return indices.clip(0)
 
 
-@fault(CHOICE, "chosen", "the indices count from the range's start", ops=_OPS)
+@fault(CHOICE, "chosen", "the indices count from the range's start", needs=_NEEDS)
 def relative_indices(indices: Any, problem: TopK) -> Any:
     return np.where(indices < 0, -1, indices - problem.starts[:, None])
 
 
-@fault(CHOICE, "chosen", "of the scores that equal the threshold, only one is taken", ops=_OPS)
+@fault(CHOICE, "chosen", "of the scores that equal the threshold, only one is taken", needs=_NEEDS)
 def drops_ties(indices: Any, problem: TopK) -> Any:
     scores = _scores_of(indices, problem)
     return np.where((scores == scores[:, -1:]).cumsum(axis=1) > 1, -1, indices)
 
 
-@fault(CHOICE, "chosen", "equal scores all give the first of their columns", ops=_OPS)
+@fault(CHOICE, "chosen", "equal scores all give the first of their columns", needs=_NEEDS)
 def ties_repeat_a_column(indices: Any, problem: TopK) -> Any:
     scores, slots = _scores_of(indices, problem), np.arange(problem.top_k)
     leader = np.maximum.accumulate(slots * (scores != np.roll(scores, 1, axis=1)), axis=1)
@@ -113,7 +113,6 @@ HINTS = {
         (mirrored_columns, relations.unselected_keys, relations.strides),
         some_of(COMMON, "strided") | OF_RANGES | _TRIGGERS,
         model=_model,
-        has_common_faults=False,
         keys_each=12,
         stretches=(1, 1, 1, 4, 16, 48),
         most_queries=12,

@@ -15,45 +15,45 @@ from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Integers
 from sparsecheck.spec.case import Case
 
-LINES, _OPS = "columns and diagonals", ("vertical-slash",)
+LINES, _NEEDS = "columns and diagonals", ("lines",)
 
 
-@fault(LINES, "slashes", "a diagonal shows only its own keys, not its tiles", ops=_OPS)
+@fault(LINES, "slashes", "a diagonal shows only its own keys, not its tiles", needs=_NEEDS)
 def literal_diagonals(slashes: Any, at: HeadModel) -> Any:
     return at.literal()
 
 
-@fault(LINES, "slashes", "a diagonal's tiles are widened to whole key blocks", ops=_OPS)
+@fault(LINES, "slashes", "a diagonal's tiles are widened to whole key blocks", needs=_NEEDS)
 def aligned_tiles(slashes: Any, at: HeadModel) -> Any:
     return slashes.reshape(len(slashes), -1, at.size).any(axis=2).repeat(at.size, axis=1)
 
 
-@fault(LINES, "diagonals", "the diagonals lie one key too far back", ops=_OPS)
+@fault(LINES, "diagonals", "the diagonals lie one key too far back", needs=_NEEDS)
 def diagonals_shifted(diagonals: Any, at: HeadModel) -> Any:
     return diagonals + (diagonals > 0)
 
 
-@fault(LINES, "diagonals", "the diagonals are taken to be sorted", ops=_OPS)
+@fault(LINES, "diagonals", "the diagonals are taken to be sorted", needs=_NEEDS)
 def assumes_sorted_diagonals(diagonals: Any, at: HeadModel) -> Any:
     return np.minimum.accumulate(diagonals)
 
 
-@fault(LINES, "columns", "the columns past the last whole tile of 16 are skipped", ops=_OPS)
+@fault(LINES, "columns", "the columns past the last whole tile of 16 are skipped", needs=_NEEDS)
 def drops_ragged_columns(columns: Any, at: HeadModel) -> Any:
     return np.sort(columns)[: len(columns) // 16 * 16]
 
 
-@fault(LINES, "copies", "a column inside a diagonal's tile counts twice", ops=_OPS)
+@fault(LINES, "copies", "a column inside a diagonal's tile counts twice", needs=_NEEDS)
 def column_counts_twice(copies: Any, at: HeadModel) -> Any:
     return copies * (1 + (at.slashes & at.columns))
 
 
-@fault(LINES, "line_head", "a group shares the lists of its first head", ops=_OPS)
+@fault(LINES, "line_head", "a group shares the lists of its first head", needs=_NEEDS)
 def lines_shared_by_a_group(head: Any, at: HeadModel) -> Any:
     return head - head % at.problem.group
 
 
-@fault(LINES, "line_sequence", "every sequence uses the lists of the first", ops=_OPS)
+@fault(LINES, "line_sequence", "every sequence uses the lists of the first", needs=_NEEDS)
 def first_sequence_lines(sequence: Any, at: HeadModel) -> Any:
     return 0
 

@@ -93,7 +93,7 @@ def test_forward_has_a_race_from_tilelang_0_1_12_on(sandbox):
 
 def test_the_block_mask_kernel_omits_the_past_length(sandbox):
     runner, trial = find(sandbox, "prefill", "wrong out", BLOCK_SPARSE)
-    assert FAULTS["loop-without-past"].cause in find_causes(trial)
+    assert FAULTS["loop-without-past"].cause.id in {cause.id for cause in find_causes(trial)}
     assert status_with(runner, trial, q_lens=trial.recipe.k_lens) is Status.PASS
 
 
@@ -113,7 +113,7 @@ def test_the_triton_decoder_writes_only_the_first_d_channels(sandbox):
 
 def test_the_paged_decoder_takes_an_lse_of_0_for_an_empty_split(sandbox):
     runner, trial = find(sandbox, "paged", "non-finite out", BLOCK_SPARSE)
-    assert FAULTS["zero-lse-row-is-nan"].cause in find_causes(trial)
+    assert FAULTS["zero-lse-row-is-nan"].cause.id in {cause.id for cause in find_causes(trial)}
     assert status_with(runner, trial, values="normal") is Status.PASS
 
 

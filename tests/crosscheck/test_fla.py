@@ -3,6 +3,7 @@
 import pytest
 
 from sparsecheck.properties.diagnosis import investigate
+from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT
 from sparsecheck.properties.search.timed import Search
@@ -41,4 +42,4 @@ def test_an_int_count_is_found_to_be_ignored(sandbox):
     trial = next(
         trial for trial in Search(runner, 60, seed=0) if trial.is_finding(runner.capabilities)
     )
-    assert "block counts are ignored" in investigate(runner, trial, seconds=5)[1].causes
+    assert FAULTS["ignores-counts"].cause in investigate(runner, trial, seconds=5)[1].causes

@@ -41,4 +41,4 @@ def test_undeclared_tf32_fails_and_is_named(sandbox):
     sizes = {"head_dim": 64, "value_dim": 64, "group": 16, "q_lens": (128,), "k_lens": (128,)}
     trial = run_trial(runner, Recipe(dtype="float32", **sizes))
     assert trial.symptom == "wrong out"
-    assert "TF32" in diagnose(runner, [trial]).causes[0]
+    assert diagnose(runner, [trial]).causes[0].id == "tf32"

@@ -44,7 +44,7 @@ def diagnosis_of(fault, **changes):
 def test_the_pattern_and_the_cause_are_named(fault, pattern):
     diagnosis = diagnosis_of(fault)
     assert diagnosis.pattern.startswith(pattern)
-    assert [FAULTS[fault].cause in cause for cause in diagnosis.causes] == [True]
+    assert [cause.id for cause in diagnosis.causes] == [FAULTS[fault].cause.id]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,9 @@ def test_the_probe_spells_out_the_keys(fault, keys):
 def test_a_rival_convention_is_named_and_not_adopted():
     trial = run_trial(ModelRunner(FAULTS["lse-in-base-two"]), RECIPE)
     assert trial.symptom == "wrong lse"
-    assert find_causes(trial) == ("LSE in base 2 (if intended: --convention lse_base=2)",)
+    assert [*map(str, find_causes(trial))] == [
+        "LSE in base 2 (if intended: --convention lse_base=2)"
+    ]
 
 
 def test_an_unknown_fault_matches_nothing():
@@ -77,8 +79,8 @@ def test_a_match_that_a_larger_case_refutes_gets_a_second_opinion():
     runner.capabilities = OUR_CAPABILITIES
     steps = [run_trial(runner, replace(RECIPE, head_dim=dim, value_dim=dim)) for dim in (32, 16)]
     diagnosis = diagnose(runner, steps)
-    assert diagnosis.causes == ("in the backward, dq lacks the scale",)
-    assert diagnosis.inferred == "dq is 4 times the truth"
+    assert [*map(str, diagnosis.causes)] == ["in the backward, dq lacks the scale"]
+    assert str(diagnosis.inferred) == "dq is 4 times the truth"
 
 
 def test_a_match_is_dropped_if_it_would_fail_a_case_that_the_kernel_passes():
@@ -88,7 +90,7 @@ def test_a_match_is_dropped_if_it_would_fail_a_case_that_the_kernel_passes():
     diagnosis = diagnose(runner, [run_trial(runner, replace(lone, conventions=RECIPE.conventions))])
     assert FAULTS["drops-last-key"].cause in diagnosis.refuted
     assert diagnosis.causes == ()
-    assert diagnosis.inferred.startswith("logits far below 0 are lost")
+    assert diagnosis.inferred.id == "finite-floor"
 
 
 def underflows(copies, at):

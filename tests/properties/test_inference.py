@@ -122,13 +122,13 @@ def shared_by_16_tokens(blocks, at):
     ],
 )
 def test_the_cause_is_inferred(fault, recipe, words):
-    assert words in diagnosed(fault, recipe).inferred
+    assert words in str(diagnosed(fault, recipe).inferred)
 
 
 def test_extremes_that_a_fault_does_not_need_are_not_blamed():
     wild = replace(SMALL, values="falling").stored(strided=True, dead_memory="nan")
     found = diagnosed("one-key-ahead", wild)
-    assert (found.needs, found.inferred) == ((), "it attends the key just after the query")
+    assert (found.needs, str(found.inferred)) == ((), "it attends the key just after the query")
 
 
 def test_what_a_failure_needs_is_listed():
@@ -161,7 +161,7 @@ class Recording(ModelRunner):
 
 def test_experiments_stay_inside_the_domain():
     runner = Recording("one-key-ahead", length="30..40", group=2, head_dim=24)
-    assert "just after the query" in diagnosed(runner, SMALL).inferred
+    assert "just after the query" in diagnosed(runner, SMALL).inferred.text
     assert {
         (len(case.attention.k), case.problem.group, case.problem.head_dim) for case in runner.cases
     } == {(37, 2, 24)}

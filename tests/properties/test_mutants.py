@@ -48,7 +48,7 @@ def test_generated_cases_catch_every_fault_of_the_model_and_pass_the_model_itsel
     missed = [
         name
         for name, fault in FAULTS.items()
-        if op in (fault.ops or ("nsa",))
+        if op in (["nsa"] if fault.is_common else fault.ops)
         and not any(can_show(name, recipe) and fails(fault, recipe) for recipe in recipes)
     ]
     assert missed == []

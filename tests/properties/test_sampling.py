@@ -138,7 +138,7 @@ def test_a_seeded_fault_is_caught_on_the_sample(recipe, fault):
 
 @BOTH
 def test_gradient_faults_that_the_whole_shows_are_caught_on_the_sample(recipe):
-    faults = [fault for fault in FAULTS.values() if fault.kind == "backward" and not fault.ops]
+    faults = [fault for fault in FAULTS.values() if fault.kind == "backward" and fault.is_common]
     whole, part, caught = build_case(recipe), sampled(recipe), 0
     for fault in faults:
         result = ModelRunner(fault).launch(whole).outcome

@@ -82,7 +82,7 @@ def test_a_faint_error_is_shrunk_no_further_than_it_shows_and_matches_no_fault_b
     )
     assert after >= min(before, 1.5)
     assert diagnosis.causes == ()
-    assert "their sums over queries or heads" in diagnosis.inferred
+    assert diagnosis.inferred.id == "narrow-sums"
 
 
 def test_a_page_stride_that_is_taken_from_the_shape_is_found():
@@ -100,7 +100,8 @@ def test_a_page_stride_that_is_taken_from_the_shape_is_found():
 )
 def test_the_cause_is_named(name, cause):
     runner = runner_of(name)
-    assert cause in " ".join(investigate(runner, first_finding(runner), 10)[1].explanations)
+    diagnosis = investigate(runner, first_finding(runner), 10)[1]
+    assert cause in " ".join(map(str, diagnosis.explanations))
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ class Hunt:
         summary = Summary(self.ref)
         check_kernel(summary, self.settings, folder)
         found = tuple(
-            _found(finding.trial, finding.case_file, finding.diagnosis.causes)
+            _found(finding.trial, finding.case_file, tuple(map(str, finding.diagnosis.causes)))
             for finding in summary.findings
         )
         if not summary.judged and not found:
@@ -168,7 +168,7 @@ def _observed(runner: IsolatedRunner, trial: Trial) -> Observation:
     return replace(
         seen,
         symptom=trial.symptom,
-        causes=find_causes(trial),
+        causes=tuple(map(str, find_causes(trial))),
         detail=verdict.detail,
         failures=verdict.deviating or verdict.launches,
         script=standalone_script(runner, trial) or "",

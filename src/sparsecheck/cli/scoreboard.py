@@ -51,7 +51,9 @@ def _score(mutant: Mutant, settings: Settings) -> Score:
 
 
 def _line(each: Score) -> str:
-    cause = "right cause" if each.has_right_cause else "; ".join(each.causes) or "no cause"
+    cause = (
+        "right cause" if each.has_right_cause else "; ".join(map(str, each.causes)) or "no cause"
+    )
     outcome = f"{each.symptom}, {cause}" if each.symptom else "MISSED"
     return f"{each.mutant.name:<48}{each.seconds:6.1f} s {each.cases:4} cases  {outcome}"
 

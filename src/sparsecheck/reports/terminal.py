@@ -59,8 +59,9 @@ def print_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
         if text:
             _field(console, label, text)
     for position, cause in enumerate(diagnosis.causes):
-        _field(console, "or" if position else "matches:", cause)
-    for label, text in (("needs", "; ".join(diagnosis.needs)), ("suggests", diagnosis.inferred)):
+        _field(console, "or" if position else "matches:", str(cause))
+    suggested = str(diagnosis.inferred or "")
+    for label, text in (("needs", "; ".join(diagnosis.needs)), ("suggests", suggested)):
         if text:
             _field(console, label, text)
 

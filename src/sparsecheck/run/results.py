@@ -85,9 +85,9 @@ class OutputFolder:
             "script": finding.script and finding.script.name,
             "pattern": diagnosis.pattern,
             "probe": diagnosis.keys,
-            "causes": diagnosis.causes,
+            "causes": [*map(str, diagnosis.causes)],
             "needs": diagnosis.needs,
-            "suggests": diagnosis.inferred,
+            "suggests": str(diagnosis.inferred or ""),
             "known": known and (known.reason or "listed as a known failure"),
             "error_maps": [
                 asdict(m) | {"title": f"{m.title} in {words}"} for words, m in maps if m

@@ -226,7 +226,7 @@ class _Check:
             script = script or replaying_script(folder.read(finding.case_file))
             finding.script = folder.write(f"{finding.case_file.stem}.py", script)
         finally:  # as it was found, if the run is stopped meanwhile
-            causes = finding.diagnosis.explanations
+            causes = [*map(str, finding.diagnosis.explanations)]
             known = (k for k in self.settings.known if k.matches(ref.label, found.symptom, causes))
             finding.expected = next(known, None)
             folder.record_finding(ref, finding, found)
