@@ -1,4 +1,4 @@
-"""Float64 truth with hand-derived gradients, and an error budget for every element."""
+"""Float64 truth with hand-derived gradients, and an error tolerance for every element."""
 
 from sparsecheck.oracle.evaluate import evaluate, sampled_if_large
 from sparsecheck.oracle.truth import Truth

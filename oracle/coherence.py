@@ -27,7 +27,7 @@ def multiplicity(cause: Floats, carrier: Floats, *, centred: bool) -> Floats:
 
 def _among_copies(cause: Floats, carrier: Floats) -> Floats:
     """Equal causes round alike, and count as far as their carriers point the same way."""
-    # Rows that differ have different fingerprints, but for a chance that only widens a budget.
+    # Rows that differ have different fingerprints, but for a chance that only widens a tolerance.
     # BLAS would not do: it may round equal rows differently.
     fingerprints = np.einsum("ij,j->i", cause, np.sqrt(np.arange(2, cause.shape[1] + 2) + np.pi))
     distinct, kind, counts = np.unique(fingerprints, return_inverse=True, return_counts=True)

@@ -11,7 +11,7 @@ class Ranking(NamedTuple):
     """The candidates of each list. A negative index is padding."""
 
     scores: Floats  # [rows, heads, candidates]; NaN for one that may not be chosen
-    budgets: Floats  # likewise: how far a right kernel's score may lie from it
+    tolerances: Floats  # likewise: how far a right kernel's score may lie from it
     pad_score: float = -np.inf  # padding may take the place of a candidate that is worth no more
 
     def best(self, count: int) -> Integers:
@@ -24,21 +24,23 @@ class Ranking(NamedTuple):
         return np.take_along_axis(self._with_pads(self.scores, np.nan), self._slots(indices), 2)
 
     def best_left_out(self, indices: Integers) -> tuple[Integers, Floats, Floats]:
-        """[rows, heads, 1]: the candidate that is surest to be good, its score and its budget."""
-        least = self._with_pads(self.scores - self.budgets, np.nan)
+        """[rows, heads, 1]: the candidate that is surest to be good, its score and tolerance."""
+        least = self._with_pads(self.scores - self.tolerances, np.nan)
         np.put_along_axis(least, self._slots(indices), np.nan, axis=2)
         least[np.isnan(least)] = -np.inf
         which = least.argmax(axis=2, keepdims=True)
         is_any = np.take_along_axis(least, which, 2) > -np.inf
-        return which, np.where(is_any, self.scores_of(which), -np.inf), self._budgets_of(which)
+        return which, np.where(is_any, self.scores_of(which), -np.inf), self._tolerances_of(which)
 
     def shares(self, indices: Integers) -> Floats:
-        """For each slot: by how many budgets a candidate that was left out beats it."""
-        _, rival, rival_budget = self.best_left_out(indices)
+        """For each slot: by how many tolerances a candidate that was left out beats it."""
+        _, left_out, its_tolerance = self.best_left_out(indices)
         own = np.where(indices < 0, self.pad_score, self.scores_of(indices))
         with np.errstate(divide="ignore", invalid="ignore"):
-            lead = (rival - own) / (rival_budget + self._budgets_of(indices))
-        return np.where(np.isnan(own) | repeats(indices), np.inf, np.where(rival > own, lead, 0.0))
+            lead = (left_out - own) / (its_tolerance + self._tolerances_of(indices))
+        return np.where(
+            np.isnan(own) | repeats(indices), np.inf, np.where(left_out > own, lead, 0.0)
+        )
 
     def why_invalid(self, indices: Integers, row: int, head: int, slot: int) -> str:
         index, own = indices[row, head, slot], self.scores_of(indices)[row, head, slot]
@@ -46,25 +48,25 @@ class Ranking(NamedTuple):
             return "which is out of range"
         if repeats(indices)[row, head, slot]:
             return "which the list names twice"
-        rival, score, _ = (each[row, head, 0] for each in self.best_left_out(indices))
+        left_out, score, _ = (each[row, head, 0] for each in self.best_left_out(indices))
         mine = "which is padding" if index < 0 else f"which {self._worth(own)}"
-        return f"{mine}; {rival} is left out, and {self._worth(score)}"
+        return f"{mine}; {left_out} is left out, and {self._worth(score)}"
 
     def _worth(self, score: float) -> str:
         return "is forced" if score == np.inf and self.pad_score == 0 else f"scores {score:.9g}"
 
     def contested(self, count: int) -> Flags:
         """[rows, heads, candidates]: all that a list may hold, where several lists are right."""
-        best, most = self.best(count), self.scores + self.budgets
-        least = np.where(best < 0, np.inf, self.scores_of(best) - self._budgets_of(best))
+        best, most = self.best(count), self.scores + self.tolerances
+        least = np.where(best < 0, np.inf, self.scores_of(best) - self._tolerances_of(best))
         bar = least.min(axis=2, keepdims=True)
         may_be_in: Flags = most >= bar
         is_open = (may_be_in.sum(axis=2, keepdims=True) > count) | (bar <= self.pad_score)
         may_be_in &= is_open
         return may_be_in
 
-    def _budgets_of(self, indices: Integers) -> Floats:
-        return np.take_along_axis(self._with_pads(self.budgets, 0.0), self._slots(indices), 2)
+    def _tolerances_of(self, indices: Integers) -> Floats:
+        return np.take_along_axis(self._with_pads(self.tolerances, 0.0), self._slots(indices), 2)
 
     def _slots(self, indices: Integers) -> Integers:
         candidates = self.scores.shape[2]

@@ -66,7 +66,7 @@ def tile_errors(
     among_keys: Sharing,
     backward: tuple[Backward, Sharing] | None,
 ) -> Errors:
-    """A budget needs few digits, so float32 serves unless some term leaves its range."""
+    """A tolerance needs few digits, so float32 serves unless some term leaves its range."""
 
     def worked_out_in(dtype: Any) -> Errors:
         model = _Model(_cast(x, dtype), _cast(y, dtype), among_keys.factors(dtype))

@@ -10,7 +10,7 @@ from sparsecheck.oracle.blas import one_blas_thread
 from sparsecheck.oracle.ranking import Ranking
 from sparsecheck.spec.arrays import Floats, Integers, row_dots
 
-SIGMAS = 5.0  # an element's budget, in units of its expected rounding error
+SIGMAS = 5.0  # an element's tolerance, in units of its expected rounding error
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ GRID_LIMIT = 65_535  # of a CUDA grid's second and third axes
 OFFSET_LIMIT = 2**31
 _FULL_GPU = 2048  # (token, KV head) pairs
 TRIGGERS_OF = {op: hints.triggers for op, hints in HINTS.items()}
-# These need a GPU, and the first two the large tier.
+# These need a GPU, and the first two the large cases.
 _AT_SCALE: dict[str, Callable[[Facts, int], bool]] = {
     "batch × heads above 65,535": lambda f, _: (
         f.layout.copies * len(f.spans) * f.problem.heads > GRID_LIMIT

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from sparsecheck import Case
 from sparsecheck.oracle import evaluate
 from sparsecheck.oracle.selected import evaluate_attention
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import Effort
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.generate.strategies import recipes
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.operator_domains import varies
@@ -36,9 +36,9 @@ STORAGE = "pad", "order", "holes", "dead_memory", "strided", "blocks_as", "split
 
 def recipes_of(op):
     capabilities = CAPABILITIES_BY_OP[op]
-    signatures = st.sampled_from(list(plan_signatures(capabilities.forward, SMALL, 0)))
+    specialisations = st.sampled_from(list(plan_specialisations(capabilities.forward, SMALL, 0)))
     gradients = st.booleans() if capabilities.backward else st.just(False)
-    return st.tuples(signatures, gradients).flatmap(
+    return st.tuples(specialisations, gradients).flatmap(
         lambda pair: recipes(capabilities, pair[0], SMALL, gradients=pair[1])
     )
 

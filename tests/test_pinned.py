@@ -22,7 +22,7 @@ def test_a_kernel_gets_the_pinned_arguments(op):
 
 
 @pytest.mark.parametrize("op", OPERATORS)
-def test_the_truth_its_budgets_and_the_verdicts_are_the_pinned_ones(op):
+def test_the_truth_its_tolerances_and_the_verdicts_are_the_pinned_ones(op):
     for line in of(op):
         found = truth_of(recipe_of(line))
         assert (found["rounded"], found["off"]) == (line["rounded"], line["off"]), line["recipe"]

@@ -18,7 +18,7 @@ from sparsecheck.impls.adapter.repeating import (
 )
 from sparsecheck.impls.adapter.returns import BackwardError, collect
 from sparsecheck.impls.adapter.view import CaseView
-from sparsecheck.impls.emulation.provenance import NoBfloat16Error, note_stand_in
+from sparsecheck.impls.emulation.provenance import NoBfloat16Error, note_fallback
 from sparsecheck.recipes.declarations import DeclarationError, postponed
 from sparsecheck.recipes.domain import Domain, narrow
 from sparsecheck.recipes.kernel import ONCE, Capabilities, Repeats
@@ -67,7 +67,7 @@ class Adapter:
             return self._run_in(case.problem.dtype, case, device, repeats)
         except NoBfloat16Error as limit:
             # The inputs are already rounded, so float32 arithmetic answers the same question.
-            note_stand_in("emulator")
+            note_fallback("emulator")
             try:
                 return self._run_in("float32", case, device, repeats)
             except (InputError, BadKernelError, BackwardError):

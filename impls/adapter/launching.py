@@ -37,7 +37,9 @@ class DirectRunner:
         self._kernel, self.capabilities, self.device = kernel, capabilities, device
         self._device_name = torch.cuda.get_device_name() if device == "cuda" else "cpu"
 
-    def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
+    def launch(
+        self, case: Case, specialisation: Hashable = None, repeats: Repeats = ONCE
+    ) -> Launch:
         outcome: Result | Status
         with provenance.recording() as used:
             try:
@@ -47,7 +49,7 @@ class DirectRunner:
                 raise
             except (Exception, SystemExit) as error:
                 outcome, detail = classify(error, self.device)
-        return Launch(outcome, Backend(self._device_name, used.emulator, used.stand_in), detail)
+        return Launch(outcome, Backend(self._device_name, used.emulator, used.fallback), detail)
 
 
 def classify(error: BaseException, device: str) -> tuple[Status, str]:

@@ -16,7 +16,7 @@ _JURY = 3  # launches whose element-wise median the others are compared with
 
 
 def tolerances_for(tensors: Tensors, case: Case, repeats: Repeats) -> Tensors:
-    """On the device, shaped as `Problem.shape_of` says. Outside a sample no budget is known."""
+    """On the device, shaped as `Problem.shape_of` says. Outside a sample no tolerance is known."""
     tolerances = {}
     for name in repeats.tolerances.keys() & tensors.keys():
         known = torch.from_numpy(repeats.tolerances[name]).to(tensors[name].device)

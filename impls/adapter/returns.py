@@ -104,7 +104,7 @@ def _check(name: str, tensor: Any, case: Case, layout: str) -> None:
 def _check_dtype(out: Tensor, view: CaseView, case: Case) -> None:
     is_wide = case.conventions.out_dtype == "float32"
     declared = torch.float32 if is_wide else getattr(torch, case.problem.dtype)
-    if out.dtype is not declared and (is_wide or out.dtype is not view.dtype):  # a stand-in's
+    if out.dtype is not declared and (is_wide or out.dtype is not view.dtype):  # a fallback's
         advice = ", or the convention out_dtype=float32" if out.dtype is torch.float32 else ""
         error = invalid("the returned out.dtype", out.dtype, f"{declared}{advice}")
         raise BadKernelError(f"wrong dtype: {error}")

@@ -1,4 +1,4 @@
-"""Lets an emulator or stand-in say that it took part in a launch."""
+"""Lets an emulator or fallback say that it took part in a launch."""
 
 import os
 import warnings
@@ -20,7 +20,7 @@ def compiles_only() -> bool:
 @dataclass
 class Provenance:
     emulator: str = ""
-    stand_in: bool = False
+    fallback: bool = False
 
 
 class NoBfloat16Error(NotImplementedError):
@@ -44,10 +44,10 @@ def note_emulator(name: str) -> None:
         _recording[-1].emulator = name
 
 
-def note_stand_in(emulator: str) -> None:
+def note_fallback(emulator: str) -> None:
     """Goes into the verdict. Outside a check there is none, so the caller is warned."""
     if _recording:
-        _recording[-1].stand_in = True
+        _recording[-1].fallback = True
     else:
-        message = f"the {emulator} has no bfloat16: this result comes from a float32 stand-in"
+        message = f"the {emulator} has no bfloat16: this result comes from a float32 fallback"
         warnings.warn(message, RuntimeWarning, stacklevel=3)

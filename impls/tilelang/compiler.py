@@ -17,7 +17,7 @@ _GPU_PASSES = {
     "tl.disable_warp_specialized": True,
     # The kernels guard their own accesses, and added guards would hide a missing one.
     "tl.disable_safe_memory_legalize": True,
-    # Exact exp2 spends three more instructions on subnormals, whose flushing the budget allows.
+    # Exact exp2 spends three more instructions on subnormals, whose flushing the tolerance allows.
     "tl.enable_fast_math": True,
 }
 

@@ -9,7 +9,7 @@ from sparsecheck.impls.emulation.provenance import (
     CPU_TARGET,
     compiles_only,
     note_emulator,
-    note_stand_in,
+    note_fallback,
 )
 from sparsecheck.impls.presets.packed import dense, require_tileable
 from sparsecheck.impls.tilelang.config import TILE, Config
@@ -28,7 +28,7 @@ def unchecked_operands(*tensors: Tensor) -> list[Tensor]:
     if not _is_for_gpu(tensors[0]):
         note_emulator(CPU_TARGET)
         if tensors[0].dtype in _NOT_ON_THE_CPU:
-            note_stand_in(CPU_TARGET)
+            note_fallback(CPU_TARGET)
             return [dense(tensor.float()) for tensor in tensors]
     return [dense(tensor) for tensor in tensors]
 

@@ -9,7 +9,7 @@ from sparsecheck.impls.emulation.provenance import (
     INTERPRETER,
     compiles_only,
     note_emulator,
-    note_stand_in,
+    note_fallback,
 )
 from sparsecheck.impls.emulation.triton_interpreter import allow_run_time_ranges
 from sparsecheck.impls.presets.packed import dense, require_tileable
@@ -32,7 +32,7 @@ def runnable(*tensors: Tensor) -> list[Tensor]:
         allow_run_time_ranges()
         note_emulator(INTERPRETER)
         if q.dtype is torch.bfloat16:
-            note_stand_in(INTERPRETER)
+            note_fallback(INTERPRETER)
             return [dense(tensor.float()) for tensor in tensors]
     elif not (q.is_cuda or compiles_only()):
         raise UnavailableError("CPU tensors need TRITON_INTERPRET=1 before Triton is imported")

@@ -7,7 +7,7 @@ from sparsecheck.properties.faults import Cause
 from sparsecheck.spec.tensors import OUTPUTS
 
 _ENOUGH_ROWS = 4  # with fewer, any error looks like a constant factor
-_FEW_BUDGETS = 30
+_FEW_TOLERANCES = 30
 _FEW_BITS, _MOST = 2**-6, 2**-3  # as shares of a row's largest element
 
 
@@ -21,7 +21,7 @@ def plain_to_see(evidence: Evidence, name: str) -> Cause | None:
             factor = float(np.median(got / expected))
             scaled = {name: factor * evidence.expected[name]}
             is_shuffled = np.isclose(
-                np.sort(got), np.sort(expected), rtol=0, atol=evidence.budget[name][wrong].max()
+                np.sort(got), np.sort(expected), rtol=0, atol=evidence.tolerance[name][wrong].max()
             )
         if 0 < abs(factor) < np.inf and evidence.is_reproduced_by(scaled):
             return Cause("constant-factor", f"{name} is {factor:.3g} times the truth")
@@ -44,6 +44,6 @@ def is_slight(evidence: Evidence, name: str) -> bool:
         size = np.abs(np.nan_to_num(expected, neginf=0.0))
         size = size.max(axis=2, keepdims=True) if size.ndim == 3 else size
         relative = np.abs(evidence.got[name] - expected) / size
-    # Extreme values have budgets so wide that a few of them are no slight error.
-    is_near_budget = (evidence.shares[name] <= _FEW_BUDGETS) & (relative <= _MOST)
-    return bool(((relative <= _FEW_BITS) | is_near_budget)[wrong].all())
+    # Extreme values have tolerances so wide that a few of them are no slight error.
+    is_near_tolerance = (evidence.shares[name] <= _FEW_TOLERANCES) & (relative <= _MOST)
+    return bool(((relative <= _FEW_BITS) | is_near_tolerance)[wrong].all())

@@ -42,7 +42,7 @@ class Evidence:
         self.result = replace(result, tensors=self.got | chosen)
         truth = evaluate(self.case)
         self._ranking = truth.ranking
-        self.shares, self.expected, self.budget = (
+        self.shares, self.expected, self.tolerance = (
             dict(zip(names, parts, strict=True))
             for parts in zip(*(measure(self.case, n, truth, result) for n in names), strict=True)
         )
@@ -56,7 +56,7 @@ class Evidence:
         )
 
     def is_clear(self) -> bool:
-        """Barely over budget, any small effect brings a result within it."""
+        """Barely over tolerance, any small effect brings a result within it."""
         return any((shares > CLEAR_SHARE).any() for shares in self.shares.values())
 
     def misplaces_infinity(self, name: str) -> bool:
@@ -68,41 +68,41 @@ class Evidence:
         wrong = np.concatenate([self.got[name][flags] for name, flags in self.wrong.items()])
         return bool(len(wrong) and is_poison(wrong).mean() > 0.5)
 
-    def is_reproduced_by(self, rival: Mapping[str, Floats]) -> bool:
-        """In the tensors that the rival gives."""
+    def is_reproduced_by(self, predicted: Mapping[str, Floats]) -> bool:
+        """In the tensors that are predicted."""
         count = unexplained = 0
-        for name in self.got.keys() & rival.keys():
-            got, other = self.got[name], rival[name].astype(np.float64)
+        for name in self.got.keys() & predicted.keys():
+            got, other = self.got[name], predicted[name].astype(np.float64)
             if name == "indices":
                 return self._is_same_choice(other)
             with np.errstate(all="ignore"):
                 effect = np.nan_to_num(np.abs(other - self.expected[name]), nan=0.0, posinf=0.0)
-                # The rival's own rounding errors grow with how far it has moved.
+                # A prediction's own rounding errors grow with how far it has moved.
                 slack = 8 * self.case.problem.precision.roundoff * effect
                 if slack.ndim == 3:
                     slack = (slack + _SLACK * effect).max(axis=2, keepdims=True)
-                agree = np.abs(got - other) <= self.budget[name] + slack
+                agree = np.abs(got - other) <= self.tolerance[name] + slack
             agree |= ~np.isfinite(got) & ~np.isfinite(other)
             count += int(self.wrong[name].sum())
             unexplained += int((~agree).sum())
         fits = count > 0 and unexplained <= _MISMATCHES * count
-        return fits and (self.is_clear() or self._is_mostly_explained_by(rival))
+        return fits and (self.is_clear() or self._is_mostly_explained_by(predicted))
 
-    def _is_mostly_explained_by(self, rival: Mapping[str, Floats]) -> bool:
+    def _is_mostly_explained_by(self, predicted: Mapping[str, Floats]) -> bool:
         """Of the squared error in the rows that are wrong, at most a quarter is left."""
         whole = left = 0.0
-        for name in self.got.keys() & rival.keys():
-            rows = self.wrong[name].any(axis=-1, keepdims=True) & (self.budget[name] > 0)
+        for name in self.got.keys() & predicted.keys():
+            rows = self.wrong[name].any(axis=-1, keepdims=True) & (self.tolerance[name] > 0)
             rows &= np.isfinite(self.expected[name])
-            got, budget = self.got[name][rows], self.budget[name][rows]
-            whole += (((got - self.expected[name][rows]) / budget) ** 2).sum()
-            left += (((got - rival[name][rows]) / budget) ** 2).sum()
+            got, tolerance = self.got[name][rows], self.tolerance[name][rows]
+            whole += (((got - self.expected[name][rows]) / tolerance) ** 2).sum()
+            left += (((got - predicted[name][rows]) / tolerance) ** 2).sum()
         return bool(left <= whole / 4)
 
-    def _is_same_choice(self, rival: Floats) -> bool:
+    def _is_same_choice(self, predicted: Floats) -> bool:
         """The wrong lists hold equal scores and as many wrong slots, and the others stay right."""
         assert self._ranking is not None
-        lists = [indices.astype(np.int64) for indices in (self.got["indices"], rival)]
+        lists = [indices.astype(np.int64) for indices in (self.got["indices"], predicted)]
         got, other = (np.sort(self._ranking.scores_of(indices)) for indices in lists)
         wrong, also = ((self._ranking.shares(indices) > 1).sum(axis=2) for indices in lists)
         is_alike = ((got == other) | np.isnan(got) & np.isnan(other)).all(axis=2)

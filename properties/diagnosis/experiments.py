@@ -2,7 +2,7 @@
 
 import time
 
-from sparsecheck.properties.search.posing import signature_of
+from sparsecheck.properties.search.posing import specialisation_of
 from sparsecheck.properties.search.trial import Trial, run_trial
 from sparsecheck.recipes.domain import compile_key
 from sparsecheck.recipes.kernel import Runner
@@ -44,7 +44,7 @@ class Experiments:
         """`case` is the recipe's, with other values."""
         if time.monotonic() > self._deadline:
             return None
-        outcome = self._runner.launch(case, signature_of(self._runner, recipe)).outcome
+        outcome = self._runner.launch(case, specialisation_of(self._runner, recipe)).outcome
         return outcome.tensors if isinstance(outcome, Result) else None
 
     def _is_compiled(self, recipe: Recipe) -> bool:

@@ -9,7 +9,9 @@ from sparsecheck.properties.diagnosis.evidence import evidence_of
 from sparsecheck.properties.diagnosis.matches import clear_causes, still_explain
 from sparsecheck.properties.search.trial import Trial
 
-_EXAMINED = 12  # failures of a symptom, and the first in each signature, may have their own cause
+_EXAMINED = (
+    12  # failures of a symptom, and the first in each specialisation, may have their own cause
+)
 
 
 @dataclass
@@ -22,10 +24,12 @@ class Finding:
     expected: KnownFailure | None = None
 
 
-def same_finding(findings: list[Finding], trial: Trial, in_new_signature: bool) -> Finding | None:
+def same_finding(
+    findings: list[Finding], trial: Trial, in_new_specialisation: bool
+) -> Finding | None:
     """The finding that a failure repeats. It is new if its symptom is, or if its cause is."""
     alike = [finding for finding in findings if finding.trial.symptom == trial.symptom]
-    is_examined = in_new_signature or sum(finding.cases for finding in alike) < _EXAMINED
+    is_examined = in_new_specialisation or sum(finding.cases for finding in alike) < _EXAMINED
     if not alike or not is_examined:
         return next(iter(alike), None)
     evidence = evidence_of(trial)

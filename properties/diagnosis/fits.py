@@ -63,11 +63,11 @@ def _lse_fits(evidence: Evidence, pairs: Pairs, name: str) -> Iterator[Fit]:
     terms = np.stack([largest[live], (expected - largest)[live], np.ones(live.sum())], axis=1)
     if len(terms) > 4 * terms.shape[1]:
         weights = np.linalg.lstsq(terms, got[live], rcond=None)[0]
-        rival = expected.copy()
-        rival[live] = terms @ weights
+        predicted = expected.copy()
+        predicted[live] = terms @ weights
         a, b, c = (f"{weight + 0.0:.3g}" for weight in weights.round(3))
         text = f"the LSE is {a} × the maximum + {b} × the sum's logarithm + {c}"
-        yield Cause("fitted-lse", text), rival
+        yield Cause("fitted-lse", text), predicted
 
 
 def _gradient_fits(evidence: Evidence, pairs: Pairs, name: str) -> Iterator[Fit]:

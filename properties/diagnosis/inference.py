@@ -75,7 +75,7 @@ _BY_ELIMINATION = {
 
 def reads_dead_memory(experiments: Experiments, recipe: Recipe) -> bool:
     """A stray read can look like any fault where the inputs are copied first, without margins."""
-    for dtype in dict.fromkeys((recipe.dtype, "float16")):  # a stand-in for bfloat16 copies too
+    for dtype in dict.fromkeys((recipe.dtype, "float16")):  # a fallback for bfloat16 copies too
         plain = replace(recipe, dtype=dtype).stored(strided=False, dead_memory="plain")
         poisoned = evidence_of(experiments.trial(plain.stored(dead_memory="nan")))
         if poisoned and not poisoned.is_finite() and experiments.fails(plain) is False:

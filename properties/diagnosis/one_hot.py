@@ -1,4 +1,4 @@
-"""Make a kernel spell out which (query, key) pairs enter one of its results.
+"""Make a kernel reveal which (query, key) pairs enter one of its results.
 
 With q or k at zero, every logit is 0. A one-hot operand then gives each pair a channel of its own.
 """
@@ -22,7 +22,7 @@ MAX_LAUNCHES = 24
 _ONE_HOT_OPERAND = {"out": "v", "dq": "k", "dk": "q", "dv": "grad_out"}
 
 
-def can_be_spelled(recipe: Recipe) -> bool:
+def can_be_revealed(recipe: Recipe) -> bool:
     rows = sum(recipe.q_lens) * recipe.group if recipe.grad_values else 0
     channels = min(recipe.head_dim, recipe.value_dim)
     return max(rows, sum(recipe.k_lens)) <= MAX_LAUNCHES * channels
@@ -69,19 +69,19 @@ def times_used(
         results.append(tensors)
     if not results:
         return None
-    spelled = _by_pair(
+    revealed = _by_pair(
         problem, np.concatenate([tensors[name] for tensors in results], axis=2), name
     )
     with np.errstate(all="ignore"):
         if name == "out":
-            totals = _denominators(case, spelled, results[0].get("lse"))
-            readings = [(spelled * n[..., None], n * (1 - spelled.sum(axis=2))) for n in totals]
+            totals = _denominators(case, revealed, results[0].get("lse"))
+            readings = [(revealed * n[..., None], n * (1 - revealed.sum(axis=2))) for n in totals]
         else:
             # A pair whose term is 0 shows nothing, and is taken to be right.
-            times = np.where(np.isfinite(unit) & (unit != 0), spelled / unit, pairs.due)
+            times = np.where(np.isfinite(unit) & (unit != 0), revealed / unit, pairs.due)
             readings = [(times, np.zeros(times.shape[:2]))]
     for times, zeros in readings:
-        hides_a_weight = name == "out" and ((spelled > 0) & (times < 0.5)).any()
+        hides_a_weight = name == "out" and ((revealed > 0) & (times < 0.5)).any()
         if _are_whole(times, 0.1) and _are_whole(zeros, 0.5) and not hides_a_weight:
             return times.round(), zeros.round()
     return None
@@ -104,11 +104,11 @@ def _with_known_terms(pairs: Pairs, name: str) -> tuple[Attention, Floats]:
     return replace(problem, v=v, grad_out=grad_out), p if name == "dv" else problem.scale * ds
 
 
-def _by_pair(problem: Attention, spelled: Floats, name: str) -> Floats:
+def _by_pair(problem: Attention, revealed: Floats, name: str) -> Floats:
     queries, keys = len(problem.q), len(problem.k)
     if name in ("out", "dq"):
-        return spelled[..., :keys].astype(np.float64)
-    by_key = spelled[..., : queries * problem.group].reshape(
+        return revealed[..., :keys].astype(np.float64)
+    by_key = revealed[..., : queries * problem.group].reshape(
         keys, problem.kv_heads, queries, problem.group
     )
     return by_key.transpose(2, 1, 3, 0).reshape(queries, problem.heads, keys).astype(np.float64)

@@ -10,7 +10,7 @@ from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.spec.arrays import Flags, Integers
 
-# A digit of an error map counts the steps that its share of the budget is above.
+# A digit of an error map counts the steps that its share of the tolerance is above.
 SHARE_STEPS = (0.0, 0.25, 1.0, 10.0, 100.0, float(np.finfo(np.float64).max))
 UNSEEN, RIGHT, MISSED, EXTRA = range(4)  # the digits of a mask
 _MOST_ROWS, _MOST_COLUMNS = 96, 192

@@ -1,4 +1,4 @@
-"""Ask a kernel which keys it attends. With q = 0 and one-hot V, its output spells them out."""
+"""Ask a kernel which keys it attends. With q = 0 and one-hot V, its output reveals them."""
 
 from dataclasses import replace
 
@@ -44,7 +44,7 @@ def probe_keys(experiments: Experiments, trial: Trial) -> tuple[str, Picture | N
 
     weights = np.concatenate(got, axis=1)[:, : len(case.attention.k)]
     due = np.concatenate(expected, axis=1)[:, : len(case.attention.k)] > 0
-    # NaN spells nothing, but a row that should be empty may hold it by convention.
+    # NaN reveals nothing, but a row that should be empty may hold it by convention.
     is_legible = np.isfinite(weights).all(axis=1)
     picture = None
     if (is_legible | ~due.any(axis=1)).all():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from sparsecheck.properties.diagnosis.evidence import Evidence, evidence_of
 from sparsecheck.properties.diagnosis.experiments import Experiments
 from sparsecheck.properties.diagnosis.needs import lengthened
-from sparsecheck.properties.diagnosis.one_hot import can_be_spelled
+from sparsecheck.properties.diagnosis.one_hot import can_be_revealed
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.verdict import Status
@@ -83,7 +83,9 @@ def grown(experiments: Experiments, recipe: Recipe, picks: int = 2) -> Recipe:
         return lengthened(r, extra, queries=queries)
 
     def attempt(*candidates: Recipe) -> Recipe:
-        return next((c for c in candidates if experiments.is_free(c) and can_be_spelled(c)), recipe)
+        return next(
+            (c for c in candidates if experiments.is_free(c) and can_be_revealed(c)), recipe
+        )
 
     for _ in range(_GROWN_BLOCKS):
         recipe = attempt(longer(recipe, queries=True), longer(recipe, queries=False))

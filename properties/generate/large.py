@@ -1,16 +1,16 @@
-"""The large tier: cases that pass a 16- or 32-bit limit, and one of a real context's length."""
+"""Large cases: those that pass a 16- or 32-bit limit, and one of a real context's length."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from sparsecheck.properties.coverage import GRID_LIMIT, OFFSET_LIMIT
-from sparsecheck.properties.generate.signatures import (
+from sparsecheck.properties.generate.sizes import EFFORT, allowed_lengths, at_most
+from sparsecheck.properties.generate.specialisations import (
     nearest,
     options_of,
-    plan_signatures,
+    plan_specialisations,
     with_usual_options,
 )
-from sparsecheck.properties.generate.sizes import EFFORT, allowed_lengths, at_most
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.recipes.build import bytes_to_judge
 from sparsecheck.recipes.domain import Domain
@@ -35,10 +35,10 @@ def large_recipes(capabilities: Capabilities) -> Iterator[Recipe]:
     domain, effort = capabilities.forward, EFFORT["cuda"]
     if OPERATORS[domain.op].has_ranges:  # copies would lie along both of its axes
         return
-    signature = plan_signatures(domain, effort, seed=0)[0]
-    plainest = draw_recipes(capabilities, signature, effort, count=1, random_seed=0)[0]
+    specialisation = plan_specialisations(domain, effort, seed=0)[0]
+    plainest = draw_recipes(capabilities, specialisation, effort, count=1, random_seed=0)[0]
     plainest = replace(plainest, picks=min(2, plainest.encoding.width), group=domain["group"][0])
-    plainest = with_usual_options(plainest, domain, signature)
+    plainest = with_usual_options(plainest, domain, specialisation)
     if plainest.option("sinks"):  # their gradient is a sum over the copies
         plainest = replace(plainest, grad_values=None)
     lengths = allowed_lengths(domain, plainest.block_size)
@@ -86,8 +86,8 @@ def long_context_within(capabilities: Capabilities) -> Recipe | None:
         its_capabilities = Capabilities(
             domain, domain if domain is capabilities.backward else None, capabilities.conventions
         )
-        signature = plan_signatures(domain, effort, seed=0)[0]
-        plainest = draw_recipes(its_capabilities, signature, effort, count=1, random_seed=0)[0]
+        specialisation = plan_specialisations(domain, effort, seed=0)[0]
+        plainest = draw_recipes(its_capabilities, specialisation, effort, count=1, random_seed=0)[0]
         length = wish.k_lens[0]
         while length > _USUAL_LENGTH:
             recipe = _grown(plainest, wish, domain, length)

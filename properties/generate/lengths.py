@@ -2,8 +2,8 @@
 
 from hypothesis import strategies as st
 
-from sparsecheck.properties.generate.signatures import Signature, least
 from sparsecheck.properties.generate.sizes import MIN_BLOCKS, allowed_lengths, at_most
+from sparsecheck.properties.generate.specialisations import Specialisation, least
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.recipes.domain import Domain
 from sparsecheck.spec.arguments import LARGEST
@@ -17,23 +17,23 @@ _MOST_SEQUENCES = (5,) * 6 + (8, LARGEST)  # the plan has the large counts
 def lengths(
     draw: st.DrawFn,
     domain: Domain,
-    signature: Signature,
+    specialisation: Specialisation,
     layout: str,
     block_size: int,
     wish: int,
     room: int,
 ) -> Lengths:
     """One sequence has `wish` blocks, if the `room` for blocks in all sequences allows."""
-    if "length" in signature:
-        return draw(_fixed_total(domain, signature, layout, block_size))
-    fewest = least("sequences", signature, domain)
+    if "length" in specialisation:
+        return draw(_fixed_total(domain, specialisation, layout, block_size))
+    fewest = least("sequences", specialisation, domain)
     blocks = min(wish, max(MIN_BLOCKS, room // fewest))
     main = draw(_sequence(domain, block_size, blocks))
 
     counts = at_most(domain["sequences"], draw(st.sampled_from(_MOST_SEQUENCES)))
     if layout == "batched":
         counts = at_most(counts, max(draw(st.integers(1, 2)), room // blocks))
-    count = signature.get("sequences") or draw(st.sampled_from(counts))
+    count = specialisation.get("sequences") or draw(st.sampled_from(counts))
     if layout == "batched":
         return [main] * count
     # Offset faults need a second sequence of two blocks, with or without room for it.
@@ -87,14 +87,14 @@ def _neighbour(draw: st.DrawFn, domain: Domain, block_size: int, most: int) -> t
 
 @st.composite
 def _fixed_total(
-    draw: st.DrawFn, domain: Domain, signature: Signature, layout: str, block_size: int
+    draw: st.DrawFn, domain: Domain, specialisation: Specialisation, layout: str, block_size: int
 ) -> Lengths:
     """The kernel is compiled for one token count. Packed sequences can still divide it unevenly."""
-    k_len, count = signature["length"], signature["sequences"]
+    k_len, count = specialisation["length"], specialisation["sequences"]
     q_lens = {"same": k_len, "one": 1, "fewer": max(1, k_len // 2), "more": k_len + 5}
     q_lens["fewer"] = min(q_lens["fewer"], HINTS[domain.op].most_queries or k_len)
-    pairs = [(q_lens[signature["queries"]], k_len)] * count
-    if layout == "packed" and count > 1 and signature["queries"] == "same":
+    pairs = [(q_lens[specialisation["queries"]], k_len)] * count
+    if layout == "packed" and count > 1 and specialisation["queries"] == "same":
         allowed = set(allowed_lengths(domain, block_size))
         if True in domain["empty_sequences"]:
             allowed.add(0)

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from sparsecheck.properties.generate.signatures import Signature, with_usual_options
 from sparsecheck.properties.generate.sizes import allowed_lengths, at_most
+from sparsecheck.properties.generate.specialisations import Specialisation, with_usual_options
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.recipes.kernel import Capabilities
 from sparsecheck.recipes.recipe import Recipe
@@ -14,8 +14,10 @@ _LISTS = 4096  # (token, KV head) pairs: about 30 programs for each multiprocess
 _ROWS = 65536
 
 
-def stress_recipe(capabilities: Capabilities, signature: Signature, plainest: Recipe) -> Recipe:
-    """The signature's plainest recipe, grown as far as the domain allows."""
+def stress_recipe(
+    capabilities: Capabilities, specialisation: Specialisation, plainest: Recipe
+) -> Recipe:
+    """The specialisation's plainest recipe, grown as far as the domain allows."""
     domain = (
         capabilities.backward
         if plainest.grad_values and capabilities.backward
@@ -23,7 +25,7 @@ def stress_recipe(capabilities: Capabilities, signature: Signature, plainest: Re
     )
 
     def size(key: str, wish: int) -> int:
-        return int(signature.get(key) or at_most(domain[key], wish)[-1])
+        return int(specialisation.get(key) or at_most(domain[key], wish)[-1])
 
     picks = 4 * plainest.block_size // plainest.grain
     group, kv_heads, width = size("group", 16), size("kv_heads", 2), size("width", picks)
@@ -37,7 +39,7 @@ def stress_recipe(capabilities: Capabilities, signature: Signature, plainest: Re
     k_len = at_most(allowed_lengths(domain, plainest.block_size), max(512, tokens))[-1]
     q_len = 1 if is_decode else max(1, k_len + plainest.q_lens[0] - plainest.k_lens[0])
     grown = replace(
-        with_usual_options(plainest, domain, signature),
+        with_usual_options(plainest, domain, specialisation),
         group=group,
         kv_heads=kv_heads,
         q_lens=(q_len,) * sequences,

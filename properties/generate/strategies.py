@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from sparsecheck.properties.generate.drawing import draw_examples
 from sparsecheck.properties.generate.lengths import lengths
-from sparsecheck.properties.generate.signatures import SCALES, Signature, least
 from sparsecheck.properties.generate.sizes import MIN_BLOCKS, Effort, allowed_block_sizes, at_most
+from sparsecheck.properties.generate.specialisations import SCALES, Specialisation, least
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.recipes.domain import KNOB, Domain, knob_keys
 from sparsecheck.recipes.encoding import Encoding
@@ -27,19 +27,19 @@ _LONGEST_LIST = 640  # keys; the oracle's time grows with their square
 def recipes(
     draw: st.DrawFn,
     capabilities: Capabilities,
-    signature: Signature,
+    specialisation: Specialisation,
     effort: Effort,
     *,
     gradients: bool,
 ) -> Recipe:
-    """Recipes with the signature's values. `gradients` draws from the backward's domain."""
+    """Recipes with the specialisation's values. `gradients` draws from the backward's domain."""
     domain = capabilities.backward if gradients and capabilities.backward else capabilities.forward
     effort, operator = effort.within(domain), OPERATORS[domain.op]
     hints = HINTS[domain.op]
 
     def pick(key: str, options: Any = None) -> Any:
-        if key in signature:
-            return signature[key]
+        if key in specialisation:
+            return specialisation[key]
         options = tuple(domain[key] if options is None else options)
         again = tuple(value for value in hints.favourites.get(key, ()) if value in options)
         plain = options[:1] * (KEYS[key].weight if key in KEYS else 0)
@@ -51,7 +51,7 @@ def recipes(
     # Large groups and full lists cannot be had that cheaply.
     ample = effort._replace(rows=min(effort.rows, _SPLURGE_ROWS))
     splurge = draw(st.sampled_from((None,) * 13 + ("group", "lists", "lists")))
-    most_heads = part.room(block_size, 1, least("group", signature, domain)) // MIN_BLOCKS
+    most_heads = part.room(block_size, 1, least("group", specialisation, domain)) // MIN_BLOCKS
     kv_heads = pick("kv_heads", at_most(domain["kv_heads"], max(2, most_heads)))
     rows = ample.rows if splurge == "group" else part.rows
     groups = at_most(
@@ -73,9 +73,9 @@ def recipes(
     room = (ample if fills_lists or stretch > 1 else part).room(block_size, kv_heads, group)
     is_full = pick("selection") == "full" if "full" in domain["selection"] else False
     if is_full:
-        widest = int(signature.get("width") or domain["width"][-1])
+        widest = int(specialisation.get("width") or domain["width"][-1])
         encoding, wish = replace(encoding, width=widest), min(wish, widest)
-    pairs = draw(lengths(domain, signature, encoding.layout, block_size, wish, room))
+    pairs = draw(lengths(domain, specialisation, encoding.layout, block_size, wish, room))
     # Fewer picks than blocks make the selection matter; as many as slots fill the lists.
     blocks = -(-max(k_len for _, k_len in pairs) // grain)
     picks = draw(st.sampled_from((encoding.width, blocks - 1, encoding.width, 2, 1, 3, 0)))
@@ -112,25 +112,31 @@ def recipes(
 
 
 def draw_recipes(
-    capabilities: Capabilities, signature: Signature, effort: Effort, count: int, random_seed: int
+    capabilities: Capabilities,
+    specialisation: Specialisation,
+    effort: Effort,
+    count: int,
+    random_seed: int,
 ) -> list[Recipe]:
     """Up to `count` distinct recipes, the plainest first, with gradients wherever claimed."""
-    strategy = _with_gradients_where_claimed(capabilities, signature, effort)
+    strategy = _with_gradients_where_claimed(capabilities, specialisation, effort)
     return draw_examples(strategy, count, random_seed)
 
 
 def _with_gradients_where_claimed(
-    capabilities: Capabilities, signature: Signature, effort: Effort
+    capabilities: Capabilities, specialisation: Specialisation, effort: Effort
 ) -> st.SearchStrategy[Recipe]:
-    forward_only = recipes(capabilities, signature, effort, gradients=False)
+    forward_only = recipes(capabilities, specialisation, effort, gradients=False)
     backward = capabilities.backward
     if backward is None or any(
         value in capabilities.forward[key] and value not in backward[key]
-        for key, value in signature.items()
+        for key, value in specialisation.items()
     ):
         return forward_only
-    both = recipes(capabilities, signature, effort, gradients=True)
-    is_narrower = any(capabilities.forward[key] != backward[key] for key in KEYS.keys() - signature)
+    both = recipes(capabilities, specialisation, effort, gradients=True)
+    is_narrower = any(
+        capabilities.forward[key] != backward[key] for key in KEYS.keys() - specialisation
+    )
     return st.one_of(both, forward_only) if is_narrower else both
 
 

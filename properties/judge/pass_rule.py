@@ -1,4 +1,4 @@
-"""The pass rule: every element within its own budget, and no share of them excused."""
+"""The pass rule: every element within its own tolerance, and no share of them excused."""
 
 import math
 from collections.abc import Collection
@@ -36,9 +36,7 @@ def judge(case: Case, launch: Launch, truth: Truth | None = None, launches: int 
         rate = (
             f"{deviating} of {launches} launches ({deviating / launches:.0%}) differ from the rest"
         )
-        advice = (
-            "all within budget: if the kernel uses atomics, declare the convention repeats=budget"
-        )
+        advice = "all within tolerance: if it uses atomics, declare the convention repeats=budget"
         detail = f"{rate}\n{detail or advice}"
     traits = truth.most_keys, truth.logit_range, triggers_of(case, launches)
     verdict = Verdict(status, launch.backend, detail, comparisons, launches, deviating, *traits)
@@ -88,11 +86,11 @@ def disagreement(case: Case, truth: Truth, result: Result, others: dict[str, Flo
     """Where `others` lie further from the result than two right answers can."""
     for name, other in others.items():
         # Where a near-tie allows it, the two may have chosen differently.
-        got, budget = result.tensors[name], SIGMAS * _as_declared(case, name, truth, result)[1]
+        got, tolerance = result.tensors[name], SIGMAS * _as_declared(case, name, truth, result)[1]
         with np.errstate(invalid="ignore"):
-            apart = ~((np.abs(got - other) <= 2 * budget) | (got == other))
-        apart &= (budget > 0) | (name not in _BY_CONVENTION)
-        apart &= np.abs(truth.values[name]) + budget < _largest(case, name)
+            apart = ~((np.abs(got - other) <= 2 * tolerance) | (got == other))
+        apart &= (tolerance > 0) | (name not in _BY_CONVENTION)
+        apart &= np.abs(truth.values[name]) + tolerance < _largest(case, name)
         if apart.any():
             where = tuple(first_index(apart))
             return (
@@ -102,25 +100,25 @@ def disagreement(case: Case, truth: Truth, result: Result, others: dict[str, Flo
 
 
 def between_launches(case: Case, truth: Truth) -> dict[str, Floats]:
-    """How far two right results may lie apart: each may use its whole budget."""
+    """How far two right results may lie apart: each may use its whole tolerance."""
     if case.conventions.repeats == "bitwise" and case.layout.copies == 1:
         return {}
     return {name: (2 * SIGMAS * sigma).astype(np.float32) for name, sigma in truth.sigmas.items()}
 
 
 def expectation(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats]:
-    """Expected values and budgets, in the kernel's declared conventions."""
+    """Expected values and tolerances, in the kernel's declared conventions."""
     expected, sigma = _as_declared(case, name, truth.given(result.tensors), result)
     return expected, SIGMAS * sigma
 
 
 def measure(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats, Floats]:
-    """Each element's error as a share of its budget, its expected value, and that budget."""
-    expected, budget = expectation(case, name, truth, result)
+    """Each element's error as a share of its tolerance, its expected value, and that tolerance."""
+    expected, tolerance = expectation(case, name, truth, result)
     if name == "indices" and truth.ranking:
-        return truth.ranking.shares(result.tensors[name].astype(np.int64)), expected, budget
-    errors = errors_of(result.tensors[name], expected, budget, _largest(case, name))
-    return errors.shares, expected, budget
+        return truth.ranking.shares(result.tensors[name].astype(np.int64)), expected, tolerance
+    errors = errors_of(result.tensors[name], expected, tolerance, _largest(case, name))
+    return errors.shares, expected, tolerance
 
 
 def _as_declared(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats]:

@@ -28,9 +28,9 @@ def judge_in_one_style(
         fit = measure_again() if measure_again else fit
         if fit.is_told and rounding not in fit.possible:
             rounding, verdict = fit.nearest, under(fit.nearest)
-        for rival in fit.possible if verdict.status is Status.WRONG else ():
-            if rival != rounding and (again := under(rival)).status is Status.PASS:
-                rounding, verdict = rival, again
+        for other in fit.possible if verdict.status is Status.WRONG else ():
+            if other != rounding and (again := under(other)).status is Status.PASS:
+                rounding, verdict = other, again
                 break
     return rounding, replace(verdict, rounding=str(rounding) if fit.is_told else "")
 

@@ -34,12 +34,12 @@ class StyleBook:
         self._fits: dict[Hashable, Fit] = {}
         self._told: set[Hashable] = set()
 
-    def measured(self, case: Case, signature: Hashable, launch: Launcher) -> Fit:
+    def measured(self, case: Case, specialisation: Hashable, launch: Launcher) -> Fit:
         """It probes a path that is new."""
         if len(styles_of(case)) == 1:
             return Fit()
         problem = case.attention
-        path: tuple[Hashable, ...] = signature, max(problem.q_lens) == 1
+        path: tuple[Hashable, ...] = specialisation, max(problem.q_lens) == 1
         if tells_styles_apart(problem.scale):
             self._told.add(path)
         path += (path in self._told,)  # what a power of two has shown holds for no other scale

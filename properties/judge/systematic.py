@@ -1,4 +1,4 @@
-"""The gate for errors that are within budget everywhere, but systematic.
+"""The gate for errors that are within tolerance everywhere, but systematic.
 
 A right kernel's errors are systematic too where tokens are alike, rows are few or a result is
 ill-conditioned. The gate widens by as much, so that it still applies there.
@@ -62,7 +62,7 @@ def systematic_error(name: str, got: Floats, truth: Truth, precision: Precision)
     if found:
         subject = max(found, key=lambda subject: found[subject].explained)
         slope, margin, _ = found[subject]
-        failure = f"every element is within budget, but {subject} is off by {slope:+.2%}"
+        failure = f"every element is within tolerance, but {subject} is off by {slope:+.2%}"
         return Gate(failure, abs(slope) / (shared + margin), least)
     return _excess_noise(squares[counts > 0], counts[counts > 0], alike)._replace(least=least)
 
@@ -97,7 +97,7 @@ def _excess_noise(squares: Floats, counts: Floats, alike: float) -> Gate:
         if rms > limit:
             where = "" if size == len(counts) else f" in {size} neighbouring rows"
             failure = f"the RMS error is {rms:.2f}σ{where}; expected below {limit:.2f}σ"
-            return Gate(f"every element is within budget, but {failure}", rms / limit)
+            return Gate(f"every element is within tolerance, but {failure}", rms / limit)
     return Gate()
 
 

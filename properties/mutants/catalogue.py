@@ -76,5 +76,7 @@ class ModelRunner:
     def __init__(self, fault: Fault | None, op: str = "nsa") -> None:
         self._fault, self.capabilities = fault, CAPABILITIES_OF[op]
 
-    def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
+    def launch(
+        self, case: Case, specialisation: Hashable = None, repeats: Repeats = ONCE
+    ) -> Launch:
         return Launch(Result(run_model(case, self._fault)), Backend("cpu", "numpy model"))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from sparsecheck.properties.diagnosis import investigate
 from sparsecheck.properties.faults import Cause
-from sparsecheck.properties.generate.signatures import nearest
+from sparsecheck.properties.generate.specialisations import nearest
 from sparsecheck.properties.mutants.catalogue import CAPABILITIES_OF, Mutant
 from sparsecheck.properties.mutants.peers import RULES, rules_that_catch
 from sparsecheck.properties.operators import HINTS
@@ -67,8 +67,10 @@ class _Watched:
         self._runner, self.capabilities, self.device = runner, runner.capabilities, runner.device
         self._first: Launch | None = None
 
-    def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
-        launch = self._runner.launch(case, signature, repeats)
+    def launch(
+        self, case: Case, specialisation: Hashable = None, repeats: Repeats = ONCE
+    ) -> Launch:
+        launch = self._runner.launch(case, specialisation, repeats)
         self._first = self._first or launch
         return launch
 

@@ -12,7 +12,7 @@ from sparsecheck.properties.planning.packing import Owed, Planned, met_by, pack
 from sparsecheck.properties.planning.schedule import (
     HEAVY,
     RACES,
-    by_signature,
+    by_specialisation,
     plan_name,
     race_case,
     share_of,
@@ -98,7 +98,7 @@ class Examination:
             why = (
                 UNDECIDED
                 if capabilities.forward.op == "nsa-full"
-                else "had budgets that zeros pass"
+                else "had tolerances that zeros pass"
             )
             gaps.append(f"{', '.join(tensors)} not judged: {_ATTEMPTS} tries {why}")
         backward = capabilities.backward
@@ -153,7 +153,7 @@ class Examination:
 
     def _credit(self, planned: Planned, verdict: Verdict, attempt: int) -> None:
         unjudged = {name for name, found in verdict.comparisons.items() if found.unjudged}
-        # Extreme values may leave a tensor beyond any budget. Other goals judge it.
+        # Extreme values may leave a tensor beyond any tolerance. Other goals judge it.
         is_extreme = bool(hiding_traits(planned.recipe, self.capabilities.forward))
         if verdict.status is not Status.PASS or (is_extreme and attempt):
             unjudged = set()
@@ -192,7 +192,7 @@ class Examination:
     def _seek_gradients(self) -> Iterator[Trial]:
         """A shard that has seen none cannot tell a forward-only kernel from a faulty path."""
         if self._shard != WHOLE:
-            for first, *_ in by_signature(
+            for first, *_ in by_specialisation(
                 [p for p in self._whole if p.cost < HEAVY], self.capabilities
             ):
                 is_due = self._without_gradients and not habits_of(self._runner).gradients

@@ -6,8 +6,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from sparsecheck.properties.generate.signatures import nearest
 from sparsecheck.properties.generate.sizes import allowed_lengths
+from sparsecheck.properties.generate.specialisations import nearest
 from sparsecheck.properties.planning.packing import cost_of
 from sparsecheck.properties.planning.points import (
     FULL_LISTS,

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sparsecheck.properties.generate.signatures import nearest, pinned_keys
 from sparsecheck.properties.generate.sizes import INTERPRETED_EFFORT
+from sparsecheck.properties.generate.specialisations import nearest, pinned_keys
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.properties.planning.goals import (
     Goal,
@@ -78,7 +78,7 @@ def pack(
         wishes = [] if attempt else wishes_of(domain, gradients)
         packer = _Packer(domain, gradients, wishes, _FOR_A_COMPILE[device])
         for recipe in (*compiled, *(planned.recipe for planned in plan)):
-            packer.note_signature(recipe)
+            packer.note_specialisation(recipe)
         for seed in sorted((o for o in open_goals if o.gradients == gradients), key=packer.urgency):
             if seed not in open_goals:
                 continue
@@ -132,22 +132,22 @@ class _Packer:
         self._static = [key for key in pinned_keys(domain) if key in self._usual]
         if "length" in domain["static"]:
             self._static += [key for key in _OF_LENGTHS if key not in self._static]
-        self._signatures: list[Point] = []
+        self._specialisations: list[Point] = []
 
     def urgency(self, owed: Owed) -> tuple[bool, bool]:
-        """Long cases choose their signatures first. Then come the goals that need a compile."""
+        """Long cases choose their specialisations first. Then come goals that need a compile."""
         keys = [trait.key for trait in owed.goal.traits]
         return keys[0] != "length", not set(keys) <= set(self._static)
 
-    def note_signature(self, recipe: Recipe) -> None:
+    def note_specialisation(self, recipe: Recipe) -> None:
         point = point_of(recipe, self._domain)
-        signature = {key: point[key] for key in self._static}
-        is_ours = all(value in self._domain[key] for key, value in signature.items())
-        if is_ours and signature not in self._signatures:
-            self._signatures.append(signature)
+        specialisation = {key: point[key] for key in self._static}
+        is_ours = all(value in self._domain[key] for key, value in specialisation.items())
+        if is_ours and specialisation not in self._specialisations:
+            self._specialisations.append(specialisation)
 
     def note_case(self, recipe: Recipe) -> None:
-        self.note_signature(recipe)
+        self.note_specialisation(recipe)
         shown = shown_by(recipe, self._domain)
         self._wishes = [wish for wish in self._wishes if not wish.is_met_by(shown)]
 
@@ -157,10 +157,10 @@ class _Packer:
             return
         alone = max(1.0, self._cost(fixed))
         usable = [
-            fixed | signature
-            for signature in self._signatures
-            if _suits(signature, seed)
-            and self._cost(fixed | signature) <= max(self._room, 4 * alone)
+            fixed | specialisation
+            for specialisation in self._specialisations
+            if _suits(specialisation, seed)
+            and self._cost(fixed | specialisation) <= max(self._room, 4 * alone)
         ]
         extremes = self._extremes_in(seed)
         goals, wishes = (

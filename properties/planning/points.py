@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sparsecheck.properties.generate.signatures import nearest, options_of
+from sparsecheck.properties.generate.specialisations import nearest, options_of
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.recipes.domain import KNOB, STORED_KEYS, Domain, knob_keys
 from sparsecheck.recipes.encoding import Encoding

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from sparsecheck.properties.generate.races import STRESS_LAUNCHES, stress_recipe
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.properties.planning.goals import Goal, Trait
 from sparsecheck.properties.planning.packing import Owed, Planned, owed_by, pack
@@ -35,15 +35,15 @@ def whole_plan(capabilities: Capabilities, device: str) -> list[Planned]:
 
 def race_case(capabilities: Capabilities) -> Planned:
     """At the shape that kernels are most used at."""
-    signature = plan_signatures(
+    specialisation = plan_specialisations(
         capabilities.backward or capabilities.forward, EFFORT["cuda"], seed=0
     )[0]
-    plainest = draw_recipes(capabilities, signature, EFFORT["cuda"], count=1, random_seed=0)[0]
-    recipe = stress_recipe(capabilities, signature, replace(plainest, seed=1))
+    plainest = draw_recipes(capabilities, specialisation, EFFORT["cuda"], count=1, random_seed=0)[0]
+    recipe = stress_recipe(capabilities, specialisation, replace(plainest, seed=1))
     return Planned(recipe, (RACES,), HEAVY, STRESS_LAUNCHES)
 
 
-def by_signature(plan: list[Planned], capabilities: Capabilities) -> list[list[Planned]]:
+def by_specialisation(plan: list[Planned], capabilities: Capabilities) -> list[list[Planned]]:
     """Each begins with its plainest case, on which a fault is easiest to read."""
     groups: dict[Hashable, list[Planned]] = defaultdict(list)
     for planned in sorted(plan, key=lambda p: (p.recipe.values != "normal", p.cost)):
@@ -52,7 +52,7 @@ def by_signature(plan: list[Planned], capabilities: Capabilities) -> list[list[P
 
 
 def share_of(plan: list[Planned], capabilities: Capabilities, shard: Shard) -> list[Planned]:
-    """A signature's light cases stay together, so that shards share few compiles."""
-    groups = by_signature([planned for planned in plan if planned.cost < HEAVY], capabilities)
+    """A specialisation's light cases stay together, so that shards share few compiles."""
+    groups = by_specialisation([planned for planned in plan if planned.cost < HEAVY], capabilities)
     groups += [[p] for p in sorted(plan, key=lambda planned: planned.cost) if p.cost >= HEAVY]
     return [planned for place in shard.positions(len(groups)) for planned in groups[place]]

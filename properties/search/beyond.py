@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sparsecheck.properties.generate.signatures import by_class, plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.specialisations import by_class, plan_specialisations
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.properties.search.trial import Trial, run_trial
 from sparsecheck.recipes.catalogue import OUR_DOMAINS
@@ -40,12 +40,14 @@ def excursions(runner: Runner, seed: int) -> Iterator[Excursion]:
             wider = override(domain, {key: members[0]})
             capabilities = replace(runner.capabilities, forward=wider, backward=None)
             try:
-                signature = plan_signatures(wider, effort, seed)[0]
+                specialisation = plan_specialisations(wider, effort, seed)[0]
             except InputError:  # no length of the domain fits this block size
                 continue
-            if "length" in signature and key == "ragged":
-                signature["length"] -= signature["length"] % signature["block_size"] == 0
-            drawn = draw_recipes(capabilities, signature, effort, 6 * _CASES, seed)
+            if "length" in specialisation and key == "ragged":
+                specialisation["length"] -= (
+                    specialisation["length"] % specialisation["block_size"] == 0
+                )
+            drawn = draw_recipes(capabilities, specialisation, effort, 6 * _CASES, seed)
             trial = None
             for recipe in [r for r in drawn if runner.capabilities.violations(r) == [key]][:_CASES]:
                 trial = run_trial(runner, recipe)

@@ -37,7 +37,7 @@ def habits_of(runner: Runner) -> Habits:
     return _HABITS.setdefault(runner, Habits())
 
 
-def signature_of(runner: Runner, recipe: Recipe) -> Hashable:
+def specialisation_of(runner: Runner, recipe: Recipe) -> Hashable:
     return compile_key(runner.capabilities.forward, recipe), recipe.grad_values is not None
 
 
@@ -84,23 +84,23 @@ class Posed:
         if recipe.encoding.reused and recipe.tensors is None:
             repeats = replace(repeats, after=build_case(replace(recipe, seed=recipe.seed + 1)))
         if not case.sample:
-            return runner.launch(case, signature_of(runner, recipe), repeats)
+            return runner.launch(case, specialisation_of(runner, recipe), repeats)
         # Sending a huge case takes long enough for much of its truth to be worked out meanwhile.
         with ThreadPool(1) as pool:  # its thread does not hold up Ctrl-C
             pending = pool.apply_async(self.truth, (PLAIN,))
-            launch = runner.launch(case, signature_of(runner, recipe), repeats)
+            launch = runner.launch(case, specialisation_of(runner, recipe), repeats)
             pending.get()
             return launch
 
     def _measured(self, runner: Runner, book: StyleBook) -> Fit:
-        signature = signature_of(runner, replace(self.recipe, copies=1))
+        specialisation = specialisation_of(runner, replace(self.recipe, copies=1))
 
         def probe(telling: Case) -> Tensors | None:
-            launch = runner.launch(telling, signature)
+            launch = runner.launch(telling, specialisation)
             self._probe_seconds += launch.compile_seconds
             return launch.outcome.tensors if isinstance(launch.outcome, Result) else None
 
-        return book.measured(self.case.laid_out(copies=1), signature, probe)
+        return book.measured(self.case.laid_out(copies=1), specialisation, probe)
 
     def _held_to_its_gradients(self, habits: Habits, result: Result, verdict: Verdict) -> Verdict:
         due = [name for name in self.case.results if name in GRADIENTS]

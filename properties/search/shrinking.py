@@ -42,7 +42,7 @@ def shrink(
     tried, compiled = {failure.recipe}, {compile_key(capabilities.forward, failure.recipe)}
     # A race fades as a case shrinks. Keep it frequent enough that a replay will show it.
     compiles, least_rate = 0, min(_rate(failure), _RELIABLE_RATE)
-    # So does a small error, and one on the edge of its budget convinces nobody.
+    # So does a small error, and one on the edge of its tolerance convinces nobody.
     least_share = min(_share(failure), _CLEAR_SHARE)
     while True:
         candidates = [

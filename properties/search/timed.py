@@ -1,4 +1,4 @@
-"""Spend a time budget on generated cases, spread over signatures."""
+"""Spend a time budget on generated cases, spread over specialisations."""
 
 import itertools
 import time
@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from sparsecheck.impls.emulation.provenance import INTERPRETER
 from sparsecheck.properties.generate.races import STRESS_LAUNCHES, stress_recipe
-from sparsecheck.properties.generate.signatures import Signature, plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT, INTERPRETED_EFFORT
+from sparsecheck.properties.generate.specialisations import Specialisation, plan_specialisations
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.properties.operators import RELATIONS_OF
 from sparsecheck.properties.search.trial import Trial, confirmed, run_trial
@@ -17,8 +17,8 @@ from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.profiles import WHOLE, Shard
 
 COMPILE_RATIO = 2  # seconds of compiling that a second of searching pays for
-_FIRST_VISIT = 8  # cases for each signature in the first pass over a plan
-_VISITS = 12  # a slow kernel gets about this many signatures
+_FIRST_VISIT = 8  # cases for each specialisation in the first pass over a plan
+_VISITS = 12  # a slow kernel gets about this many specialisations
 _BATCH = 24
 _RELATION_EVERY = 4
 _STRESS_AFTER = 2  # cases of a visit; small ones find most faults sooner
@@ -65,31 +65,33 @@ class Search:
         for lap in itertools.count():
             before = len(self._seen)
             seed = self._seed * 1000 + lap
-            plan = plan_signatures(self._capabilities.forward, self._effort, seed)
+            plan = plan_specialisations(self._capabilities.forward, self._effort, seed)
             for position in self._shard.positions(max(len(plan), self._shard.shards)):
-                signature = plan[position % len(plan)]
-                if _key(signature) not in self._unsupported:
-                    yield from self._visit(signature, _FIRST_VISIT << lap, seed * 1000 + position)
+                specialisation = plan[position % len(plan)]
+                if _key(specialisation) not in self._unsupported:
+                    yield from self._visit(
+                        specialisation, _FIRST_VISIT << lap, seed * 1000 + position
+                    )
             if not self._judged or len(self._seen) == before:
                 return
 
-    def _visit(self, signature: Signature, cases: int, seed: int) -> Iterator[Trial]:
+    def _visit(self, specialisation: Specialisation, cases: int, seed: int) -> Iterator[Trial]:
         started, compiled_before = self.spent, self._compiling
         capabilities, accepted = self._capabilities, False
-        if _key(signature) in self._forward_only:
+        if _key(specialisation) in self._forward_only:
             capabilities = replace(capabilities, backward=None)
         for done, (recipe, plainest) in enumerate(
-            self._fresh(capabilities, signature, seed), start=1
+            self._fresh(capabilities, specialisation, seed), start=1
         ):
-            if _key(signature) in self._forward_only:
+            if _key(specialisation) in self._forward_only:
                 recipe = replace(recipe, grad_values=None)
             trial = confirmed(
                 self._runner, run_trial(self._runner, recipe, 1, self._next_relation())
             )
             yield trial
             if not (trial.verdict.status.is_judged or accepted):
-                yield from self._probe(signature, plainest)
-                if _key(signature) in self._unsupported:
+                yield from self._probe(specialisation, plainest)
+                if _key(specialisation) in self._unsupported:
                     return
             accepted = True
             searched = self.spent - started
@@ -97,13 +99,13 @@ class Search:
             if has_paid and (done >= cases or searched >= self._budget / _VISITS):
                 return
             if done == _STRESS_AFTER:
-                yield from self._stress(signature, plainest)
+                yield from self._stress(specialisation, plainest)
 
     def _pays_for(self, searched: float, compiling: float) -> bool:
         return compiling <= COMPILE_RATIO * searched
 
     def _is_stress_due(self) -> bool:
-        """For the first few signatures, and then for a share of the time."""
+        """For the first few specialisations, and then for a share of the time."""
         return self._stressed < _STRESSED_FIRST or self._stressed * _STRESS_EVERY < self.spent
 
     def _next_relation(self) -> str | None:
@@ -113,19 +115,19 @@ class Search:
         is_affordable = self._pays_for(self.spent, self._compiling)
         return next(self._relations) if is_due and is_affordable else None
 
-    def _stress(self, signature: Signature, plainest: Recipe) -> Iterator[Trial]:
+    def _stress(self, specialisation: Specialisation, plainest: Recipe) -> Iterator[Trial]:
         if self._runner.device != "cuda" or not self._is_stress_due():
             return
-        if _key(signature) in self._forward_only:
+        if _key(specialisation) in self._forward_only:
             plainest = replace(plainest, grad_values=None)
-        recipe = stress_recipe(self._capabilities, signature, plainest)
+        recipe = stress_recipe(self._capabilities, specialisation, plainest)
         if recipe not in self._seen:
             self._seen.add(recipe)
             self._stressed += 1
             yield run_trial(self._runner, recipe, STRESS_LAUNCHES)
 
-    def _probe(self, signature: Signature, plainest: Recipe) -> Iterator[Trial]:
-        """After a refusal: is it the signature, only its backward, or only that case?"""
+    def _probe(self, specialisation: Specialisation, plainest: Recipe) -> Iterator[Trial]:
+        """After a refusal: is it the specialisation, only its backward, or only that case?"""
         for recipe in dict.fromkeys((plainest, replace(plainest, grad_values=None))):
             trial = run_trial(self._runner, recipe)
             if recipe not in self._seen:
@@ -133,18 +135,18 @@ class Search:
                 yield trial
             if trial.verdict.status.is_judged:
                 if recipe != plainest:
-                    self._forward_only.add(_key(signature))
+                    self._forward_only.add(_key(specialisation))
                 return
-        self._unsupported.add(_key(signature))
+        self._unsupported.add(_key(specialisation))
 
     def _fresh(
-        self, capabilities: Capabilities, signature: Signature, seed: int
+        self, capabilities: Capabilities, specialisation: Specialisation, seed: int
     ) -> Iterator[tuple[Recipe, Recipe]]:
-        """Recipes not tried before, each with the signature's plainest."""
+        """Recipes not tried before, each with the specialisation's plainest."""
         for batch in itertools.count():
             size, effort = _BATCH << min(batch, 3), self._effort
             plainest, *others = draw_recipes(
-                capabilities, signature, effort, size, seed * 1000 + batch
+                capabilities, specialisation, effort, size, seed * 1000 + batch
             )
             fresh = [recipe for recipe in (*others, plainest) if recipe not in self._seen]
             if not fresh:
@@ -162,5 +164,5 @@ def _rows(recipe: Recipe) -> int:
     return sum(recipe.q_lens) * recipe.group * recipe.kv_heads
 
 
-def _key(signature: Signature) -> Hashable:
-    return tuple(signature.items())
+def _key(specialisation: Specialisation) -> Hashable:
+    return tuple(specialisation.items())

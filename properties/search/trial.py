@@ -10,7 +10,7 @@ from sparsecheck.properties.judge.pass_rule import disagreement
 from sparsecheck.properties.judge.style_choice import judge_by_its_own_style
 from sparsecheck.properties.operators import RELATIONS
 from sparsecheck.properties.relations import Variation
-from sparsecheck.properties.search.posing import NO_GRADIENTS, Posed, habits_of, signature_of
+from sparsecheck.properties.search.posing import NO_GRADIENTS, Posed, habits_of, specialisation_of
 from sparsecheck.recipes.kernel import Capabilities, Launch, Runner
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.case import Case
@@ -62,7 +62,7 @@ def run_trial(
     assert isinstance(launch.outcome, Result)
     others, original = [], launch.outcome
     for sizes, variant in variation.variants:
-        other = runner.launch(variant, signature_of(runner, sizes))
+        other = runner.launch(variant, specialisation_of(runner, sizes))
         trial = replace(trial, compile_seconds=trial.compile_seconds + other.compile_seconds)
         if isinstance(other.outcome, Status):
             verdict = Verdict(other.outcome, other.backend, other.detail)

@@ -7,8 +7,8 @@ import pytest
 from sparsecheck.files.case_file import SavedCase, format_case
 from sparsecheck.properties.generate.large import large_recipes
 from sparsecheck.properties.generate.races import STRESS_LAUNCHES, stress_recipe
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.properties.search.trial import run_trial
 from sparsecheck.recipes.kernel import KernelRef
@@ -31,9 +31,11 @@ def ours(sandbox, kernel, op=None):
 @pytest.mark.parametrize("kernel", ["triton", "tilelang"])
 def test_our_kernels_repeat_bit_for_bit_on_a_full_gpu(kernel, sandbox):
     runner = ours(sandbox, kernel)
-    for signature in plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=0)[:2]:
-        plainest = draw_recipes(runner.capabilities, signature, EFFORT["cuda"], 1, 0)[0]
-        recipe = stress_recipe(runner.capabilities, signature, plainest)
+    for specialisation in plan_specialisations(runner.capabilities.forward, EFFORT["cuda"], seed=0)[
+        :2
+    ]:
+        plainest = draw_recipes(runner.capabilities, specialisation, EFFORT["cuda"], 1, 0)[0]
+        recipe = stress_recipe(runner.capabilities, specialisation, plainest)
         verdict = run_trial(runner, recipe, STRESS_LAUNCHES).verdict
         assert verdict.status is Status.PASS, verdict.detail
 
@@ -42,9 +44,9 @@ def test_our_kernels_repeat_bit_for_bit_on_a_full_gpu(kernel, sandbox):
 @pytest.mark.parametrize("kernel", ["triton", "tilelang"])
 def test_the_other_operators_repeat_on_a_full_gpu(kernel, op, sandbox):
     runner = ours(sandbox, kernel, op)
-    signature = plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=0)[0]
-    plainest = draw_recipes(runner.capabilities, signature, EFFORT["cuda"], 1, 0)[0]
-    recipe = stress_recipe(runner.capabilities, signature, plainest)
+    specialisation = plan_specialisations(runner.capabilities.forward, EFFORT["cuda"], seed=0)[0]
+    plainest = draw_recipes(runner.capabilities, specialisation, EFFORT["cuda"], 1, 0)[0]
+    recipe = stress_recipe(runner.capabilities, specialisation, plainest)
     assert recipe != plainest
     verdict = run_trial(runner, recipe, STRESS_LAUNCHES).verdict
     assert verdict.status is Status.PASS, verdict.detail

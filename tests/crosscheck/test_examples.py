@@ -15,8 +15,8 @@ from sparsecheck.impls.loading import load_kernel
 from sparsecheck.properties.describe import describe_recipe
 from sparsecheck.properties.diagnosis import find_causes
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.judge.pass_rule import judge
 from sparsecheck.properties.search.timed import Search
 from sparsecheck.properties.search.trial import run_trial
@@ -121,8 +121,10 @@ def test_the_paged_decoder_takes_an_lse_of_0_for_an_empty_split(sandbox):
 @pytest.mark.parametrize("position", range(3))
 def test_the_sparse_mla_forward_passes_inside_its_domain(position, sandbox, crosscheck):
     runner = sandbox.runner(KernelRef(f"{ROOT / 'examples' / 'tilelang_mla.py'}:sparse"))
-    signature = plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=0)[position]
-    crosscheck([runner], signature, crosscheck.scaled(100, "cuda"), position)
+    specialisation = plan_specialisations(runner.capabilities.forward, EFFORT["cuda"], seed=0)[
+        position
+    ]
+    crosscheck([runner], specialisation, crosscheck.scaled(100, "cuda"), position)
 
 
 @pytest.mark.parametrize("path", FINDINGS, ids=lambda path: path.stem)

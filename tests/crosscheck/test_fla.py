@@ -4,23 +4,23 @@ import pytest
 
 from sparsecheck.properties.diagnosis import investigate
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.search.timed import Search
 from sparsecheck.recipes.kernel import KernelRef
 from support.tally import is_installed
 
-SIGNATURES = 10  # fla autotunes each for about a minute
+SPECIALISATIONS = 10  # fla autotunes each for about a minute
 CASES = {"cuda": 200, "cpu": 1}
 # The interpreter takes its kernels one token at a time.
 INTERPRETED = {"length": "1..20", "block_size": "16", "kv_heads": "1", "sequences": "1"}
 
 
 @pytest.mark.skipif(not is_installed("fla"), reason="fla-core is not installed")
-@pytest.mark.parametrize("position", range(SIGNATURES))
+@pytest.mark.parametrize("position", range(SPECIALISATIONS))
 def test_fla_passes_inside_its_domain(position, sandbox, crosscheck):
     runner = sandbox.runner(KernelRef("fla", domain=INTERPRETED if sandbox.device == "cpu" else {}))
-    plan = plan_signatures(runner.capabilities.forward, EFFORT[sandbox.device], seed=0)
+    plan = plan_specialisations(runner.capabilities.forward, EFFORT[sandbox.device], seed=0)
     cases = crosscheck.scaled(CASES[sandbox.device], sandbox.device)
     crosscheck([runner], plan[position], cases, position)
 
@@ -30,7 +30,7 @@ def test_fla_passes_inside_its_domain(position, sandbox, crosscheck):
 def test_each_stage_of_fla_s_gated_nsa_passes(position, sandbox, crosscheck):
     small = INTERPRETED if sandbox.device == "cpu" else {}
     runner = sandbox.runner(KernelRef("fla", op="nsa-full", domain=small))
-    plan = plan_signatures(runner.capabilities.forward, EFFORT[sandbox.device], seed=0)
+    plan = plan_specialisations(runner.capabilities.forward, EFFORT[sandbox.device], seed=0)
     cases = crosscheck.scaled({"cuda": 60, "cpu": 1}[sandbox.device], sandbox.device)
     crosscheck([runner], plan[position], cases, position)
 

@@ -1,12 +1,12 @@
-"""The float32 and TF32 budgets, on right kernels that use a GPU's tensor cores."""
+"""The float32 and TF32 tolerances, on right kernels that use a GPU's tensor cores."""
 
 import os
 
 import pytest
 
 from sparsecheck.properties.diagnosis import diagnose
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.search.trial import run_trial
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.recipe import Recipe
@@ -32,8 +32,10 @@ def test_no_false_alarm(kernel, position, sandbox, crosscheck):
     if kernel == "fla" and not is_installed("fla"):
         pytest.skip("fla-core is not installed")
     runner = sandbox.runner(RIGHT_KERNELS[kernel])
-    signature = plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=0)[position]
-    crosscheck([runner], signature, crosscheck.scaled(150, "cuda"), position)
+    specialisation = plan_specialisations(runner.capabilities.forward, EFFORT["cuda"], seed=0)[
+        position
+    ]
+    crosscheck([runner], specialisation, crosscheck.scaled(150, "cuda"), position)
 
 
 def test_undeclared_tf32_fails_and_is_named(sandbox):

@@ -5,29 +5,29 @@ import math
 import pytest
 
 from sparsecheck.plugin.run import RUN
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.recipes.catalogue import DEFAULT_KERNELS, OUR_DOMAIN
 from sparsecheck.recipes.kernel import KernelRef
 from support.tally import is_installed, name_of
 
 CASES = {"cuda": 2000, "cpu": 12}
-PLAN = plan_signatures(OUR_DOMAIN, EFFORT["cuda"], seed=0)
-CPU_SIGNATURES = 4  # each costs three TileLang compiles
+PLAN = plan_specialisations(OUR_DOMAIN, EFFORT["cuda"], seed=0)
+CPU_SPECIALISATIONS = 4  # each costs three TileLang compiles
 
 
-def slowest_first(signature):
+def slowest_first(specialisation):
     """Compiling follows the channels, and doubles where they are loaded one at a time."""
-    dims = signature["head_dim"], signature["value_dim"]
+    dims = specialisation["head_dim"], specialisation["value_dim"]
     channels = [dims[0] if dim == "same" else dim for dim in dims]
     return -sum(dim * (2 if dim % 8 else 1) for dim in channels)
 
 
 def pytest_generate_tests(metafunc):
-    if "signature" in metafunc.fixturenames:
+    if "specialisation" in metafunc.fixturenames:
         profile = metafunc.config.stash[RUN].profile
-        plan = PLAN if profile.all_signatures else PLAN[: profile.parts]
-        metafunc.parametrize("signature", sorted(plan, key=slowest_first), ids=name_of)
+        plan = PLAN if profile.all_specialisations else PLAN[: profile.parts]
+        metafunc.parametrize("specialisation", sorted(plan, key=slowest_first), ids=name_of)
 
 
 @pytest.mark.parametrize("kernel", DEFAULT_KERNELS)
@@ -37,18 +37,18 @@ def test_the_kernel_takes_part(kernel, sandbox):
     assert sandbox.runner(KernelRef(kernel)).capabilities.backward is not None
 
 
-def test_every_implementation_matches_the_oracle(signature, sandbox, crosscheck, pytestconfig):
-    position = PLAN.index(signature)
+def test_every_implementation_matches_the_oracle(specialisation, sandbox, crosscheck, pytestconfig):
+    position = PLAN.index(specialisation)
     plan, kernels = PLAN, DEFAULT_KERNELS
     if sandbox.device == "cpu":
-        plan = PLAN[:CPU_SIGNATURES]
+        plan = PLAN[:CPU_SPECIALISATIONS]
     cases = pytestconfig.getoption("--cases") or CASES[sandbox.device]
-    count = math.ceil(cases / sum(other["dtype"] == signature["dtype"] for other in plan))
-    if signature not in plan:
+    count = math.ceil(cases / sum(other["dtype"] == specialisation["dtype"] for other in plan))
+    if specialisation not in plan:
         kernels, count = ("torch", "triton"), math.ceil(count / 6)
 
     runners = [sandbox.runner(KernelRef(name)) for name in kernels if is_installed(name)]
-    crosscheck(runners, signature, crosscheck.scaled(count, sandbox.device), position)
+    crosscheck(runners, specialisation, crosscheck.scaled(count, sandbox.device), position)
 
 
 def test_dense_torch_matches_the_oracle_in_float32(sandbox, crosscheck):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT, INTERPRETED_EFFORT
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.properties.judge.pass_rule import disagreement
 from sparsecheck.properties.planning.examination import Examination
@@ -25,13 +25,13 @@ from support import OTHER_OPS
 from support.frozen import FAMILY
 from support.tally import is_installed, name_of
 
-# For each operator and kernel: cases, and the signatures that they are spread over.
+# For each operator and kernel: cases, and the specialisations that they are spread over.
 DEPTHS = {
     op: {"cuda": (320, 4), "cpu": (10, 1)} if op in FAMILY else {"cuda": (504, 6), "cpu": (16, 2)}
     for op in OTHER_OPS
 }
 PLANS = {
-    op: plan_signatures(OUR_DOMAINS[op], EFFORT["cuda"], seed=0)[: DEPTHS[op]["cuda"][1]]
+    op: plan_specialisations(OUR_DOMAINS[op], EFFORT["cuda"], seed=0)[: DEPTHS[op]["cuda"][1]]
     for op in OTHER_OPS
 }
 LANGUAGES = [
@@ -39,23 +39,23 @@ LANGUAGES = [
     for name in ("triton", "tilelang")
 ]
 VISITS = [
-    pytest.param(suffix, op, position, id=f"{op}{suffix}-{name_of(signature)}")
+    pytest.param(suffix, op, position, id=f"{op}{suffix}-{name_of(specialisation)}")
     for suffix, op in (("-simulate", "mask1d"), *(("", op) for op in OTHER_OPS))
-    for position, signature in enumerate(PLANS[op])
+    for position, specialisation in enumerate(PLANS[op])
 ]
 
 
 def result_of(runner, case):
-    launch = runner.launch(case, signature=case.op)
+    launch = runner.launch(case, specialisation=case.op)
     assert isinstance(launch.outcome, Result), launch.detail
     return launch.outcome
 
 
 @pytest.mark.parametrize(("suffix", "op", "position"), VISITS)
 def test_every_implementation_matches_the_oracle(suffix, op, position, sandbox, crosscheck):
-    cases, signatures = DEPTHS[op][sandbox.device]
-    names, count = DEFAULT_KERNELS, math.ceil(cases / min(signatures, len(PLANS[op])))
-    if position >= signatures:
+    cases, specialisations = DEPTHS[op][sandbox.device]
+    names, count = DEFAULT_KERNELS, math.ceil(cases / min(specialisations, len(PLANS[op])))
+    if position >= specialisations:
         names, count = ("torch", "triton"), 1  # the interpreter compiles nothing
     kernels = [name + suffix for name in names if is_installed(name) and name + suffix in BUILT_IN]
     if not kernels:
@@ -67,9 +67,9 @@ def test_every_implementation_matches_the_oracle(suffix, op, position, sandbox, 
 @pytest.mark.parametrize("op", BUILT_IN["flex"].sources)
 def test_flex_attention_raises_no_false_alarm(op, sandbox, crosscheck):
     runner = sandbox.runner(KernelRef("flex", op=op))
-    signature = plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=0)[0]
+    specialisation = plan_specialisations(runner.capabilities.forward, EFFORT["cuda"], seed=0)[0]
     cases = {"cuda": 60, "cpu": 6}[sandbox.device]
-    crosscheck([runner], signature | {"group": 2}, crosscheck.scaled(cases, sandbox.device))
+    crosscheck([runner], specialisation | {"group": 2}, crosscheck.scaled(cases, sandbox.device))
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
@@ -86,7 +86,7 @@ def test_the_sparse_and_the_simulating_kernel_agree(language, sandbox):
 
 
 def opening_recipe(op, **fields):
-    """In a signature that is compiled anyway."""
+    """In a specialisation that is compiled anyway."""
     sizes = {key: value for key, value in PLANS[op][0].items() if value != "same"}
     return Recipe(op=op, **{"value_dim": sizes["head_dim"], **sizes, **fields})
 

@@ -3,8 +3,8 @@
 import pytest
 
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.planning.examination import Examination
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.kernel import KernelRef
@@ -30,7 +30,7 @@ def test_no_false_alarm(kernel, batch, sandbox, crosscheck):
     if kernel == "cudnn" and sandbox.device == "cpu":
         pytest.skip("cuDNN needs a GPU")
     runner = sandbox.runner(KernelRef(kernel))
-    plan = plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=batch)
+    plan = plan_specialisations(runner.capabilities.forward, EFFORT["cuda"], seed=batch)
     cases = CASES[sandbox.device] // (4 if kernel == "cudnn" else 1)
     crosscheck(
         [runner],
@@ -47,10 +47,12 @@ def test_each_back_end_passes_as_dense_attention(kernel, batch, sandbox, crossch
     if kernel in ("cudnn", "efficient") and sandbox.device == "cpu":
         pytest.skip("that back end needs a GPU")
     runner = sandbox.runner(KernelRef(kernel, op="dense"))
-    signature = plan_signatures(runner.capabilities.forward, EFFORT["cuda"], seed=0)[batch]
+    specialisation = plan_specialisations(runner.capabilities.forward, EFFORT["cuda"], seed=0)[
+        batch
+    ]
     cases = {"cuda": 25 if kernel == "cudnn" else 100, "cpu": 8}[sandbox.device]
     crosscheck(
-        [runner], signature, crosscheck.scaled(cases, sandbox.device), batch, KNOWN.get(kernel)
+        [runner], specialisation, crosscheck.scaled(cases, sandbox.device), batch, KNOWN.get(kernel)
     )
 
 

@@ -195,7 +195,7 @@ def test_a_user_s_triton_kernel_gets_a_labelled_stand_in_for_bfloat16():
         )
     assert (half.status, str(half.backend)) == (Status.PASS, "cpu, Triton interpreter")
     assert brain.status is Status.PASS
-    assert str(brain.backend) == "cpu, Triton interpreter, float32 stand-in"
+    assert str(brain.backend) == "cpu, Triton interpreter, float32 fallback"
 
 
 def test_a_domain_flag_does_not_widen_a_narrower_backward():

@@ -75,7 +75,7 @@ def test_a_pad_too_large_for_int32_stays_padding(nsa):
 def test_a_bfloat16_stand_in_says_so(nsa):
     q, k, v, indices = inputs(q_len=5, k_len=5, dtype=torch.bfloat16)
     stands_in = DEVICE == "cpu" and nsa is not FUNCTIONS["torch"]
-    with pytest.warns(match="float32 stand-in") if stands_in else contextlib.nullcontext():
+    with pytest.warns(match="float32 fallback") if stands_in else contextlib.nullcontext():
         out, _ = nsa(q, k, v, indices, block_size=32)
     assert out.dtype is torch.bfloat16
     sparsecheck.assert_correct(sparsecheck.Case.from_nsa(q, k, v, indices, block_size=32), out=out)

@@ -10,14 +10,14 @@ from support import python
 from support.frozen import VARIANTS
 from support.tally import is_installed
 
-SIGNATURES = [("float16", 64, 64, 64), ("bfloat16", 100, 24, 48)]
+SPECIALISATIONS = [("float16", 64, 64, 64), ("bfloat16", 100, 24, 48)]
 
 
-def listings(module, signature):
+def listings(module, specialisation):
     """In a process of its own: one that has used Triton's interpreter cannot compile."""
     program = (
         f"from sparsecheck.impls.{module} import compile_for_hopper\n"
-        f"print('', *compile_for_hopper(*{signature}), sep='<kernel>')"
+        f"print('', *compile_for_hopper(*{specialisation}), sep='<kernel>')"
     )
     run = python("-c", program, TRITON_INTERPRET="0")
     assert run.returncode == 0, run.stderr
@@ -25,17 +25,24 @@ def listings(module, signature):
 
 
 @pytest.mark.skipif(not is_installed("triton"), reason="triton is not installed")
-@pytest.mark.parametrize("signature", SIGNATURES, ids=str)
-def test_triton_compiles(signature):
-    kernels = listings("triton.offline", signature)
+@pytest.mark.parametrize("specialisation", SPECIALISATIONS, ids=str)
+def test_triton_compiles(specialisation):
+    kernels = listings("triton.offline", specialisation)
     assert [".target sm_90a" in ptx and "wgmma.mma_async" in ptx for ptx in kernels] == [True] * 3
 
 
 @pytest.mark.skipif(not is_installed("tilelang"), reason="tilelang is not installed")
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
 def test_tilelang_compiles():
-    signature = ("bfloat16", 24, 32, 48)  # nvcc is slow, so one signature with some padding
-    assert ["wgmma_ss" in cuda for cuda in listings("tilelang.compiler", signature)] == [True] * 3
+    specialisation = (
+        "bfloat16",
+        24,
+        32,
+        48,
+    )  # nvcc is slow, so one specialisation with some padding
+    assert ["wgmma_ss" in cuda for cuda in listings("tilelang.compiler", specialisation)] == [
+        True
+    ] * 3
 
 
 @pytest.mark.parametrize("variant", ["op=mask2d", "cache=paged", "op=pooling"])

@@ -33,7 +33,7 @@ def test_gradients_match_central_differences(name, tensor):
         assert (gradient * step).sum() == pytest.approx(slope, rel=1e-6)
 
 
-def test_neither_values_nor_budgets_depend_on_the_tiling(monkeypatch):
+def test_neither_values_nor_tolerances_depend_on_the_tiling(monkeypatch):
     case = build_case(replace(BASE, values="repeated"))
     whole = evaluate(case)
     monkeypatch.setattr(tiling, "TILE_PAIRS", 1)
@@ -44,7 +44,7 @@ def test_neither_values_nor_budgets_depend_on_the_tiling(monkeypatch):
         np.testing.assert_allclose(tiled.sigmas[name], whole.sigmas[name], rtol=1e-6)
 
 
-def test_the_budget_is_zero_exactly_where_nothing_is_attended():
+def test_the_tolerance_is_zero_exactly_where_nothing_is_attended():
     truth = evaluate(build_case(replace(BASE, pattern="earliest", empty_rows=True)))
     empty, unseen = truth.values["lse"] == -np.inf, ~truth.values["dv"].any(axis=2)
     assert empty.any()

@@ -1,4 +1,4 @@
-"""What makes the oracle quick changes neither its values nor its budgets."""
+"""What makes the oracle quick changes neither its values nor its tolerances."""
 
 import tracemalloc
 from dataclasses import replace
@@ -22,7 +22,7 @@ def of_length(length, kv_heads=1):
     return build_case(recipe)
 
 
-def assert_budgets_are_those_of_float64(case, monkeypatch):
+def assert_tolerances_are_those_of_float64(case, monkeypatch):
     quick = evaluate(case)
     monkeypatch.setattr(rounding, "_CANCELS", 0.0)
     for name, sigmas in evaluate(case).sigmas.items():
@@ -31,17 +31,17 @@ def assert_budgets_are_those_of_float64(case, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("values", VALUE_FAMILIES)
-def test_budgets_in_float32_are_those_of_float64(values, dtype, monkeypatch):
+def test_tolerances_in_float32_are_those_of_float64(values, dtype, monkeypatch):
     case = build_case(replace(BASE, values=values, dtype=dtype))
-    assert_budgets_are_those_of_float64(case, monkeypatch)
+    assert_tolerances_are_those_of_float64(case, monkeypatch)
 
 
 @pytest.mark.parametrize("factor", [2.0**-100, 2.0**-50, 2.0**70])
 @pytest.mark.parametrize("tensor", ["q", "v", "grad_out"])
-def test_values_whose_squares_are_no_float32_keep_their_budgets(tensor, factor, monkeypatch):
+def test_values_whose_squares_are_no_float32_keep_their_tolerances(tensor, factor, monkeypatch):
     case = build_case(replace(BASE, dtype="bfloat16"))
     case = case.having(**{tensor: getattr(case.problem, tensor) * np.float32(factor)})
-    assert_budgets_are_those_of_float64(case, monkeypatch)
+    assert_tolerances_are_those_of_float64(case, monkeypatch)
 
 
 @pytest.mark.parametrize("kv_heads", [1, 3])

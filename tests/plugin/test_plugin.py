@@ -192,7 +192,7 @@ def test_a_full_gpu_gets_a_worker_only_if_all_are_full():
     assert worker_slots([Gpu("a", free_gib=2), Gpu("b", free_gib=1)], most=8) == ["a"]
 
 
-def test_workers_compile_each_signature_once_between_them():
+def test_workers_compile_each_specialisation_once_between_them():
     Path("cached.py").write_text(
         f"import os, sys, time\nsys.path.insert(0, {str(KERNELS)!r})\nimport plain\n"
         "def kernel(q, k, v, block_indices, block_size, scale):\n"

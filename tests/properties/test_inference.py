@@ -136,7 +136,7 @@ def test_what_a_failure_needs_is_listed():
     assert found.needs == ("several KV heads",)
 
 
-def test_a_stray_read_is_sought_in_float16_since_a_stand_in_hides_it():
+def test_a_stray_read_is_sought_in_float16_since_a_fallback_hides_it():
     fault = changed("loaded", lambda loaded, at: loaded | (at.case.problem.dtype == "float16"))
     runner, recipe = ModelRunner(fault), replace(SMALL, q_lens=(1,), picks=1, dtype="bfloat16")
     assert inference.reads_dead_memory(

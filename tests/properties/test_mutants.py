@@ -25,8 +25,8 @@ from support.tally import is_installed
 
 @pytest.mark.parametrize("op", CAPABILITIES_OF)
 def test_generated_cases_catch_every_fault_of_the_model_and_pass_the_model_itself(op):
-    signature = {"head_dim": 24} if varies(op, "head_dim") else {}
-    recipes = draw_recipes(CAPABILITIES_OF[op], signature, EFFORT["cpu"], 400, random_seed=0)
+    specialisation = {"head_dim": 24} if varies(op, "head_dim") else {}
+    recipes = draw_recipes(CAPABILITIES_OF[op], specialisation, EFFORT["cpu"], 400, random_seed=0)
     recipes.sort(key=lambda r: sum(r.q_lens) * max(r.k_lens) * r.group * r.kv_heads)
 
     @functools.cache

@@ -122,7 +122,7 @@ def test_an_lse_stored_in_half_precision_is_allowed_that_rounding():
 
 
 @pytest.mark.parametrize("factor", [1.005, 0.995])
-def test_a_scale_half_a_percent_off_is_caught_although_every_element_is_within_budget(factor):
+def test_a_scale_half_a_percent_off_is_caught_although_every_element_is_within_tolerance(factor):
     case = build_case(replace(LONG, dtype="bfloat16", group=8, causal=False))
     tensors = simulate(case.having(scale=case.attention.scale * factor)).tensors
     out = compare(case, Result({"out": tensors["out"]}))["out"]
@@ -130,7 +130,7 @@ def test_a_scale_half_a_percent_off_is_caught_although_every_element_is_within_b
     assert re.search(r"the softmax scale is off by [+-]0\.[45]\d%", out.systematic)
 
 
-def test_noise_within_budget_everywhere_is_caught_by_its_rms():
+def test_noise_within_tolerance_everywhere_is_caught_by_its_rms():
     case = build_case(LONG)
     truth = evaluate(case)
     signs = np.random.default_rng(0).choice([-1.0, 1.0], size=case.problem.shape_of("dv"))

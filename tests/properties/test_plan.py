@@ -137,7 +137,7 @@ class Exact:
         self.capabilities = Capabilities(domain, domain, declared=False).override(flags or {}, {})
         self._behave = behave
 
-    def launch(self, case, signature=None, repeats=None):
+    def launch(self, case, specialisation=None, repeats=None):
         outcome = self._behave(case) or Result(evaluate(case).values)
         return Launch(outcome, Backend("cpu"), "ValueError: not this (at mine.py:7)")
 
@@ -247,7 +247,7 @@ def test_a_reused_case_is_launched_after_other_values():
     earlier = []
 
     class Recording(Exact):
-        def launch(self, case, signature=None, repeats=None):
+        def launch(self, case, specialisation=None, repeats=None):
             earlier.extend(
                 [(repeats.after.attention.q, case.attention.q)] if repeats and repeats.after else []
             )

@@ -79,7 +79,7 @@ def test_a_variant_may_take_a_path_of_another_style():
 class RightOnlyAtFirst(ModelRunner):
     launches = 0
 
-    def launch(self, case, signature=None, repeats=None):
+    def launch(self, case, specialisation=None, repeats=None):
         launch = super().launch(case)
         name = next(n for n in ("out", "top_scores", *case.results) if n in case.results)
         launch.outcome.tensors[name] = launch.outcome.tensors[name] + 0.25 * self.launches

@@ -19,12 +19,15 @@ class FakeRunner:
 
     def __init__(self, behave=lambda case: None, compile_seconds=0.0, **choices):
         domain = Domain(**{**SMALL, "static": "head_dim,group", "length": "1..70", **choices})
-        self.capabilities, self.signatures = Capabilities(domain, domain, declared=False), set()
+        self.capabilities, self.specialisations = (
+            Capabilities(domain, domain, declared=False),
+            set(),
+        )
         self._behave, self._compile_seconds = behave, compile_seconds
 
-    def launch(self, case, signature=None, repeats=None):
-        seconds = 0.0 if signature in self.signatures else self._compile_seconds
-        self.signatures.add(signature)
+    def launch(self, case, specialisation=None, repeats=None):
+        seconds = 0.0 if specialisation in self.specialisations else self._compile_seconds
+        self.specialisations.add(specialisation)
         outcome = self._behave(case) or Result(evaluate(case).values)
         return Launch(outcome, Backend("cpu"), "Error: text", seconds)
 
@@ -38,13 +41,13 @@ def test_a_budget_of_zero_still_judges_one_case():
     assert [trial.verdict.status for trial in trials] == [Status.PASS]
 
 
-def test_cases_are_distinct_and_spread_over_signatures():
+def test_cases_are_distinct_and_spread_over_specialisations():
     trials = first(60, FakeRunner())
     assert len({trial.recipe for trial in trials}) == 60
     assert len({(trial.recipe.head_dim, trial.recipe.group) for trial in trials}) == 6
 
 
-def test_a_refused_signature_is_not_drawn_again():
+def test_a_refused_specialisation_is_not_drawn_again():
     trials = first(150, FakeRunner(lambda case: case.problem.group > 1 and Status.REFUSED))
     refused = [trial.recipe for trial in trials if trial.verdict.status is Status.REFUSED]
     assert 4 <= len(refused) <= 4 * 3
@@ -56,7 +59,7 @@ def test_a_refused_backward_leaves_the_forward_checked():
     assert sum(trial.verdict.status is Status.PASS for trial in trials) > 25
 
 
-def test_refusing_ragged_lengths_does_not_rule_out_a_signature():
+def test_refusing_ragged_lengths_does_not_rule_out_a_specialisation():
     runner = FakeRunner(lambda case: case.problem.k_lens[0] % 16 > 0 and Status.REFUSED)
     passed = [t.recipe for t in first(80, runner) if t.verdict.status is Status.PASS]
     assert len({(recipe.head_dim, recipe.group) for recipe in passed}) == 6
@@ -86,7 +89,7 @@ def test_shrinking_is_bounded_in_compiles():
     runner = FakeRunner(lambda case: Status.CRASH, compile_seconds=9.0, static="length,width,group")
     failure = next(iter(Search(runner, budget=0, seed=0)))
     assert shrink(runner, failure).recipe != failure.recipe
-    assert len(runner.signatures) <= 1 + COMPILE_LIMIT
+    assert len(runner.specialisations) <= 1 + COMPILE_LIMIT
 
 
 def test_a_gpu_search_fills_the_device_and_launches_many_times():

@@ -5,8 +5,8 @@ import pytest
 
 from sparsecheck import Conventions, Domain, InputError, adapter
 from sparsecheck.oracle import evaluate
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT, Effort
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.catalogue import OUR_DOMAIN
@@ -27,11 +27,11 @@ DOMAINS = {
 
 
 @pytest.mark.parametrize("name", DOMAINS)
-def test_recipes_lie_inside_the_domain_and_share_their_signature_s_compile(name):
+def test_recipes_lie_inside_the_domain_and_share_their_specialisation_s_compile(name):
     domain = DOMAINS[name]
     capabilities = Capabilities(domain, domain, Conventions(duplicates="once"))
-    for signature in plan_signatures(domain, EFFORT["cpu"], seed=1)[:8]:
-        recipes = draw_recipes(capabilities, signature, EFFORT["cpu"], count=15, random_seed=2)
+    for specialisation in plan_specialisations(domain, EFFORT["cpu"], seed=1)[:8]:
+        recipes = draw_recipes(capabilities, specialisation, EFFORT["cpu"], count=15, random_seed=2)
         assert [violations(domain, recipe) for recipe in recipes] == [[]] * len(recipes)
         assert len({compile_key(domain, recipe) for recipe in recipes}) == 1
 
@@ -65,7 +65,7 @@ def test_rows_are_empty_only_where_the_domain_allows_and_results_fit_the_dtype()
 
 def test_a_plan_is_small_and_covers_every_pair():
     choices = {"dtype": ("float16", "bfloat16"), "block_size": (16, 32, 64), "kv_heads": (1, 2, 3)}
-    plan = plan_signatures(Domain(**choices, static=tuple(choices)), EFFORT["cuda"], seed=0)
+    plan = plan_specialisations(Domain(**choices, static=tuple(choices)), EFFORT["cuda"], seed=0)
     for a, b in itertools.combinations(choices, 2):
         assert {(s[a], s[b]) for s in plan} == set(itertools.product(choices[a], choices[b]))
     assert len(plan) <= 11
@@ -73,4 +73,4 @@ def test_a_plan_is_small_and_covers_every_pair():
 
 def test_a_domain_with_no_possible_length_is_named():
     with pytest.raises(InputError, match="expected a multiple of a block size"):
-        plan_signatures(Domain(length=100, ragged=False), SMALL, seed=0)
+        plan_specialisations(Domain(length=100, ragged=False), SMALL, seed=0)

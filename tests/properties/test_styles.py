@@ -1,4 +1,4 @@
-"""The budget follows the way in which a kernel forms its logits."""
+"""The tolerance follows the way in which a kernel forms its logits."""
 
 from dataclasses import replace
 
@@ -123,7 +123,7 @@ def test_an_lse_of_another_style_than_out_fails():
 
 @HALVES
 @pytest.mark.parametrize("largest", [10, 134, 2000])
-def test_a_right_kernel_uses_a_fair_share_of_its_budget_at_any_logit(largest, dtype):
+def test_a_right_kernel_uses_a_fair_share_of_its_tolerance_at_any_logit(largest, dtype):
     case = with_largest_logit(largest, dtype)
     shares = {name: found.share for name, found in compare(case, simulate(case)).items()}
     assert min(shares[name] for name in ("out", "dv")) > 0.05
@@ -248,7 +248,7 @@ def test_a_style_outside_the_list_is_refused(text, message):
 
 def test_a_style_that_a_power_of_two_has_hidden_is_not_listed_beside_the_real_one():
     styles = StyleTally()
-    styles.add("float32", 0.125, is_stand_in=False)
+    styles.add("float32", 0.125, is_fallback=False)
     assert str(styles) == "float32"
-    styles.add("round(q*scale)", 0.3, is_stand_in=False)
+    styles.add("round(q*scale)", 0.3, is_fallback=False)
     assert str(styles) == "round(q*scale)"

@@ -47,7 +47,7 @@ def test_a_failure_that_both_runs_have_is_no_regression_nor_is_a_longer_run():
     )
 
 
-def test_error_that_grew_within_its_budget_is_a_regression():
+def test_error_that_grew_within_its_tolerance_is_a_regression():
     outcome = compare(Noisy(2e-4), Noisy(7e-4))
     assert {line["verdict"] for line in results(Path("after"))} == {"pass"}
     assert (outcome.exit_code, "error grew: mine: out in float16 grew" in outcome.output) == (

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.recipes.catalogue import OUR_DOMAINS, our_conventions
 from sparsecheck.recipes.kernel import Capabilities
@@ -33,11 +33,13 @@ def python(*arguments, cwd=None, **environment):
 
 
 def generated(capabilities, each, effort=EFFORT["cpu"], seed=0):
-    """Recipes from every signature of a plan."""
+    """Recipes from every specialisation of a plan."""
     return [
         recipe
-        for position, signature in enumerate(plan_signatures(capabilities.forward, effort, seed))
+        for position, specialisation in enumerate(
+            plan_specialisations(capabilities.forward, effort, seed)
+        )
         for recipe in draw_recipes(
-            capabilities, signature, effort, each + 1, 100 * seed + position
+            capabilities, specialisation, effort, each + 1, 100 * seed + position
         )[1:]
     ]

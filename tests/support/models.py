@@ -120,7 +120,7 @@ class Simulated:
     def __init__(self, model, capabilities=CAPABILITIES):
         self._model, self.capabilities = model, capabilities
 
-    def launch(self, case, signature=None, repeats=None):
+    def launch(self, case, specialisation=None, repeats=None):
         model = self._model(case) if callable(self._model) else self._model
         return Launch(simulate(case, model), Backend("cpu"))
 

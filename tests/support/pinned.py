@@ -1,4 +1,4 @@
-"""What a recipe comes to: the kernel's arguments, the truth, its budgets, and two verdicts.
+"""What a recipe comes to: the kernel's arguments, the truth, its tolerances, and two verdicts.
 
 tests/samples/pinned.jsonl holds these for some 300 recipes, so that a refactor shows that it has
 changed none. After a change that is meant, run `python -m support.pinned` in tests/.

@@ -52,7 +52,7 @@ def record_run(path, runner, kernel="mine", seeds=range(4), recipe=RECIPE):
 
 
 def record_line(path, kernel, verdict="pass", op="nsa", share=0.25, **rest):
-    """One more result, with the given verdict and share of the budget."""
+    """One more result, with the given verdict and share of the tolerance."""
     line = {
         "version": 1,
         "kernel": kernel,

@@ -22,8 +22,8 @@ def is_installed(package):
     return importlib.util.find_spec(package) is not None
 
 
-def name_of(signature):
-    return "-".join(f"{key}={value}" for key, value in signature.items())
+def name_of(specialisation):
+    return "-".join(f"{key}={value}" for key, value in specialisation.items())
 
 
 class CrossCheck:
@@ -34,11 +34,11 @@ class CrossCheck:
         """`cases` is the count in the ci profile."""
         return math.ceil(cases * self._run.profile.cases[device] / PROFILES["ci"].cases[device])
 
-    def __call__(self, runners, signature, count, batch=0, is_known=None):
+    def __call__(self, runners, specialisation, count, batch=0, is_known=None):
         """`is_known` tells a fault that the kernel has, and that docs/public-kernels.md lists."""
         capabilities, effort = runners[0].capabilities, SUITE_EFFORT[runners[0].device]
         seed = 1000 * self._run.seed + batch
-        recipes = draw_recipes(capabilities, signature, effort, count + 5, seed)[1 : count + 1]
+        recipes = draw_recipes(capabilities, specialisation, effort, count + 5, seed)[1 : count + 1]
         assert len(recipes) == count
         for recipe in recipes:
             for runner, trial in zip(runners, cross_check(runners, recipe), strict=True):

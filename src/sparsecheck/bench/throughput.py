@@ -12,8 +12,8 @@ from threading import Barrier, BrokenBarrierError
 
 from sparsecheck.bench.figures import Figure, wrong
 from sparsecheck.bench.surroundings import SPAWN, require_gpu
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.properties.search.trial import Trial, run_trial
 from sparsecheck.recipes.kernel import KernelRef, Runner
@@ -35,7 +35,7 @@ def throughput() -> list[Figure]:
 
 
 def cases_a_minute(ref: KernelRef, workers: int, seconds: float) -> Figure:
-    """Each worker takes a signature of its own, as under pytest."""
+    """Each worker takes a specialisation of its own, as under pytest."""
     with (
         tempfile.TemporaryDirectory(prefix="sparsecheck-bench-") as out,
         SPAWN.Manager() as manager,
@@ -79,7 +79,7 @@ def _work(
 
 def _trials(runner: Runner, number: int) -> Iterator[Trial]:
     effort = EFFORT[runner.device]
-    plan = plan_signatures(runner.capabilities.forward, effort, seed=0)
+    plan = plan_specialisations(runner.capabilities.forward, effort, seed=0)
     for seed in itertools.count(1000 * number):
         # The first is the plainest, and the same in every batch.
         _, *recipes = draw_recipes(

@@ -17,10 +17,10 @@ from sparsecheck.files.case_file import SavedCase
 from sparsecheck.impls.emulation.provenance import COMPILE_ONLY, compiles_only
 from sparsecheck.properties.diagnosis import find_causes
 from sparsecheck.properties.generate.races import CONFIRMING_LAUNCHES
-from sparsecheck.properties.generate.signatures import plan_signatures
 from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.generate.strategies import draw_recipes
-from sparsecheck.properties.search.posing import signature_of
+from sparsecheck.properties.search.posing import specialisation_of
 from sparsecheck.properties.search.timed import COMPILE_RATIO
 from sparsecheck.properties.search.trial import Trial, run_saved
 from sparsecheck.recipes.build import build_case
@@ -93,13 +93,13 @@ class Hunt:
         return Observation(launches=summary.judged, ran_on=ran_on, found=found)
 
     def _compile_plan(self, folder: OutputFolder) -> Observation:
-        """The plainest case of each signature, for as long as a search would compile."""
+        """The plainest case of each specialisation, for as long as a search would compile."""
         effort, seed, seconds, tried = EFFORT["cuda"], self.settings.seed, 0.0, 0
         found: dict[str, Found] = {}
         with self.settings.open(self.ref) as runner:
-            for signature in plan_signatures(runner.capabilities.forward, effort, seed):
+            for specialisation in plan_specialisations(runner.capabilities.forward, effort, seed):
                 trial = _compile(
-                    runner, draw_recipes(runner.capabilities, signature, effort, 1, seed)[0]
+                    runner, draw_recipes(runner.capabilities, specialisation, effort, 1, seed)[0]
                 )
                 tried, seconds = tried + 1, seconds + trial.compile_seconds
                 if _observed(runner, trial).symptom and trial.symptom not in found:
@@ -151,7 +151,7 @@ def replay_of(saved: SavedCase, settings: Settings, repeats: int, *, compile_onl
 
 def _compile(runner: IsolatedRunner, recipe: Recipe) -> Trial:
     """Nothing is executed, so any result is a pass."""
-    launch = runner.launch(build_case(recipe), signature_of(runner, recipe))
+    launch = runner.launch(build_case(recipe), specialisation_of(runner, recipe))
     status = launch.outcome if isinstance(launch.outcome, Status) else Status.PASS
     if status is Status.PASS and launch.backend.emulator != COMPILE_ONLY:
         raise UnavailableError("it launches no TileLang or Triton kernel")

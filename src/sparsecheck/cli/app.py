@@ -96,7 +96,9 @@ def check(
         bool, flag("--beyond-domain", "Ask instead whether unsupported input is refused.")
     ] = False,
     profile: ProfileName = None,
-    shard: Annotated[str, option("I/N", "Check this machine's share of the signatures.")] = "1/1",
+    shard: Annotated[
+        str, option("I/N", "Check this machine's share of the specialisations.")
+    ] = "1/1",
     require_gpu: Annotated[
         bool, flag("--require-gpu/--no-require-gpu", "Exit 3 unless all ran on one.")
     ] = False,

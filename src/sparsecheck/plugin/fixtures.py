@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """Parts are numbered, not named by signature, so that collecting imports no kernel."""
+    """Parts are numbered, not named by specialisation, so that collecting imports no kernel."""
     if "sparsecheck_part" in metafunc.fixturenames:
         parts = metafunc.config.stash[RUN].profile.parts
         shards = [Shard(number, parts) for number in range(1, parts + 1)]
@@ -38,7 +38,7 @@ def sparsecheck_sandbox(pytestconfig: pytest.Config) -> "Sandbox":
 def check_kernel(pytestconfig: pytest.Config, sparsecheck_part: Shard) -> Callable[..., None]:
     """`check_kernel(kernel, *, op=None, like=None, domain=None, conventions=None)`, as `check`.
 
-    The test is split into the profile's parts, each with signatures of its own.
+    The test is split into the profile's parts, each with specialisations of its own.
     """
     from sparsecheck.plugin.checking import check_part
 

@@ -45,7 +45,7 @@ class Reporter:
             return
         from sparsecheck.reports.summary import share_tables
 
-        terminalreporter.section("sparsecheck: worst error as a share of its budget")
+        terminalreporter.section("sparsecheck: worst error as a share of its tolerance")
         for table in share_tables(self._report):
             rows = [[printable(cell) for cell in row] for row in table]
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -101,7 +101,7 @@ class Launch:
     outcome: Result | Status
     backend: Backend
     detail: str = ""
-    compile_seconds: float = 0.0  # the whole of a signature's first call, and any start-up
+    compile_seconds: float = 0.0  # the whole of a specialisation's first call, and any start-up
 
 
 @dataclass(frozen=True)
@@ -132,5 +132,7 @@ class Runner(Protocol):
     @property
     def device(self) -> str: ...
 
-    def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
-        """The first launch with each signature is given time to compile."""
+    def launch(
+        self, case: Case, specialisation: Hashable = None, repeats: Repeats = ONCE
+    ) -> Launch:
+        """The first launch with each specialisation is given time to compile."""

@@ -115,7 +115,7 @@ def _bottomless(draft: Draft) -> None:
 
 
 def _one_hot(draft: Draft) -> None:
-    """Equal weights and one-hot values: the output spells out the attended keys."""
+    """Equal weights and one-hot values: the output reveals the attended keys."""
     draft.q[:] = 0.0
     channels = np.arange(draft.v.shape[-1])
     draft.v[:] = (draft.key_positions[:, None] % len(channels) == channels)[:, None, :]

@@ -11,7 +11,7 @@ from sparsecheck.reports.reading import FAILURES, Row
 from sparsecheck.spec.styles import Rounding
 from sparsecheck.spec.verdict import Status
 
-_FLOOR = 0.002  # of the budget: errors far below it may double without meaning anything
+_FLOOR = 0.002  # of the tolerance: errors far below it may double without meaning anything
 _LEAST_ELEMENTS = 64
 _GROWTH = 1.1  # that the mean must clear, by three standard errors
 _LEAST_SPREAD = 0.1  # of a logarithmic ratio, assumed where there are too few cases to tell
@@ -150,7 +150,7 @@ def _compare_verdicts(
 
 
 def _coarsening(pairs: list[tuple[Outcome, Outcome]]) -> list[str]:
-    """The budget follows the style, so a coarser one would otherwise pass unnoticed."""
+    """The tolerance follows the style, so a coarser one would otherwise pass unnoticed."""
     changed = Counter(
         (old.rounding, new.rounding)
         for old, new in pairs
@@ -189,7 +189,7 @@ def _growth(pairs: list[tuple[Outcome, Outcome]]) -> list[str]:
             growth = f"up to {math.exp(max(leaps)):.1f} times in {share}"
         else:
             continue
-        texts.append(f"{name} in {dtype} grew {growth}, within its budget")
+        texts.append(f"{name} in {dtype} grew {growth}, within its tolerance")
     return texts
 
 

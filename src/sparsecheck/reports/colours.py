@@ -1,4 +1,4 @@
-"""What the plots and their legends share. Red is kept for the budget and for errors."""
+"""What the plots and their legends share. Red is kept for the tolerance and for errors."""
 
 from typing import NamedTuple
 

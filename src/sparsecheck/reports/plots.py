@@ -50,7 +50,7 @@ def distribution(tensor: str, by_pen: Mapping[Pen, Sequence[TensorTally]]) -> Ma
             staggered = 7 * number % 24, 24
             axes.plot(levels, 100 * below, linewidth=1.3, markevery=staggered, **_marks(pen))
         axes.axvline(1, color=_RED, linewidth=1, linestyle="--")
-        axes.set(title=tensor, xscale="log", xlabel="share of budget")
+        axes.set(title=tensor, xscale="log", xlabel="share of tolerance")
         axes.set(ylabel="% of cases below", ylim=(-3, 104))
         _plain(axes.xaxis)
         return _svg(figure)
@@ -74,7 +74,7 @@ def _trend(points: Mapping[Pen, Floats], column: int, title: str) -> Markup:
             axes.plot(2**used, worst, linestyle="", **_marks(pen))
         axes.axhline(1, color=_RED, linewidth=1, linestyle="--")
         axes.set_xlim(0.4, max(1.3 * axes.get_xlim()[1], 10))
-        axes.set(xscale="log", yscale="log", xlabel=title, ylabel="share of budget")
+        axes.set(xscale="log", yscale="log", xlabel=title, ylabel="share of tolerance")
         axes.set_ylim(0.7 * _LEAST, 1.4 * _MOST)
         _plain(axes.xaxis)
         _plain(axes.yaxis)

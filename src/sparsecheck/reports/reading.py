@@ -56,7 +56,7 @@ class Row(NamedTuple):
     logit_range: float | None
     triggers: list[str] | None
     sampled: str  # how much was judged, if not all
-    is_undecided: bool  # a near-tie left some elements without a budget
+    is_undecided: bool  # a near-tie left some elements without a tolerance
     relation: str
     rounding: str  # empty if the kernel's style was not told
     of_a_check: bool

@@ -17,7 +17,7 @@ _TEST = f"{ASSERTIONS} in"
 
 
 def share_tables(report: Report) -> list[list[tuple[str, ...]]]:
-    """Each has headers, then the worst share of the budget for a kernel, operator and dtype."""
+    """Each has headers, then the worst share of the tolerance for a kernel, operator and dtype."""
     tables = []
     for heading, is_a_test in (("kernel", False), (_TEST, True)):
         groups = [
@@ -64,7 +64,7 @@ def _parts(report: Report) -> Iterator[str]:
     shares = (part for headers, *rows in share_tables(report) for part in _table(headers, rows))
     for title, parts in (
         ("Verdicts and what they cover", [*_verdicts(report), *_coverages(report, others)]),
-        ("Worst error as a share of its budget", list(shares)),
+        ("Worst error as a share of its tolerance", list(shares)),
     ):
         if len(report.verdicts) > _MOST_UNFOLDED and parts:
             yield markdown.folded(title, "\n\n".join(parts))
@@ -79,7 +79,7 @@ def _grid(report: Report) -> Iterator[str]:
     rows = [(row.name, *(_cell(row.cells.get(op)) for op in grid.ops)) for row in grid.rows]
     yield from _table(("", *grid.ops), rows)
     if report.judged:
-        yield "Each number is the worst error as a share of its budget: above 1 fails."
+        yield "Each number is the worst error as a share of its tolerance: above 1 fails."
 
 
 def _cell(cell: Cell | None) -> str:

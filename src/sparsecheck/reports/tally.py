@@ -100,7 +100,7 @@ class KernelTally:
     triggers: Counter[str] = field(default_factory=Counter)
     relations: Counter[str] = field(default_factory=Counter)
     samples: Counter[str] = field(default_factory=Counter)  # cases, by how much was judged
-    undecided: int = 0  # cases in which a near-tie left elements without a budget
+    undecided: int = 0  # cases in which a near-tie left elements without a tolerance
     unjudged: int = 0  # cases in which zeros would have passed some tensor
     styles: StyleTally = field(default_factory=StyleTally)
     has_a_check: bool = False  # and so needs its plan's record
@@ -213,7 +213,7 @@ class Tally:
         kernel.points.extend((worst, length, *traits))
 
         is_measured = all(f.sketch for name, f in row.tensors.items() if name != "indices")
-        # A stand-in does not round as the dtype does, so it would promise too much.
+        # A fallback does not round as the dtype does, so it would promise too much.
         if row.status is Status.PASS and is_measured and not (row.backend and row.backend.stand_in):
             group.every.add(row)
             families = recipe["values"], recipe["grad_values"] or "normal"

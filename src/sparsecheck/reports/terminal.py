@@ -85,7 +85,8 @@ def print_summaries(console: Console, summaries: list[Summary]) -> None:
             console.print()
         console.print(_summary_table(shown, tensors))
     _line(
-        console, Text("Worst error as a share of its budget: above 1 fails, - is unchecked.", "dim")
+        console,
+        Text("Worst error as a share of its tolerance: above 1 fails, - is unchecked.", "dim"),
     )
     console.print()
     for summary in summaries:
@@ -154,7 +155,7 @@ def _share(share: float | None) -> Text:
 def _notes(summary: Summary) -> Iterator[str]:
     if summary.judged:
         ran = "; ".join(f"{cases:,} on {backend}" for backend, cases in summary.backends.items())
-        yield f"{count(len(summary.signatures), 'signature')}; {ran}"
+        yield f"{count(len(summary.specialisations), 'specialisation')}; {ran}"
     if styles := str(summary.styles):
         yield f"logits are formed as {styles}"
     for sample, cases in Counter(summary.samples).items():

@@ -29,7 +29,7 @@ _MOST_UNSAMPLED = 2**30  # query-key pairs; they take a few minutes
 def assert_correct(
     case: Case, *, max_pairs: float | None = None, rounding: str | None = None, **tensors: Any
 ) -> None:
-    """Raise AssertionError unless every element is within its budget of the float64 truth.
+    """Raise AssertionError unless every element is within its tolerance of the float64 truth.
 
     Pass any of the operator's results, such as out [B, Tq, Hq, Dv], lse [B, Tq, Hq], and gradients
     shaped like their inputs.

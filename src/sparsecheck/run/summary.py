@@ -28,13 +28,13 @@ class Summary:
     statuses: Counter[Status] = field(default_factory=Counter)
     backends: Counter[Backend] = field(default_factory=Counter)
     worst: dict[str, float] = field(default_factory=dict)
-    signatures: set[Hashable] = field(default_factory=set)
+    specialisations: set[Hashable] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)
     stale: list[KnownFailure] = field(default_factory=list)  # listed, and no longer failing
     relations: Counter[str] = field(default_factory=Counter)
     gaps: dict[Status, str] = field(default_factory=dict)  # the first reason for each
     samples: list[SampleSize] = field(default_factory=list)
-    undecided: int = 0  # cases in which a near-tie left elements without a budget
+    undecided: int = 0  # cases in which a near-tie left elements without a tolerance
     ops: set[str] = field(default_factory=set)
     styles: StyleTally = field(default_factory=StyleTally)
     coverage: Coverage = field(default_factory=lambda: Coverage(gaps=("it was not started",)))
@@ -72,7 +72,7 @@ class Summary:
         self.samples += [verdict.sampled] if verdict.sampled else []
         self.undecided += any(comparison.undecided for comparison in verdict.comparisons.values())
         self.relations.update([trial.relation] if trial.relation else [])
-        self.signatures.add(compile_key(capabilities.forward, trial.recipe))
+        self.specialisations.add(compile_key(capabilities.forward, trial.recipe))
         self.styles.add(verdict.rounding, trial.recipe.effective_scale, verdict.backend.stand_in)
         for name, comparison in verdict.comparisons.items():
             self.worst[name] = max(comparison.share, self.worst.get(name, 0.0))

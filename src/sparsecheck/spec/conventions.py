@@ -29,7 +29,7 @@ class Conventions:
     lse_base: str = "e"
     empty_out: str = "0"  # out of a query that sees no key
     empty_lse: str = "-inf"  # its LSE
-    repeats: str = "bitwise"  # or, for a kernel with atomics, equal within the budget
+    repeats: str = "bitwise"  # or, for a kernel with atomics, equal within the tolerance
     float32_matmul: str = "ieee"
     slashes: str = "tiled"  # a diagonal shows whole tiles, as in MInference, or only its own keys
     out_of_range: str = "-inf"  # an indexer's logits outside their row's range

@@ -11,14 +11,14 @@ class Profile(NamedTuple):
 
     name: str
     parts: int  # tests into which a kernel's check is split
-    all_signatures: bool  # or one for each part
-    cases: dict[str, int]  # for each signature, by device
-    stressed: int  # signatures that also get a case that fills the GPU
+    all_specialisations: bool  # or one for each part
+    cases: dict[str, int]  # for each specialisation, by device
+    stressed: int  # specialisations that also get a case that fills the GPU
     large: bool = False
 
     @property
     def has_plan(self) -> bool:
-        return self.all_signatures
+        return self.all_specialisations
 
 
 PROFILES = {

@@ -119,9 +119,9 @@ class StyleTally:
     def __init__(self) -> None:
         self._by_clarity: dict[tuple[bool, bool], Counter[str]] = defaultdict(Counter)
 
-    def add(self, rounding: str, scale: float, is_stand_in: bool) -> None:
+    def add(self, rounding: str, scale: float, is_fallback: bool) -> None:
         if rounding:
-            self._by_clarity[not is_stand_in, tells_styles_apart(scale)][rounding] += 1
+            self._by_clarity[not is_fallback, tells_styles_apart(scale)][rounding] += 1
 
     def __str__(self) -> str:
         styles = self._by_clarity[max(self._by_clarity)] if self._by_clarity else Counter()

@@ -51,7 +51,7 @@ class Result:
     """Some of out, lse, dq, dk and dv, shaped as `Problem.shape_of` says."""
 
     tensors: dict[str, Floats]
-    lse_dtype: str = "float32"  # a narrower one adds its own rounding to the budget
+    lse_dtype: str = "float32"  # a narrower one adds its own rounding to the tolerance
     deviating: int = 0  # of repeated launches; the tensors are then those of one that deviated
     strays: dict[str, Stray] = field(default_factory=dict)
 
@@ -62,10 +62,10 @@ class Backend:
 
     device: str
     emulator: str = ""  # an interpreter or CPU target in place of a GPU
-    stand_in: bool = False  # float32 arithmetic in place of the case's dtype
+    stand_in: bool = False  # the float32 fallback ran, in place of the case's dtype
 
     def __str__(self) -> str:
-        parts = self.device, self.emulator, "float32 stand-in" if self.stand_in else ""
+        parts = self.device, self.emulator, "float32 fallback" if self.stand_in else ""
         return ", ".join(part for part in parts if part)
 
 
@@ -85,7 +85,7 @@ class Closeness:
 class Comparison:
     """One tensor against the oracle, with the element that is furthest out."""
 
-    share: float  # the largest error as a share of its budget; above 1 fails
+    share: float  # the largest error as a share of its tolerance; above 1 fails
     failed: int
     size: int
     sequence: int = 0
@@ -94,7 +94,7 @@ class Comparison:
     channel: int | None = None
     got: float = 0.0
     expected: float = 0.0
-    budget: float = 0.0
+    budget: float = 0.0  # that element's tolerance, under its name in results files
     systematic: str = ""  # an error that no single element shows
     closeness: Closeness | None = None
     outside_sample: bool = False  # the count and the element are then those of a `Stray`
@@ -127,7 +127,7 @@ class Comparison:
                 f"{place}, is {self.got:.6g}; expected {expected}"
             )
         return (
-            f"{self.failed:,} of {self.size:,} elements are over budget; the worst, {place}, "
+            f"{self.failed:,} of {self.size:,} elements are over tolerance; the worst, {place}, "
             f"is {self.got:.6g}; expected {self.expected:.6g} ± {self.budget:.2g}"
         )
 

@@ -1,4 +1,4 @@
-"""Let one process on a machine compile a signature, and the others load it from the disk cache."""
+"""Let one process on a machine compile a specialisation, and the others load it from disk."""
 
 import os
 import tempfile
@@ -13,9 +13,9 @@ from sparsecheck.recipes.kernel import KernelRef
 _FILES = 4096  # names share these few, so that nothing needs cleaning up
 
 
-def compile_lock(ref: KernelRef, signature: Hashable) -> BaseFileLock:
-    # With gradients or without, a signature begins with the same forward.
-    forward = signature[0] if isinstance(signature, tuple) else signature
+def compile_lock(ref: KernelRef, specialisation: Hashable) -> BaseFileLock:
+    # With gradients or without, a specialisation begins with the same forward.
+    forward = specialisation[0] if isinstance(specialisation, tuple) else specialisation
     return machine_lock(str(zlib.crc32(ascii((ref.name, forward)).encode()) % _FILES))
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from typing import NamedTuple
 
-GIB_FOR_A_WORKER = 4.0  # a CUDA context, and the largest case outside the large tier
+GIB_FOR_A_WORKER = 4.0  # a CUDA context, and the largest case outside the large cases
 
 
 class Gpu(NamedTuple):

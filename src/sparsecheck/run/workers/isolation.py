@@ -22,14 +22,14 @@ _IMPORT_TIMEOUT = 300.0
 class ScriptOrder(NamedTuple):
     finding: str
     launches: int
-    expected: dict[str, tuple[Floats, Floats]]  # values and budgets, as `Problem.shape_of` says
+    expected: dict[str, tuple[Floats, Floats]]  # values and tolerances, as `Problem.shape_of` says
 
 
 class Sandbox:
     """A worker on one device, replaced whenever it is lost. Use it as a context manager.
 
     Raises UnavailableError for a device or kernel that cannot run here, and InputError for a
-    malformed kernel. Those on one machine that `takes_turns` compile each signature once.
+    malformed kernel. Those on one machine that `takes_turns` compile each specialisation once.
     """
 
     def __init__(
@@ -65,15 +65,21 @@ class Sandbox:
     def runner(self, ref: KernelRef) -> "IsolatedRunner":
         return IsolatedRunner(self, ref, self._load(ref))
 
-    def launch(self, ref: KernelRef, case: Case, signature: Hashable, repeats: Repeats) -> Launch:
+    def launch(
+        self, ref: KernelRef, case: Case, specialisation: Hashable, repeats: Repeats
+    ) -> Launch:
         started = time.monotonic()
         self._load(ref)
-        compiles = (repr(ref), signature) not in self._compiled
-        self._compiled.add((repr(ref), signature))
+        compiles = (repr(ref), specialisation) not in self._compiled
+        self._compiled.add((repr(ref), specialisation))
         launch: Launch
         try:
             timeout = self._compile_timeout if compiles else self._timeout
-            with compile_lock(ref, signature) if compiles and self._takes_turns else nullcontext():
+            with (
+                compile_lock(ref, specialisation)
+                if compiles and self._takes_turns
+                else nullcontext()
+            ):
                 launch, is_usable = self._ask(
                     (ref, case, repeats), timeout * max(1, repeats.launches / 20)
                 )
@@ -127,8 +133,10 @@ class IsolatedRunner:
         self._sandbox, self.device = sandbox, sandbox.device
         self.ref, self.capabilities = ref, capabilities
 
-    def launch(self, case: Case, signature: Hashable = None, repeats: Repeats = ONCE) -> Launch:
-        return self._sandbox.launch(self.ref, case, signature, repeats)
+    def launch(
+        self, case: Case, specialisation: Hashable = None, repeats: Repeats = ONCE
+    ) -> Launch:
+        return self._sandbox.launch(self.ref, case, specialisation, repeats)
 
     def script(self, case: Case, order: ScriptOrder) -> str | None:
         return self._sandbox.script(self.ref, case, order)

@@ -104,9 +104,9 @@ def _layout_asked_for(kernel: Adapter, case: Case, device: str) -> str:
 def _expected(
     case: Case, order: ScriptOrder, layout: str
 ) -> Iterator[tuple[str, tuple[Tensor, ...]]]:
-    """Values and budgets, shaped as the kernel returns them. A map has some for each sequence."""
-    for name, (values, budget) in order.expected.items():
-        arrays = values, np.where(np.isnan(values), np.inf, budget)
+    """Values and tolerances, shaped as the kernel returns them: a map by sequence."""
+    for name, (values, tolerance) in order.expected.items():
+        arrays = values, np.where(np.isnan(values), np.inf, tolerance)
         pair = [torch.tensor(array, dtype=torch.float32) for array in arrays]
         if name in MAPS:
             size = 1 if name == "pool2d" else case.problem.block_size

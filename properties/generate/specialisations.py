@@ -1,7 +1,7 @@
-"""Choose the few signatures that are worth a compile.
+"""Choose the few specialisations that are worth a compile.
 
-A signature fixes the keys that make a kernel recompile. The values of a key fall into classes that
-kernels treat alike, and a plan covers every pair of classes.
+A specialisation fixes the keys that make a kernel recompile. The values of a key fall into
+classes that kernels treat alike, and a plan covers every pair of classes.
 """
 
 import itertools
@@ -23,7 +23,7 @@ from sparsecheck.recipes.operator_domains import varies
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.operators import OPERATORS
 
-Signature = dict[str, Any]
+Specialisation = dict[str, Any]
 SCALES = {
     "default": (None,),
     "positive": (0.1, 1.0, 0.3, 0.02, 2.5, 0.001),
@@ -38,8 +38,8 @@ _OPENERS: tuple[dict[str, Any], ...] = (
 )
 
 
-def plan_signatures(domain: Domain, effort: Effort, seed: int) -> list[Signature]:
-    """Each signature covers as many new pairs as any other would, so a short prefix goes far."""
+def plan_specialisations(domain: Domain, effort: Effort, seed: int) -> list[Specialisation]:
+    """Each covers as many new pairs as any other would, so a short prefix goes far."""
     rng, effort = random.Random(seed), effort.within(domain)
     keys = pinned_keys(domain)
     classes = {key: by_class(key, options_of(domain, key)) for key in keys}
@@ -56,8 +56,8 @@ def plan_signatures(domain: Domain, effort: Effort, seed: int) -> list[Signature
     ]
 
     pool = [_complete(c, domain, effort, rng) for c in (*openers, *candidates)]
-    uncovered = [pairs_of(signature) for signature in pool]
-    plan: list[Signature] = []
+    uncovered = [pairs_of(specialisation) for specialisation in pool]
+    plan: list[Specialisation] = []
     for step in itertools.count():
         best = (
             step if step < len(openers) else max(range(len(pool)), key=lambda i: len(uncovered[i]))
@@ -72,15 +72,15 @@ def plan_signatures(domain: Domain, effort: Effort, seed: int) -> list[Signature
     return plan
 
 
-def least(key: str, signature: Signature, domain: Domain) -> int:
-    """The smallest size that a case with this signature can have."""
-    return int(signature[key] if key in signature else domain[key][0])
+def least(key: str, specialisation: Specialisation, domain: Domain) -> int:
+    """The smallest size that a case with this specialisation can have."""
+    return int(specialisation[key] if key in specialisation else domain[key][0])
 
 
-def pairs_of(signature: Signature) -> set[Hashable]:
-    features = [(key, _class_of(key, value)) for key, value in signature.items()]
-    if "length" in signature:
-        features.append(("ragged", signature["length"] % signature["block_size"] > 0))
+def pairs_of(specialisation: Specialisation) -> set[Hashable]:
+    features = [(key, _class_of(key, value)) for key, value in specialisation.items()]
+    if "length" in specialisation:
+        features.append(("ragged", specialisation["length"] % specialisation["block_size"] > 0))
     return set(itertools.combinations_with_replacement(features, 2))
 
 
@@ -137,26 +137,28 @@ def nearest(options: Sequence[Any], wish: Any) -> Any:
     return wish if wish in options else options[0]
 
 
-def with_usual_options(recipe: Recipe, domain: Domain, signature: Signature) -> Recipe:
+def with_usual_options(recipe: Recipe, domain: Domain, specialisation: Specialisation) -> Recipe:
     """The plainest, such as a top-k of 1, would leave most of a kernel idle."""
     wishes = HINTS[recipe.op].usual.items()
     return recipe.opting(
-        **{key: signature.get(key) or nearest(domain[key], n) for key, n in wishes}
+        **{key: specialisation.get(key) or nearest(domain[key], n) for key, n in wishes}
     )
 
 
-def _room(signature: Signature, domain: Domain, effort: Effort) -> int:
+def _room(specialisation: Specialisation, domain: Domain, effort: Effort) -> int:
     keys = "block_size", "kv_heads", "group", "sequences"
-    block_size, kv_heads, group, sequences = (least(key, signature, domain) for key in keys)
+    block_size, kv_heads, group, sequences = (least(key, specialisation, domain) for key in keys)
     return effort.room(block_size, kv_heads, group) // sequences
 
 
 def _complete(
-    signature: Signature, domain: Domain, effort: Effort, rng: random.Random
-) -> Signature:
+    specialisation: Specialisation, domain: Domain, effort: Effort, rng: random.Random
+) -> Specialisation:
     if "length" not in domain["static"]:
-        return signature
-    size = signature["block_size"]
-    blocks = max(MIN_BLOCKS, min(_room(signature, domain, effort), signature.get("width", 4) + 1))
+        return specialisation
+    size = specialisation["block_size"]
+    blocks = max(
+        MIN_BLOCKS, min(_room(specialisation, domain, effort), specialisation.get("width", 4) + 1)
+    )
     wanted = blocks * size - rng.choice((0, 1, size - 1, rng.randrange(size)))
-    return {**signature, "length": at_most(allowed_lengths(domain, size), wanted)[-1]}
+    return {**specialisation, "length": at_most(allowed_lengths(domain, size), wanted)[-1]}
