@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sparsecheck.recipes.extras import SINKS
+from sparsecheck.recipes.extra_families import SINKS
 from sparsecheck.recipes.operator_domains import LOOKAHEADS, WINDOWS
 
 

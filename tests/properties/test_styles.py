@@ -12,7 +12,7 @@ from sparsecheck.properties.mutants.catalogue import ModelRunner
 from sparsecheck.properties.search.trial import run_trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.encoding import Encoding
-from sparsecheck.recipes.extras import SINKS
+from sparsecheck.recipes.extra_families import SINKS
 from sparsecheck.recipes.kernel import Launch
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.styles import HALF_STYLES, Rounding, StyleTally

@@ -1,59 +1,25 @@
-"""A recipe's inputs beside q, k, v and the selection: gates, sinks, lines, ranges and scores.
-
-Case files name the families of values, so a released one never changes.
-"""
-
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+"""A recipe's inputs beside q, k, v and the selection: gates, sinks, lines, ranges and scores."""
 
 import numpy as np
 
+from sparsecheck.recipes.extra_families import GATES, SCORES, SINKS
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.recipes.selection_patterns import PATTERNS
-from sparsecheck.recipes.value_families import LOGIT_STEP
-from sparsecheck.spec.arrays import Floats, Integers
+from sparsecheck.spec.arrays import Integers
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.precision import PRECISIONS
 from sparsecheck.spec.problem import Inputs
 from sparsecheck.spec.span import Span
 from sparsecheck.spec.tensors import BRANCHES
 
-if TYPE_CHECKING:
-    from sparsecheck.recipes.recipe import Recipe
-
-# Each gives [branches, query tokens, Hq].
-GATES: dict[str, Callable[[Noise, tuple[int, int]], Floats]] = {
-    "sigmoid": lambda noise, shape: noise.uniform(3, *shape),
-    "ones": lambda noise, shape: np.ones((3, *shape)),
-    "raw": lambda noise, shape: noise.normal(3, *shape),
-    "one-branch": lambda noise, shape: np.eye(3)[:, noise.below(3, *shape)],
-}
-# These two reshape normal values.
-SINKS: dict[str, Callable[[Floats], Floats]] = {
-    "normal": lambda normal: 2.0 + 2.0 * normal,  # about the LSE of a short row
-    "zero": np.zeros_like,
-    "above": lambda normal: normal + LOGIT_STEP,
-    "below": lambda normal: normal - LOGIT_STEP,
-}
-SCORES: dict[str, Callable[[Floats], Floats]] = {
-    "normal": lambda x: x,
-    "ties": lambda x: np.floor(2 * x),
-    "equal": np.ones_like,
-    "near-equal": lambda x: 1.5 + x * 2.0**-16,  # one bucket of a radix select holds them all
-    "negative": lambda x: x - 5,
-    "signed-zeros": lambda x: np.where(abs(x) < 2, 0 * x, x),
-    "wide": lambda x: np.ldexp(x, (x * 1000 % 24).astype(int) - 12),
-    "infinite": lambda x: np.select([x > 2, x < -0.5], [np.inf, -np.inf], x),
-    "ascending": np.sort,
-    "descending": lambda x: np.sort(x)[:, ::-1],
-}
 _OUTSIDE = {"junk": 3e4, "nan": np.nan}
 
 
-def build_extras(recipe: "Recipe") -> Inputs:
+def build_extras(recipe: Recipe) -> Inputs:
     return _BUILDERS[recipe.op](recipe) if recipe.operator.inputs else {}
 
 
-def key_ranges(recipe: "Recipe", span: Span) -> tuple[Integers, Integers]:
+def key_ranges(recipe: Recipe, span: Span) -> tuple[Integers, Integers]:
     """[Tq] each: the first key in reach of a query, and the end of those."""
     after = span.positions + 1
     ends = after.clip(0, span.k_len) if recipe.causal else np.full(span.q_len, span.k_len)
@@ -61,13 +27,13 @@ def key_ranges(recipe: "Recipe", span: Span) -> tuple[Integers, Integers]:
     return (after - window).clip(0, ends) if window else np.zeros_like(ends), ends
 
 
-def _packed_ranges(recipe: "Recipe") -> Inputs:
+def _packed_ranges(recipe: Recipe) -> Inputs:
     """starts, ends: [query tokens], counted from the first key of all."""
     ranges = [np.stack(key_ranges(recipe, span)) + span.keys.start for span in recipe.spans()]
     return dict(zip(("starts", "ends"), np.concatenate(ranges, axis=1), strict=True))
 
 
-def _gates(recipe: "Recipe") -> Inputs:
+def _gates(recipe: Recipe) -> Inputs:
     shape = sum(recipe.q_lens), recipe.kv_heads * recipe.group
     gates = GATES[recipe.option("gates")](Noise(recipe.seed, "gates"), shape)
     rounded = PRECISIONS[recipe.dtype].round(gates)
@@ -75,14 +41,14 @@ def _gates(recipe: "Recipe") -> Inputs:
     return {f"g_{branch}": gate for branch, gate in zip(present, rounded, strict=False)}
 
 
-def _sinks(recipe: "Recipe") -> Inputs:
+def _sinks(recipe: Recipe) -> Inputs:
     if not (family := recipe.option("sinks")):
         return {}
     normal = Noise(recipe.seed, "sinks").normal(recipe.kv_heads * recipe.group)
     return {"sinks": PRECISIONS[recipe.dtype].round(SINKS[family](normal))}
 
 
-def _lines(recipe: "Recipe") -> Inputs:
+def _lines(recipe: Recipe) -> Inputs:
     """Each is [sequences, Hq, count]. Diagonal 0 is always listed, as MInference forces it."""
     length = max(recipe.k_lens)
     shape = len(recipe.k_lens), recipe.kv_heads * recipe.group, length
@@ -98,7 +64,7 @@ def _lines(recipe: "Recipe") -> Inputs:
     return {"columns": listed("columns", length - 1, 0), "diagonals": listed("diagonals", 0, 1)}
 
 
-def _scoring(recipe: "Recipe") -> Inputs:
+def _scoring(recipe: Recipe) -> Inputs:
     """weights: [query tokens, heads]; k_scale: [key tokens], from 2⁻⁸ to 2."""
     noise, keys = Noise(recipe.seed, "indexer"), sum(recipe.k_lens)
     weights = noise.normal(sum(recipe.q_lens), recipe.group)
@@ -107,7 +73,7 @@ def _scoring(recipe: "Recipe") -> Inputs:
     return _packed_ranges(recipe) | floats
 
 
-def _scores(recipe: "Recipe") -> Inputs:
+def _scores(recipe: Recipe) -> Inputs:
     """scores: [query tokens, key tokens]. Those outside a range are dead memory."""
     ranges, columns = _packed_ranges(recipe), np.arange(sum(recipe.k_lens))
     normal = Noise(recipe.seed, "scores").normal(sum(recipe.q_lens), len(columns))

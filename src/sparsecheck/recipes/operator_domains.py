@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sparsecheck.recipes.extras import GATES, SCORES, SINKS
+from sparsecheck.recipes.extra_families import GATES, SCORES, SINKS
 from sparsecheck.recipes.key import by_name, counts, sizes, words
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.precision import WIDE_TYPES
