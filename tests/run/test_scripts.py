@@ -36,7 +36,7 @@ def test_it_keeps_the_strides(sandbox, tmp_path, kernel, strided):
     runner = sandbox.runner(nearly_right(kernel))
     assert run_trial(runner, SMALL).verdict.status == "pass"
     script = standalone_script(runner, run_trial(runner, SMALL.stored(strided=strided)))
-    assert len(script) < 100_000
+    assert len(script) < 150_000  # the truth and its tolerances take 82,000
     assert ran(tmp_path, script) == 1
     assert ran(tmp_path, script.replace(f"'{kernel}'", "'right'")) == 0
 
