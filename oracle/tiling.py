@@ -102,6 +102,9 @@ def _tile(ranges: KeyRanges, tokens: Integers) -> Tile:
 
 def _loose_tile(ranges: KeyRanges, tokens: Integers) -> Tile:
     starts, stops = ranges.starts[tokens], ranges.stops[tokens]
+    if starts.shape[1] == 1 and starts.max() <= stops.min():  # as under a causal mask
+        keys = np.arange(starts.min(), stops.max())
+        return Tile(tokens, keys, ((starts <= keys) & (keys < stops)).astype(float), ranges.heads)
     rows, slots = np.nonzero(stops > starts)
     starts, stops = starts[rows, slots], stops[rows, slots]
     first = starts.min()
