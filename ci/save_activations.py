@@ -1,6 +1,6 @@
 """Save the attention inputs and dO of every layer of two trained models.
 
-    pip install transformers
+    pip install transformers==5.17.0
     python ci/save_activations.py activations.npz
     SPARSECHECK_ACTIVATIONS=activations.npz pytest -n auto -m activations
 
