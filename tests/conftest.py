@@ -1,10 +1,12 @@
 import subprocess
 import tracemalloc
+from contextlib import nullcontext
 from itertools import zip_longest
 
 import pytest
 
 from sparsecheck.plugin.run import RUN
+from sparsecheck.run.session import Settings
 from support.tally import CrossCheck
 
 # Our own kernels lead: their failures matter most, and their compiles take longest.
@@ -91,3 +93,9 @@ def crosscheck(pytestconfig):
 def gpu(sandbox):
     if sandbox.device != "cuda":
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def shared_worker(sandbox, monkeypatch):
+    """Commands use this process's worker. Only for kernels that no test rewrites."""
+    monkeypatch.setattr(Settings, "open", lambda self, ref: nullcontext(sandbox.runner(ref)))

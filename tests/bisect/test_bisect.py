@@ -41,7 +41,8 @@ RUN = "--run", "python -S command.py"
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SPARSECHECK_CACHE", str(tmp_path / "cache"))
+    # A release is known by its content, so tests can share the installs.
+    monkeypatch.setenv("SPARSECHECK_CACHE", str(tmp_path.parent / "releases"))
     Path("command.py").write_text(COMMAND)
 
 

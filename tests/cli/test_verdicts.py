@@ -12,6 +12,7 @@ from support.cli import QUICK, TINY, plain, results, run
 from support.suites import run_pytest
 
 PLANNED = *QUICK, "--budget", "0"
+pytestmark = pytest.mark.usefixtures("shared_worker")
 
 
 @pytest.fixture(autouse=True)

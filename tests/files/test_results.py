@@ -19,7 +19,7 @@ def test_a_result_that_another_tool_wrote_again_is_of_the_same_case(respell):
 
 
 def keys_in(value, path=""):
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or path == "/run/environment":  # it holds what is found
         return {path}
     return {key for name, item in value.items() for key in keys_in(item, f"{path}/{name}")}
 

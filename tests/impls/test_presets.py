@@ -10,6 +10,7 @@ from support import KERNELS, python
 from support.cli import results, run
 from support.frozen import FAMILY
 
+pytestmark = pytest.mark.usefixtures("shared_worker")
 PRESETS = {name: preset.op for name, preset in table.PRESETS.items() if name != "nsa"}
 SMALL = {"group": "1..3", "head_dim": "16", "length": "1..80"}
 SMALL |= {"sequences": "1..3", "values": "normal,rising,negative", "width": "1..5"}
