@@ -55,12 +55,8 @@ class Adapter:
         return self.function(*args, **kwargs)
 
     def run(self, case: Case, device: str, repeats: Repeats = ONCE) -> Result:
-        inputs = case.problem.inputs()
-        copied = (
-            4
-            * case.layout.copies
-            * sum(x.nbytes for name, x in inputs.items() if name != "grad_out")
-        )
+        sizes = (x.nbytes for name, x in case.problem.inputs().items() if name != "grad_out")
+        copied = 4 * case.layout.copies * sum(sizes)
         if device == "cpu" and (shortfall := memory_shortfall("the case", copied)):
             raise UnavailableError(shortfall)
         try:
@@ -78,7 +74,8 @@ class Adapter:
 
     def _run_in(self, dtype: str, case: Case, device: str, repeats: Repeats) -> Result:
         # Round the copies of a case, guards would double the memory.
-        guards = Guards(torch.device(device), enabled=case.layout.copies == 1)
+        copies = case.layout.copies
+        guards = Guards(torch.device(device), enabled=copies == 1)
         first = repeats.after or case
         view = CaseView(first, device, dtype, guards, requires_grad=case.has_gradients)
 
@@ -93,7 +90,7 @@ class Adapter:
             tensors, deviating = launch(), 0
         except (RuntimeError, BufferError) as error:
             # numpy and DLPack reject such tensors. The kernel is forward-only, not broken.
-            if case.attention.grad_out is None or not _REJECTS_AUTOGRAD.search(str(error)):
+            if not case.has_gradients or not _REJECTS_AUTOGRAD.search(str(error)):
                 raise
             view = CaseView(first, device, dtype, guards, requires_grad=False)
             tensors, deviating = launch(), 0
@@ -104,12 +101,12 @@ class Adapter:
         tolerances = tolerances_for(tensors, case, repeats)
         if repeats.launches > 1:
             is_bitwise = case.conventions.repeats == "bitwise"
-            of_all = {} if is_bitwise else for_each_copy(tolerances, case.layout.copies)
+            of_all = {} if is_bitwise else for_each_copy(tolerances, copies)
             tensors, deviating = repeat(tensors, launch, repeats.launches, of_all)
-        if case.layout.copies > 1 and not deviating:
-            tensors = compare_copies(tensors, case.layout.copies, tolerances)
-        elif case.layout.copies > 1:
-            tensors = {name: t[: len(t) // case.layout.copies] for name, t in tensors.items()}
+        if copies > 1 and not deviating:
+            tensors = compare_copies(tensors, copies, tolerances)
+        elif copies > 1:
+            tensors = {name: t[: len(t) // copies] for name, t in tensors.items()}
         return read_result(case, tensors, deviating)
 
     def _among_other_calls(

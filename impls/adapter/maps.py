@@ -35,11 +35,8 @@ def by_sequence(by_token: Tensor, lengths: list[int], block_size: int) -> list[T
 
 
 def map_by_row(name: str, given: Any, case: Case) -> Tensor:
-    (_, heads, blocks), rows = (
-        case.problem.shape_of(name),
-        case.problem.rows_of(name) * case.layout.copies,
-    )
-    size = case.problem.block_size
+    _, heads, blocks = case.problem.shape_of(name)
+    rows, size = case.problem.rows_of(name) * case.layout.copies, case.problem.block_size
     if name == "pool2d" or isinstance(given, Tensor):
         _require_shape(name, given, (len(rows), heads, max(rows), blocks))
         if name == "pool2d":

@@ -40,11 +40,9 @@ def _read_choice(returned: Any, view: CaseView, case: Case) -> dict[str, Tensor]
     """Right launches may break ties differently, but the scores that they choose are the same."""
     indices = _read_named(returned, view, case, pair=(None, "indices"))["indices"]
     scores = view.tensors(view.layout).scores[:, None].float()
-    columns = indices.to(scores.device).long()
+    columns, keys = indices.to(scores.device).long(), case.problem.keys
     padded = torch.nn.functional.pad(scores, (0, 1), value=-torch.inf)
-    chosen = padded.gather(
-        2, columns.where((columns >= 0) & (columns < case.problem.keys), case.problem.keys)
-    )
+    chosen = padded.gather(2, columns.where((columns >= 0) & (columns < keys), keys))
     return {"indices": indices, "top_scores": chosen.sort(descending=True).values}
 
 

@@ -108,15 +108,14 @@ def infer(experiments: Experiments, study: Study, doubted: Causes) -> Cause | No
         return _by_nan(small, needed)
     for evidence in filter(None, (study.large, small)):
         known = (cause for cause in causes_of(evidence) if cause not in doubted)
-        is_telling = evidence is study.large and not study.needs_extremes
-        if cause := (next(known, None) if is_telling else None) or _measured(
-            experiments, evidence, needed
-        ):
+        if evidence is study.large and not study.needs_extremes and (cause := next(known, None)):
+            return cause
+        if cause := _measured(experiments, evidence, needed):
             return cause
     return _by_precision(wrong) if is_imprecise else None
 
 
-def _by_precision(failing: Iterable[str]) -> Cause | None:
+def _by_precision(failing: Iterable[str]) -> Cause:
     return _CAUSES["narrow-sums" if set(failing) <= {"dk", "dv"} else "few-bits"]
 
 
@@ -148,7 +147,7 @@ def _by_range(experiments: Experiments, study: Study) -> Cause | None:
     return None
 
 
-def _by_nan(evidence: Evidence, needed: list[str]) -> Cause | None:
+def _by_nan(evidence: Evidence, needed: list[str]) -> Cause:
     problem = evidence.case.problem
     has_empty_rows = isinstance(problem, Attention) and not Pairs(problem).due.any(axis=2).all()
     is_keyless = has_empty_rows and (needs.EMPTY_ROWS in needed or needs.UNEQUAL in needed)

@@ -69,9 +69,8 @@ def times_used(
         results.append(tensors)
     if not results:
         return None
-    revealed = _by_pair(
-        problem, np.concatenate([tensors[name] for tensors in results], axis=2), name
-    )
+    channels = np.concatenate([tensors[name] for tensors in results], axis=2)
+    revealed = _by_pair(problem, channels, name)
     with np.errstate(all="ignore"):
         if name == "out":
             totals = _denominators(case, revealed, results[0].get("lse"))
@@ -93,24 +92,20 @@ def _with_known_terms(pairs: Pairs, name: str) -> tuple[Attention, Floats]:
     if problem.grad_out is None:
         return problem, np.ones(1)
     signs = np.where(np.arange(len(problem.k)) % 2, -1.0, 1.0)
-    strength = 2.0 ** np.clip(
-        np.round(np.log2(4 / abs(problem.scale))), 0, 10
-    )  # clear of underflow
+    exponent = np.clip(np.round(np.log2(4 / abs(problem.scale))), 0, 10)  # clear of underflow
     v, grad_out = np.zeros_like(problem.v), np.zeros_like(problem.grad_out)
-    v[..., 0], grad_out[..., 0] = signs[:, None], strength
+    v[..., 0], grad_out[..., 0] = signs[:, None], 2.0**exponent
     with np.errstate(all="ignore"):
         p = 1 / pairs.due.sum(axis=2, keepdims=True)
-        ds = p * strength * (signs - p * (pairs.due * signs).sum(axis=2, keepdims=True))
+        ds = p * 2.0**exponent * (signs - p * (pairs.due * signs).sum(axis=2, keepdims=True))
     return replace(problem, v=v, grad_out=grad_out), p if name == "dv" else problem.scale * ds
 
 
 def _by_pair(problem: Attention, revealed: Floats, name: str) -> Floats:
-    queries, keys = len(problem.q), len(problem.k)
+    queries, keys, group = problem.queries, problem.keys, problem.group
     if name in ("out", "dq"):
         return revealed[..., :keys].astype(np.float64)
-    by_key = revealed[..., : queries * problem.group].reshape(
-        keys, problem.kv_heads, queries, problem.group
-    )
+    by_key = revealed[..., : queries * group].reshape(keys, problem.kv_heads, queries, group)
     return by_key.transpose(2, 1, 3, 0).reshape(queries, problem.heads, keys).astype(np.float64)
 
 

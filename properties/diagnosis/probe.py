@@ -42,8 +42,8 @@ def probe_keys(experiments: Experiments, trial: Trial) -> tuple[str, Picture | N
     if not got:
         return "", None
 
-    weights = np.concatenate(got, axis=1)[:, : len(case.attention.k)]
-    due = np.concatenate(expected, axis=1)[:, : len(case.attention.k)] > 0
+    weights = np.concatenate(got, axis=1)[:, : case.problem.keys]
+    due = np.concatenate(expected, axis=1)[:, : case.problem.keys] > 0
     # NaN reveals nothing, but a row that should be empty may hold it by convention.
     is_legible = np.isfinite(weights).all(axis=1)
     picture = None

@@ -92,9 +92,8 @@ def _by_query_count(
     """A kernel may take another path for short queries, so each length has its own rows."""
     # The forward decides, so that a backward of another style is the one to fail.
     judged = [name for name in ("out", "lse") if name in tensors] or ["dq"]
-    spans = {
-        span.q_len: span for span in sorted(case.problem.sequences(), key=lambda span: span.k_len)
-    }
+    by_keys = sorted(case.problem.sequences(), key=lambda span: span.k_len)
+    spans = {span.q_len: span for span in by_keys}
     for q_len, span in spans.items() if judged[0] in tensors else ():
         if rows := _telling_rows(case, span, {name: tensors[name] for name in judged}):
             yield q_len, _distances(case, rows, [STYLES[name] for name in names])
@@ -134,12 +133,8 @@ def _telling_rows(case: Case, span: Span, tensors: Mapping[str, Floats]) -> _Row
     has_weight = is_heavy.any(axis=0) | (not is_heavy.any(axis=1).all())
     copies = tile.copies[tokens[kept]][:, has_weight]
     x = x._replace(q=x.q[kept], k=k[has_weight], v=v[has_weight], copies=copies)
-    results = {
-        name: tensor[place_of(problem, case.sample, name, span, 0)][tile.tokens[tokens], heads][
-            kept
-        ]
-        for name, tensor in tensors.items()
-    }
+    parts = {n: t[place_of(problem, case.sample, n, span, 0)] for n, t in tensors.items()}
+    results = {name: part[tile.tokens[tokens], heads][kept] for name, part in parts.items()}
     grad_out = problem.grad_out if "dq" in tensors else None
     return _Rows(
         x._replace(sinks=None if sinks is None else sinks[kept]),

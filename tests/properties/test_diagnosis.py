@@ -94,9 +94,7 @@ def test_a_match_is_dropped_if_it_would_fail_a_case_that_the_kernel_passes():
 
 
 def underflows(copies, at):
-    first_channel = (
-        at.case.attention.q[0, 0, 0] * at.case.attention.k[:, 0, 0] * at.case.attention.scale
-    )
+    first_channel = at.problem.q[0, 0, 0] * at.problem.k[:, 0, 0] * at.problem.scale
     return copies * (first_channel.max() > -100)
 
 

@@ -109,7 +109,7 @@ def shared_by_16_tokens(blocks, at):
             "a negative one flips it",
         ),
         (
-            changed("q", lambda q, at: q + (at.case.problem.head_dim == 24) * q[..., ::-1]),
+            changed("q", lambda q, at: q + (at.problem.head_dim == 24) * q[..., ::-1]),
             SMALL,
             "channels past D enter a product, or a row stride is padded",
         ),
@@ -137,7 +137,7 @@ def test_what_a_failure_needs_is_listed():
 
 
 def test_a_stray_read_is_sought_in_float16_since_a_fallback_hides_it():
-    fault = changed("loaded", lambda loaded, at: loaded | (at.case.problem.dtype == "float16"))
+    fault = changed("loaded", lambda loaded, at: loaded | (at.problem.dtype == "float16"))
     runner, recipe = ModelRunner(fault), replace(SMALL, q_lens=(1,), picks=1, dtype="bfloat16")
     assert inference.reads_dead_memory(
         experiments.Experiments(runner, run_trial(runner, recipe)), recipe

@@ -16,6 +16,7 @@ from sparsecheck.impls.builtin import load_builtin
 from sparsecheck.properties.search.trial import run_saved
 from sparsecheck.recipes.build import build_case
 from sparsecheck.spec.operators import OPERATORS
+from support import CAPABILITIES_BY_OP, generated
 
 CU = torch.tensor([0, 40, 40, 70], dtype=torch.int32)
 SCALE = 0.2
@@ -246,3 +247,14 @@ def test_a_case_that_cannot_be_sampled_is_refused_at_once_if_it_is_huge():
     assert_correct(case, max_pairs=70 * 4 * 9, **results)
     with pytest.raises(InputError, match="or a larger max_pairs"):
         assert_correct(case, max_pairs=70 * 4 * 9 - 1, **results)
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_a_kernel_s_own_error_is_its_crash(op):
+    def kernel(case):
+        raise RuntimeError("its own words")
+
+    capabilities = CAPABILITIES_BY_OP[op]
+    runner = DirectRunner(sparsecheck.adapter(kernel), capabilities, "cpu")
+    launch = runner.launch(build_case(generated(capabilities, 1)[0]))
+    assert (launch.outcome, "its own words" in launch.detail) == ("crash", True)

@@ -84,27 +84,16 @@ def visible(case, span, kv_head):
 
 
 def simulate(case, style=MODELS["flash"], mask_of=visible):
-    tensors = {
-        n: np.zeros(case.problem.shape_of(n), np.float32) for n in ("out", "lse", "dq", "dk", "dv")
-    }
-    upstream = (
-        np.zeros_like(tensors["out"])
-        if case.attention.grad_out is None
-        else case.attention.grad_out
-    )
-    for span in case.problem.sequences():
-        for kv_head in range(case.problem.kv_heads):
+    x = case.attention
+    tensors = {n: np.zeros(x.shape_of(n), np.float32) for n in ("out", "lse", "dq", "dk", "dv")}
+    upstream = np.zeros_like(tensors["out"]) if x.grad_out is None else x.grad_out
+    for span in x.sequences():
+        for kv_head in range(x.kv_heads):
             mask = mask_of(case, span, kv_head)
-            rows = (
-                span.queries,
-                slice(kv_head * case.problem.group, (kv_head + 1) * case.problem.group),
-            )
+            rows = span.queries, slice(kv_head * x.group, (kv_head + 1) * x.group)
             keys = span.keys, kv_head
-            k, v = (
-                np.where(mask.any(axis=0)[:, None], x[keys], 0)
-                for x in (case.attention.k, case.attention.v)
-            )
-            q, grad_out = (x[rows].transpose(1, 0, 2) for x in (case.attention.q, upstream))
+            k, v = (np.where(mask.any(axis=0)[:, None], each[keys], 0) for each in (x.k, x.v))
+            q, grad_out = (each[rows].transpose(1, 0, 2) for each in (x.q, upstream))
             with np.errstate(all="ignore"):
                 out, lse, dq, dk, dv = _group(case, style, q, k, v, grad_out, mask)
             tensors["out"][rows], tensors["dq"][rows] = out.swapaxes(0, 1), dq.swapaxes(0, 1)

@@ -43,15 +43,7 @@ def _assertion(recipe: Recipe) -> list[Figure]:
     import sparsecheck
 
     built, size = build_case(recipe), recipe.block_size
-    q, k, v, grad_out = (
-        torch.tensor(array)[None].half()
-        for array in (
-            built.attention.q,
-            built.attention.k,
-            built.attention.v,
-            built.attention.grad_out,
-        )
-    )
+    q, k, v, grad_out = (torch.tensor(x)[None].half() for x in built.problem.inputs().values())
     indices = torch.tensor(built.visited_blocks().indices)[None]
     leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
     out, _ = sparsecheck.torch_nsa(q, k, v, indices, block_size=size)
@@ -82,10 +74,9 @@ def oracle() -> list[Figure]:
 
 def _oracle(recipe: Recipe) -> Figure:
     case = build_case(recipe)
-    (span,) = case.problem.sequences()
-    pairs = case.problem.group * sum(
-        int(ranges.keys_seen().sum()) for ranges in key_ranges(case.attention, span, 0)
-    )
+    problem = case.attention
+    (span,) = problem.sequences()
+    pairs = problem.group * sum(int(r.keys_seen().sum()) for r in key_ranges(problem, span, 0))
     taken = median_milliseconds(lambda: evaluate(case), 3 if recipe == USUAL else 1)
     tracemalloc.start()
     try:
