@@ -14,7 +14,7 @@ from sparsecheck.files.case_file import read_case
 from sparsecheck.impls.adapter.launching import DirectRunner
 from sparsecheck.properties.search.trial import run_trial
 from sparsecheck.spec.verdict import Status
-from support import ROOT, generated
+from support import ROOT, generated, python
 from support.cli import results
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -66,10 +66,13 @@ def test_the_tutorial_leads_to_a_finding_and_then_to_a_pass(tmp_path, capfd):
     assert shell(example(page, "mkdir"), tmp_path) == 0
     (folder / "pyproject.toml").write_text(example(page, "[tool.sparsecheck]"))
     follow(finding, 1, "non-finite out", "listed future blocks", "a wholly masked tile")
+    script = next(folder.glob("sparsecheck-out/cases/*.py"))
+    assert "1 of 1 launches are wrong" in python(script, cwd=folder, CUDA_VISIBLE_DEVICES="").stdout
 
     old, new = (line[1:] for line in blocks(page, "diff")[0].splitlines())
     kernel = folder / "first_kernel.py"
     kernel.write_text(kernel.read_text().replace(old, new))
+    assert python(script, cwd=folder, CUDA_VISIBLE_DEVICES="").returncode == 0
     follow(replay, 0, "first_kernel.py:nsa: pass")
     follow(passing, 0, "pass (forward only)", "dtype=float16 block_size=16 head_dim=32")
 
