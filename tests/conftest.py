@@ -29,7 +29,6 @@ SLOW_FILES = (
 QUICK_FOLDERS = "spec", "recipes", "files", "oracle"
 QUICK_FILES = (
     "test_assertion",
-    "test_every_operator",
     "test_guards",
     "test_inference",
     "test_styles",

@@ -24,7 +24,7 @@ from sparsecheck.spec.operators import OPERATORS
 _USUAL_LENGTH = KEYS["length"].default[-1]
 
 
-def is_of_large_tier(recipe: Recipe) -> bool:
+def is_large_case(recipe: Recipe) -> bool:
     """A case that shrinking has brought down to a usual length no longer is."""
     is_long = recipe.grad_tokens is not None and max(recipe.k_lens) > _USUAL_LENGTH
     return recipe.copies > 1 or is_long

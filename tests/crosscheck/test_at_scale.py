@@ -66,7 +66,7 @@ def large_verdicts(ref):
 
 @pytest.mark.whole_gpu
 @pytest.mark.skipif(not is_installed("tilelang"), reason="tilelang is not installed")
-def test_the_large_tier_passes_our_kernels_and_fails_32_bit_offsets():
+def test_large_cases_pass_our_kernels_and_fail_32_bit_offsets():
     """One test, because two at once would not fit on a GPU."""
     for kernel in ("triton", "tilelang"):
         for verdict in large_verdicts(KernelRef(kernel)):

@@ -24,6 +24,7 @@ def keys_in(value, path=""):
     return {key for name, item in value.items() for key in keys_in(item, f"{path}/{name}")}
 
 
-def test_a_new_result_has_every_key_of_version_1(tmp_path):
+def test_a_new_result_has_every_key_of_version_1(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparsecheck.run.results.describe_environment", dict)  # it runs tools
     record_run(tmp_path, faulty(), seeds=[0])
     assert keys_in(json.loads(LINE)) - keys_in(results(tmp_path)[0]) == set()

@@ -69,9 +69,14 @@ def test_lists_that_few_rows_share_count_for_the_keys_that_they_gather():
 
 
 @BOTH
-@pytest.mark.parametrize("op", ["nsa", "mask1d", "mask2d"])
-def test_the_sampled_truth_is_that_part_of_the_whole(recipe, op):
-    case = sampled(replace(recipe, op=op, empty_rows=True))
+@pytest.mark.parametrize(
+    ("op", "window"),
+    [("nsa", None), ("mask1d", None), ("mask2d", None), ("dense", "none"), ("dense", 7)],
+)
+def test_the_sampled_truth_is_that_part_of_the_whole(recipe, op, window):
+    if window:
+        recipe = replace(recipe, op=op, picks=1, options=(("window", window),)).stored(width=1)
+    case = sampled(recipe if window else replace(recipe, op=op, empty_rows=True))
     part, whole = evaluate(case), evaluate(replace(case, sample=None))
     for name, values in part.values.items():
         by_unit = len(whole.values[name]), case.problem.kv_heads, *values.shape[1:]

@@ -35,7 +35,7 @@ SMALL = "--domain", "group=1", "--domain", "kv_heads=1", "--domain", "head_dim=1
 
 
 @pytest.fixture
-def large_tier(monkeypatch):
+def large_cases(monkeypatch):
     """Only its long context, which is sampled here, with no plan or search."""
     monkeypatch.setattr(sample, "MAX_PAIRS", 2**21)
     monkeypatch.setattr(session, "large_recipes", lambda capabilities: ())
@@ -45,8 +45,8 @@ def large_tier(monkeypatch):
     return "--like", "nsa", "--large", "--domain", "length=1..4300", *SMALL
 
 
-def test_a_pass_on_a_sample_says_so_everywhere(large_tier, tmp_path):
-    outcome = run("check", plain("right"), *large_tier, "--out", tmp_path)
+def test_a_pass_on_a_sample_says_so_everywhere(large_cases, tmp_path):
+    outcome = run("check", plain("right"), *large_cases, "--out", tmp_path)
     assert outcome.exit_code == 0, outcome.output
     size = results(tmp_path)[-1]["sampled"]
     assert size["rows"] < size["all_rows"] == size["keys"] == 4300
@@ -57,8 +57,8 @@ def test_a_pass_on_a_sample_says_so_everywhere(large_tier, tmp_path):
         assert words in (tmp_path / report).read_text()
 
 
-def test_a_failure_on_a_sample_is_saved_and_replays(large_tier, tmp_path):
-    outcome = run("check", plain("sees_one_key_ahead"), *large_tier, "--out", tmp_path)
+def test_a_failure_on_a_sample_is_saved_and_replays(large_cases, tmp_path):
+    outcome = run("check", plain("sees_one_key_ahead"), *large_cases, "--out", tmp_path)
     finding = json.loads((tmp_path / "findings.jsonl").read_text())
     assert (outcome.exit_code, finding["sampled"]["all_rows"]) == (1, 4300)
     replayed = run("replay", tmp_path / "cases" / finding["case_file"])

@@ -11,7 +11,7 @@ from sparsecheck.files.known_failures import KnownFailure
 from sparsecheck.properties.diagnosis import investigate
 from sparsecheck.properties.diagnosis.findings import Finding, same_finding
 from sparsecheck.properties.generate.large import (
-    is_of_large_tier,
+    is_large_case,
     large_recipes,
     long_context_within,
 )
@@ -125,7 +125,7 @@ class _Check:
         capabilities, is_first_shard = self.runner.capabilities, self.settings.shard.number == 1
         for saved in list(self.folder.saved_cases(self.runner.ref)) if is_first_shard else ():
             recipe = replace(saved.recipe, conventions=capabilities.conventions)
-            is_due = self._is_large or not is_of_large_tier(recipe)
+            is_due = self._is_large or not is_large_case(recipe)
             if is_due and not capabilities.violations(recipe) and saved.finding != NO_GRADIENTS:
                 yield run_saved(self.runner, saved)
 
