@@ -87,12 +87,8 @@ def _check(name: str, tensor: Any, case: Case, layout: str) -> None:
     if tensor.is_floating_point() == (name == "indices"):
         kind = "an integer" if name == "indices" else "a floating-point"
         raise invalid(f"the returned {name}.dtype", tensor.dtype, f"{kind} type")
-    rows, *rest = case.problem.shape_of(name)
-    if OUTPUTS[name].rows == "one":
-        shape = tuple(rest)
-    elif case.operator.has_ranges:
-        shape = rows, rest[-1]
-    else:
+    if (shape := case.problem.fixed_shape_of(name)) is None:
+        rows, *rest = case.problem.shape_of(name)
         whole = torch.empty(rows * case.layout.copies, *rest, device="meta")
         shape = tuple(arrange(whole, case, layout).shape)
     if tensor.shape != shape:
@@ -110,7 +106,7 @@ def _check_dtype(out: Tensor, view: CaseView, case: Case) -> None:
 
 def _packed(name: str, tensor: Tensor, case: Case, layout: str) -> Tensor:
     tensor = tensor if tensor.is_floating_point() else tensor.double()
-    if OUTPUTS[name].rows == "one" or case.operator.has_ranges:
+    if case.problem.fixed_shape_of(name):
         return tensor.reshape(case.problem.shape_of(name))
     return repack(tensor, layout)
 

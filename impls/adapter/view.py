@@ -220,8 +220,7 @@ def arrange(packed: Tensor, case: Case, layout: str) -> Tensor:
     """[tokens, heads, ...] in the given layout."""
     if layout == "thd":
         return packed
-    has_batch = case.layout.tokens == "batched" or case.layout.cache
-    batch = len(case.problem.q_lens) * case.layout.copies if has_batch else 1
+    batch = len(case.problem.q_lens) * case.layout.copies if case.layout.has_batch_axis else 1
     batched = packed.reshape(batch, len(packed) // batch, *packed.shape[1:])
     return batched.transpose(1, 2) if layout == "bhtd" else batched
 

@@ -9,9 +9,8 @@ from sparsecheck.properties.diagnosis.evidence import evidence_of
 from sparsecheck.properties.diagnosis.matches import clear_causes, still_explain
 from sparsecheck.properties.search.trial import Trial
 
-_EXAMINED = (
-    12  # failures of a symptom, and the first in each specialisation, may have their own cause
-)
+# So many failures of a symptom, and the first in each specialisation, may have their own cause.
+_EXAMINED = 12
 
 
 @dataclass

@@ -96,9 +96,8 @@ def _telling(case: Case) -> Case:
     element = math.sqrt(size / (scale * math.sqrt(channels)))
     direction = element * noise.normal(channels)
     along = direction / (direction @ direction)
-    lengths = 0.6 + 0.6 * noise.uniform(
-        *problem.q.shape[:2], 1
-    )  # so that rows meet other boundaries
+    # They vary, so that rows meet other boundaries.
+    lengths = 0.6 + 0.6 * noise.uniform(*problem.q.shape[:2], 1)
     q = direction * (lengths + noise.normal(*problem.q.shape) / size)
     k = element * noise.normal(*problem.k.shape)
     k += (1.5 * size / problem.scale - k @ direction)[..., None] * along

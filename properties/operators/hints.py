@@ -19,9 +19,7 @@ class SearchHints(NamedTuple):
     stretches: tuple[int, ...] = ()  # factors on the usual number of blocks
     most_queries: int | None = None  # of a sequence that has fewer than keys
     favourites: Mapping[str, tuple[Any, ...]] = {}  # values that are drawn as often again
-    openers: tuple[Mapping[str, Any], Mapping[str, Any]] = (
-        {},
-        {},
-    )  # of the first two specialisations
+    # What the first two specialisations hold.
+    openers: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {})
     usual: Mapping[str, Any] = {}  # its own keys in a case that is made to size, not drawn
     mutant_sizes: Mapping[str, Any] = {}  # few, to keep compiles few

@@ -34,12 +34,8 @@ def test_triton_compiles(specialisation):
 @pytest.mark.skipif(not is_installed("tilelang"), reason="tilelang is not installed")
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
 def test_tilelang_compiles():
-    specialisation = (
-        "bfloat16",
-        24,
-        32,
-        48,
-    )  # nvcc is slow, so one specialisation with some padding
+    # nvcc is slow, so one specialisation with some padding.
+    specialisation = "bfloat16", 24, 32, 48
     assert ["wgmma_ss" in cuda for cuda in listings("tilelang.compiler", specialisation)] == [
         True
     ] * 3

@@ -94,11 +94,9 @@ def _packed(case: Case, name: str, tensor: Any) -> Any:
         tensor = copy_integers(name, tensor).astype(float)
     # None is an error too: a gradient that backward() never filled in must not pass unchecked.
     float_dtype_name(name, tensor)
-    packed = rows, _, *columns = case.problem.shape_of(name)
-    batch = len(case.problem.q_lens) if case.layout.tokens == "batched" or case.layout.cache else 1
-    usual = batch, rows // max(1, batch), *packed[1:]
-    if case.operator.has_ranges or OUTPUTS[name].rows == "one":
-        usual = (rows, *columns) if columns else packed[1:]
+    packed = rows, *rest = case.problem.shape_of(name)
+    batch = len(case.problem.q_lens) if case.layout.has_batch_axis else 1
+    usual = case.problem.fixed_shape_of(name) or (batch, rows // max(1, batch), *rest)
     if tuple(tensor.shape) not in (usual, packed):
         raise invalid(f"{name}.shape", tuple(tensor.shape), str(usual))
     return tensor.reshape(packed)

@@ -15,3 +15,7 @@ class Layout:
     strided: bool | str = False
     fill: float = 0.0  # of the memory round each tensor, and of a cache's dead places
     copies: int = 1  # of the whole problem along the batch
+
+    @property
+    def has_batch_axis(self) -> bool:
+        return self.tokens == "batched" or self.cache is not None

@@ -114,6 +114,10 @@ class Problem(ABC):
         whole = sum(self.rows_of(tensor)), *(getattr(self, size) for size in sizes)
         return sample.shape_of(tensor, whole) if sample else whole
 
+    def fixed_shape_of(self, tensor: str) -> tuple[int, ...] | None:
+        """How a kernel shapes a result that is the same in every layout. None for any other."""
+        return self.shape_of(tensor)[1:] if OUTPUTS[tensor].rows == "one" else None
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Ranged(Problem):
@@ -124,6 +128,10 @@ class Ranged(Problem):
 
     def inputs(self) -> Inputs:
         return {"starts": self.starts, "ends": self.ends}
+
+    def fixed_shape_of(self, tensor: str) -> tuple[int, ...]:
+        rows, _, columns = self.shape_of(tensor)
+        return rows, columns
 
     def in_range(self) -> Flags:
         """[query tokens, key tokens]"""

@@ -112,7 +112,7 @@ def _expected(
             size = 1 if name == "pool2d" else case.problem.block_size
             parts = (by_sequence(each, list(case.problem.rows_of(name)), size) for each in pair)
             yield from ((f"{name}[{n}]", both) for n, both in enumerate(zip(*parts, strict=True)))
-        elif case.operator.has_ranges or OUTPUTS[name].rows == "one":
-            yield name, tuple(each.squeeze(int(case.operator.has_ranges)) for each in pair)
+        elif shape := case.problem.fixed_shape_of(name):
+            yield name, tuple(each.reshape(shape) for each in pair)
         else:
             yield name, tuple(arrange(each, case, layout) for each in pair)
