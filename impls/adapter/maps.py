@@ -57,4 +57,4 @@ def _require_shape(name: str, tensor: Any, shape: tuple[int, ...]) -> None:
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         raise invalid(f"the returned {name}", tensor, "a floating-point torch tensor")
     if tensor.shape != shape:
-        raise ShapeError(f"the returned {name}.shape", tuple(tensor.shape), str(shape))
+        raise invalid(f"the returned {name}.shape", tuple(tensor.shape), str(shape), ShapeError)

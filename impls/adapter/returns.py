@@ -92,7 +92,8 @@ def _check(name: str, tensor: Any, case: Case, layout: str) -> None:
         whole = torch.empty(rows * case.layout.copies, *rest, device="meta")
         shape = tuple(arrange(whole, case, layout).shape)
     if tensor.shape != shape:
-        raise ShapeError(f"the returned {name}.shape", tuple(tensor.shape), f"{shape} in {layout}")
+        expected = f"{shape} in {layout}"
+        raise invalid(f"the returned {name}.shape", tuple(tensor.shape), expected, ShapeError)
 
 
 def _check_dtype(out: Tensor, view: CaseView, case: Case) -> None:

@@ -1,5 +1,6 @@
 """`Case.of`, `assert_correct` and `save_case`, with tensors and results that a user would have."""
 
+import pickle
 import re
 
 import numpy as np
@@ -258,3 +259,11 @@ def test_a_kernel_s_own_error_is_its_crash(op):
     runner = DirectRunner(sparsecheck.adapter(kernel), capabilities, "cpu")
     launch = runner.launch(build_case(generated(capabilities, 1)[0]))
     assert (launch.outcome, "its own words" in launch.detail) == ("crash", True)
+
+
+def test_the_error_for_a_misshapen_map_can_leave_a_process_pool():
+    q = torch.zeros(1, 4, 1, 8)
+    case = Case.of("pooling", q=q, k=q, block_size=2)
+    with pytest.raises(InputError, match=r"is \(3,\); expected \(1, 1, 2, 2\)") as caught:
+        assert_correct(case, pool2d=torch.zeros(3))
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)

@@ -16,16 +16,17 @@ class InputError(ValueError):
 
 
 class ShapeError(InputError):
-    def __init__(self, field: str, shape: tuple[int, ...], expected: str) -> None:
-        super().__init__(f"{field} is {shape}; expected {expected}")
+    """A kernel's result has the wrong shape."""
 
 
 class UnavailableError(RuntimeError):
     """A kernel cannot run on this machine. The message says why."""
 
 
-def invalid(field: str, value: object, expected: str) -> InputError:
-    return InputError(f"{field} is {_SHORT.repr(value)}; expected {expected}")
+def invalid(
+    field: str, value: object, expected: str, kind: type[InputError] = InputError
+) -> InputError:
+    return kind(f"{field} is {_SHORT.repr(value)}; expected {expected}")
 
 
 def one_of(options: Iterable[object], given: object) -> str:
