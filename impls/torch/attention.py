@@ -1,7 +1,7 @@
 """Dense attention under any masks. Every attention operator is a call of `attention`."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -53,20 +53,33 @@ def attention(
     return out.to(q.dtype), lse
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """q: [Tq, Hq, D]; k: [Tk, Hkv, D]; v: [Tk, Hkv, Dv]; mask: [Tq, Hkv or 1, Tk], as `Mask`."""
-    mask = mask.expand(-1, k.shape[1], -1)
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    scale: float,
+    scored: Callable[[Tensor], Tensor] = lambda logits: logits,
+) -> tuple[Tensor, Tensor]:
+    """q: [Tq, Hq, D]; k: [Tk, Hkv, D]; v: [Tk, Hkv, Dv]; `scored` takes [Tq, Hq, Tk].
+
+    mask: [Tq, 1, Hkv or Hq, Tk], whether each key is seen, or how often it counts.
+    """
+    heads = max(mask.shape[1], k.shape[1])
+    k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
+    mask = mask.expand(-1, heads, -1)
     times, mask = None if mask.dtype is torch.bool else mask, mask.bool()
     # A zero weight would not stop the NaN that an unselected block may hold.
     unused = ~mask.any(dim=0).T[..., None]
     k, v = k.masked_fill(unused, 0.0), v.masked_fill(unused, 0.0)
 
-    logits = scale * torch.einsum("ihgd,jhd->ihgj", q.unflatten(1, (k.shape[1], -1)), k)
+    logits = scale * torch.einsum("ihgd,jhd->ihgj", q.unflatten(1, (heads, -1)), k)
+    logits = scored(logits.flatten(1, 2)).unflatten(1, (heads, -1))
     logits = logits if times is None else logits + times.clamp(min=1).log()[:, :, None]
-    mask = mask[:, :, None]
-    empty = ~mask.any(dim=-1, keepdim=True)
+    logits = logits.masked_fill(~mask[:, :, None], -torch.inf)
+    empty = (logits == -torch.inf).all(dim=-1, keepdim=True)
     # An empty row gets harmless logits, since a softmax over only -inf has NaN gradients.
-    logits = logits.masked_fill(~mask, -torch.inf).masked_fill(empty, 0.0)
+    logits = logits.masked_fill(empty, 0.0)
     out = torch.einsum("ihgj,jhd->ihgd", logits.softmax(dim=-1).masked_fill(empty, 0.0), v)
     lse = logits.logsumexp(dim=-1).masked_fill(empty[..., 0], -torch.inf)
     return out.flatten(1, 2), lse.flatten(1, 2)
