@@ -1,6 +1,7 @@
 """Make unedited Triton kernels run in Triton's interpreter, and keep bfloat16 out of it."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import ModuleType, SimpleNamespace
@@ -51,13 +52,17 @@ def redirect(triton: Any) -> None:
     driver.set_active(SimpleNamespace(get_current_target=lambda: target))
 
 
+def lacks_run_time_ranges() -> bool:
+    """Triton 3.6 makes a loop's bound with int(array), which numpy refuses from 2.4 on."""
+    triton = sys.modules.get("triton")
+    return triton is not None and Version(triton.__version__).release < (3, 7)
+
+
 @functools.cache
 def allow_run_time_ranges() -> None:
-    """Triton 3.6 makes a loop's bound with int(array), which numpy refuses from 2.4 on."""
-    import triton
     from triton.runtime import interpreter
 
-    if Version(triton.__version__).release >= (3, 7):
+    if not lacks_run_time_ranges():
         return
     patch_tensor = interpreter._patch_lang_tensor
 

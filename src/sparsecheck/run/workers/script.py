@@ -21,6 +21,7 @@ from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.adapter.guards import Guards
 from sparsecheck.impls.adapter.maps import by_sequence
 from sparsecheck.impls.adapter.view import CaseView, arrange
+from sparsecheck.impls.emulation.triton_interpreter import lacks_run_time_ranges
 from sparsecheck.impls.presets.binding import Bound
 from sparsecheck.impls.presets.vocabulary import meaning_of, value_of
 from sparsecheck.recipes.catalogue import BUILT_IN
@@ -57,6 +58,7 @@ def write_script(
         kernel=name.rpartition(":")[::2],
         data="\n".join(textwrap.wrap(data, 100)),
         gradients={n: of for n in case.results if (of := OUTPUTS[n].gradient_of)},
+        mends_interpreter=lacks_run_time_ranges(),
         **parts,
     )
 
