@@ -91,7 +91,8 @@ def merge_kernel(
     split = 0
     while split < splits:
         part_lse = tl.load(PartLse + row * splits + split, mask=present, other=0.0)
-        part = load_vectors(PartOut, row * splits + split, present, DV, DV_TILE)
+        is_filled = present & (part_lse > float("-inf"))  # an empty part's out may hold NaN
+        part = load_vectors(PartOut, row * splits + split, is_filled, DV, DV_TILE)
         weight, decay, largest, total = softmax_step(part_lse[:, None], largest, total)
         out = out * decay[:, None] + weight * part
         split += 1

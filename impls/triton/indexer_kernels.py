@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from sparsecheck.impls.triton.range_kernels import load_ranges, within
-from sparsecheck.impls.triton.tiles import DYNAMIC, load_vectors
+from sparsecheck.impls.triton.tiles import DYNAMIC, load_ranges, load_vectors, within
 
 # Hopper adds fp8 products in a short accumulator. Each instruction's sum moves to float32.
 FP8_DEPTH = tl.constexpr(32)

@@ -1,4 +1,4 @@
-"""The autograd function round the range kernels."""
+"""The autograd function round the general kernels."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ from torch.autograd.function import once_differentiable
 
 from sparsecheck.impls.presets.packed import dense
 from sparsecheck.impls.triton.delta import row_delta
-from sparsecheck.impls.triton.operands import operands
+from sparsecheck.impls.triton.merge import merge_parts
+from sparsecheck.impls.triton.plan import Plan
 from sparsecheck.impls.triton.range_kernels import (
     range_forward_kernel,
     range_key_gradient_kernel,
@@ -18,80 +19,79 @@ from sparsecheck.impls.triton.range_kernels import (
 from sparsecheck.impls.triton.ranges import Ranges, reader_ranges
 from sparsecheck.impls.triton.sizes import range_sizes
 
-_STAGES = 2
+_OPTIONS = {
+    "num_stages": 1,  # loads behind a branch are not pipelined
+    "maxnreg": 255,  # left to choose, ptxas may take few and spill
+    "enable_fp_fusion": False,  # or each kernel might round the same logit in its own way
+}
 
 
-class RangePlan(NamedTuple):
-    ranges: Ranges  # of each query
-    q_starts: Tensor  # [sequences + 1], int32
-    k_starts: Tensor  # likewise
-    most_queries: int  # in one sequence, or more
+class Grid(NamedTuple):
+    most_queries: int  # in one sequence
     most_keys: int  # likewise
-    scale: float
+    splits: int
 
 
 def range_attention(
-    q: Tensor, k: Tensor, v: Tensor, plan: RangePlan, sinks: Tensor | None = None
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, plan: Plan, grid: Grid
 ) -> tuple[Tensor, Tensor]:
-    """q, k, v: [tokens, heads, channels]; sinks: [Hq]. Returns out and LSE."""
-    if sinks is None:
-        sinks = q.new_full(q.shape[1:2], -torch.inf)
+    """Tensors are as `range_forward_kernel` takes them. Returns out and LSE."""
     with torch.cuda.device_of(q):
-        out, lse = _Attention.apply(*operands(q, k, v), dense(sinks.float()), plan)  # type: ignore[no-untyped-call]
-    return out.to(q.dtype), lse
+        out, lse = _Attention.apply(q, k, v, sinks, plan.bias, plan, grid)  # type: ignore[no-untyped-call]
+    return out, lse
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, plan: RangePlan
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor,
+        bias: Tensor,  # the plan's, where autograd can see it
+        plan: Plan,
+        grid: Grid,
     ) -> tuple[Tensor, Tensor]:
-        out = q.new_empty(*q.shape[:2], v.shape[2])
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-        _over_rows(range_forward_kernel, plan, q, k, v, sinks, out, lse)
-        ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.plan = plan
+        part_lse = q.new_empty(*q.shape[:2], grid.splits, dtype=torch.float32)
+        part_out = part_lse.new_empty(*part_lse.shape, v.shape[-1])
+        _over_rows(range_forward_kernel, plan, grid, q, k, v, sinks, part_out, part_lse)
+        out, lse = merge_parts(part_out, part_lse, q.dtype)
+        ctx.save_for_backward(q, k, v, sinks, bias, out, lse)
+        ctx.plan, ctx.grid = plan, grid._replace(splits=1)
         return out, lse
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, out, lse = ctx.saved_tensors
+        q, k, v, sinks, bias, out, lse = ctx.saved_tensors
         delta = row_delta(out, lse, grad_out, grad_lse)
-        inputs = q, k, v, dense(grad_out), lse, delta
-        grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))
-        _over_rows(range_query_gradient_kernel, ctx.plan, *inputs, grad_q)
-        _over_keys(range_key_gradient_kernel, ctx.plan, *inputs, grad_k, grad_v)
+        inputs = ctx.plan, ctx.grid, q, k, v, dense(grad_out), lse, delta
+        grad_q, grad_k, grad_v = (each.new_empty(each.shape) for each in (q, k, v))
+        grad_bias = torch.zeros_like(bias)
+        _over_rows(range_query_gradient_kernel, *inputs, grad_q, grad_bias)
+        _over_keys(range_key_gradient_kernel, *inputs, grad_k, grad_v)
         grad_sinks = None
         if ctx.needs_input_grad[3]:
             share = (sinks - lse).exp().masked_fill(lse == -torch.inf, 0.0)
             grad_sinks = -(share * delta).sum(dim=0)
-        return grad_q, grad_k, grad_v, grad_sinks, None
+        return grad_q, grad_k, grad_v, grad_sinks, grad_bias, None, None
 
 
 def _over_rows(
-    kernel: Any, plan: RangePlan, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor
+    kernel: Any, plan: Plan, grid: Grid, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor
 ) -> None:
-    kv_heads, group = k.shape[1], q.shape[1] // k.shape[1]
-    sizes = range_sizes(q.shape[2], v.shape[2])
-    tiles = triton.cdiv(plan.most_queries * group, sizes["ROWS"])
-    if programs := (len(plan.q_starts) - 1) * kv_heads * tiles:
-        kernel[(programs,)](
-            *(q, k, v, *rest, *plan.ranges, plan.q_starts, plan.scale, kv_heads, group, tiles),
-            **sizes,
-            num_stages=_STAGES,
-        )
+    kv_heads, sizes = k.shape[-2], range_sizes(q.shape[-1], v.shape[-1])
+    tiles = triton.cdiv(grid.most_queries * (q.shape[1] // kv_heads), sizes["ROWS"])
+    if programs := len(plan.page_table) * kv_heads * tiles:
+        kernel[(programs, grid.splits)](q, k, v, *rest, plan, tiles, **sizes, **_OPTIONS)
 
 
 def _over_keys(
-    kernel: Any, plan: RangePlan, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor
+    kernel: Any, plan: Plan, grid: Grid, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor
 ) -> None:
-    kv_heads, group = k.shape[1], q.shape[1] // k.shape[1]
-    sizes, readers = range_sizes(q.shape[2], v.shape[2]), reader_ranges(plan.ranges, len(k))
-    tiles = triton.cdiv(plan.most_keys, sizes["KEYS"])
-    if programs := (len(plan.k_starts) - 1) * kv_heads * tiles:
-        kernel[(programs,)](
-            *(q, k, v, *rest, *readers, plan.k_starts, plan.scale, kv_heads, group, tiles),
-            **sizes,
-            num_stages=_STAGES,
-        )
+    kv_heads, sizes = k.shape[-2], range_sizes(q.shape[-1], v.shape[-1])
+    tiles = triton.cdiv(grid.most_keys, sizes["KEYS"])
+    readers = reader_ranges(Ranges(plan.firsts, plan.ends), len(k))
+    if programs := len(plan.page_table) * kv_heads * tiles:
+        kernel[(programs,)](q, k, v, *rest, *readers, plan, tiles, **sizes, **_OPTIONS)

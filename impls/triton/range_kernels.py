@@ -1,54 +1,47 @@
-"""Flash attention in which each query sees one range of keys. `ranges` has the tables.
+"""The general kernels: flash attention over each query's range of keys, which masks may thin out.
 
-A tile's rows are consecutive (token, head) pairs of one sequence and KV head, so a group shares
-each load. Their ranges leave no gap, so a key that no query sees is never loaded. There are no
-atomics. Other tensors are as in `forward` and `backward`.
+A tile's rows are consecutive (query, head) pairs of one sequence and KV head, so a group shares
+each load. Every feature is a run-time branch on the `plan`, and there are no atomics. All three
+kernels form the same tiles of logits, so the backward gets the forward's bits.
 """
 
 import triton
 import triton.language as tl
 
+from sparsecheck.impls.triton.load_kernels import (
+    find_owner,
+    find_rows,
+    load_keys_and_values,
+    load_sizes,
+)
+from sparsecheck.impls.triton.logit_kernels import (
+    any_of,
+    bias_places,
+    form_logits,
+    logit_gradients,
+    masked_bias,
+    seen_keys,
+)
 from sparsecheck.impls.triton.tiles import (
-    DYNAMIC,
-    attend,
+    load_ranges,
     load_vectors,
-    probabilities,
-    sequence_span,
+    softmax_step,
     store_softmax,
     store_vectors,
-    tile_place,
 )
 
-
-@triton.jit
-def load_ranges(Firsts, Ends, index, present):
-    """Each lane's range, and then the one range that covers them all."""
-    first = tl.load(Firsts + index, mask=present, other=0)
-    end = tl.load(Ends + index, mask=present, other=0)
-    high = tl.max(tl.where(first < end, end, 0), 0)
-    return first, end, tl.min(tl.where(first < end, first, high), 0), high
+UNSPECIALISED = ["K", "V", "tiles"]  # K and V may lie at any address
 
 
-@triton.jit
-def within(index, first, end):
-    """index: [columns]; first, end: [rows]. Returns [rows, columns]."""
-    return (index[None, :] >= first[:, None]) & (index[None, :] < end[:, None])
-
-
-@triton.jit(do_not_specialize=DYNAMIC)
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def range_forward_kernel(
-    Q,
-    K,
+    Q,  # [query tokens, Hq, D]
+    K,  # as `storage` describes; fp8 comes as bytes
     V,
     Sinks,  # [Hq], float32; -inf for none
-    Out,
-    Lse,
-    Firsts,  # [query tokens]
-    Ends,
-    QStarts,
-    scale,
-    kv_heads,
-    group,
+    PartOut,  # [query tokens, Hq, splits, DV], float32
+    PartLse,  # [query tokens, Hq, splits]
+    plan,
     tiles,  # in the longest sequence
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -57,46 +50,67 @@ def range_forward_kernel(
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    sequence, kv_head, first_row = tile_place(tiles, kv_heads, ROWS)
-    q_start, q_len = sequence_span(QStarts, sequence)
-    if first_row >= q_len * group:
+    """A program owns some rows, and one split's share of their tiles of keys."""
+    sizes = load_sizes(plan)
+    owner, first_row = find_owner(plan, sizes, tiles, ROWS)
+    if first_row >= owner.q_len * sizes.group:
         return
 
-    row = first_row + tl.arange(0, ROWS)
-    token, head = q_start + row // group, kv_head * group + row % group
-    present, row_index = row < q_len * group, token * (kv_heads * group) + head
-    first, end, low, high = load_ranges(Firsts, Ends, token, present)
-    q = load_vectors(Q, row_index, present, D, D_TILE)
+    rows, low, high = find_rows(plan, sizes, owner, first_row, ROWS)
+    q = load_vectors(Q, rows.at, rows.present, D, D_TILE)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    share = (high - low + splits * KEYS - 1) // (splits * KEYS) * KEYS
+    start = low + split * share
 
     # A sink is a first key whose value is zero.
-    largest = tl.load(Sinks + head)
+    largest = tl.where(split == 0, tl.load(Sinks + rows.head), float("-inf"))
     total = tl.full([ROWS], 1.0, tl.float32)
     out = tl.full([ROWS, DV_TILE], 0.0, tl.float32)
-    for first_key in range(low, high, KEYS):
+    for first_key in range(start, tl.minimum(start + share, high), KEYS):
         key = first_key + tl.arange(0, KEYS)
-        key_index = key.to(tl.int64) * kv_heads + kv_head
-        k = load_vectors(K, key_index, key < high, D, D_TILE)
-        v = load_vectors(V, key_index, key < high, DV, DV_TILE)
-        largest, total, out = attend(q, k, v, within(key, first, end), scale, largest, total, out)
+        bias = masked_bias(plan, sizes, owner, rows, key)
+        seen = seen_keys(bias)
+        if any_of(seen):
+            k, v = load_keys_and_values(
+                Q, K, V, plan, sizes, owner, key, seen, D, DV, D_TILE, DV_TILE
+            )
+            logits, _ = form_logits(plan, sizes, owner, rows, key, q, k, bias)
+            weights, decay, largest, total = softmax_step(logits, largest, total)
+            out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
 
-    store_softmax(Out, Lse, row_index, present, largest, total, out, DV, DV_TILE)
+    part = rows.at * splits + split
+    store_softmax(PartOut, PartLse, part, rows.present, largest, total, out, DV, DV_TILE)
 
 
-@triton.jit(do_not_specialize=DYNAMIC)
+@triton.jit
+def load_row_inputs(
+    Q,
+    GradOut,
+    Lse,
+    Delta,
+    rows,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    D_TILE: tl.constexpr,
+    DV_TILE: tl.constexpr,
+):
+    q = load_vectors(Q, rows.at, rows.present, D, D_TILE)
+    grad_out = load_vectors(GradOut, rows.at, rows.present, DV, DV_TILE)
+    lse = tl.load(Lse + rows.at, mask=rows.present, other=0.0)
+    return q, grad_out, lse, tl.load(Delta + rows.at, mask=rows.present, other=0.0)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def range_query_gradient_kernel(
     Q,
     K,
     V,
-    GradOut,
-    Lse,
-    Delta,
+    GradOut,  # [query tokens, Hq, DV]
+    Lse,  # [query tokens, Hq]
+    Delta,  # likewise
     GradQ,
-    Firsts,  # [query tokens]
-    Ends,
-    QStarts,
-    scale,
-    kv_heads,
-    group,
+    GradBias,  # float32, zero at first
+    plan,
     tiles,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -105,35 +119,37 @@ def range_query_gradient_kernel(
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """Walks the keys as the forward does."""
-    sequence, kv_head, first_row = tile_place(tiles, kv_heads, ROWS)
-    q_start, q_len = sequence_span(QStarts, sequence)
-    if first_row >= q_len * group:
+    """Walks the keys as a forward without splits does."""
+    sizes = load_sizes(plan)
+    owner, first_row = find_owner(plan, sizes, tiles, ROWS)
+    if first_row >= owner.q_len * sizes.group:
         return
 
-    row = first_row + tl.arange(0, ROWS)
-    token, present = q_start + row // group, row < q_len * group
-    row_index = (token * kv_heads + kv_head) * group + row % group
-    first, end, low, high = load_ranges(Firsts, Ends, token, present)
-    q = load_vectors(Q, row_index, present, D, D_TILE)
-    grad_out = load_vectors(GradOut, row_index, present, DV, DV_TILE)
-    lse = tl.load(Lse + row_index, mask=present, other=0.0)
-    delta = tl.load(Delta + row_index, mask=present, other=0.0)
+    rows, low, high = find_rows(plan, sizes, owner, first_row, ROWS)
+    q, grad_out, lse, delta = load_row_inputs(Q, GradOut, Lse, Delta, rows, D, DV, D_TILE, DV_TILE)
 
     grad_q = tl.full([ROWS, D_TILE], 0.0, tl.float32)
     for first_key in range(low, high, KEYS):
         key = first_key + tl.arange(0, KEYS)
-        key_index = key.to(tl.int64) * kv_heads + kv_head
-        k = load_vectors(K, key_index, key < high, D, D_TILE)
-        v = load_vectors(V, key_index, key < high, DV, DV_TILE)
-        p = probabilities(tl.dot(q, tl.trans(k)), scale, lse[:, None], within(key, first, end))
-        grad_logits = p * (tl.dot(grad_out, tl.trans(v)) - delta[:, None])
-        grad_q = tl.dot(grad_logits.to(k.dtype), k, grad_q)
+        bias = masked_bias(plan, sizes, owner, rows, key)
+        seen = seen_keys(bias)
+        if any_of(seen):
+            k, v = load_keys_and_values(
+                Q, K, V, plan, sizes, owner, key, seen, D, DV, D_TILE, DV_TILE
+            )
+            logits, cap_derivative = form_logits(plan, sizes, owner, rows, key, q, k, bias)
+            _, grad_logits, grad_uncapped = logit_gradients(
+                logits, cap_derivative, v, grad_out, lse, delta
+            )
+            grad_q = tl.dot(grad_uncapped.to(k.dtype), k, grad_q)
+            if sizes.bias_width > 0:
+                places = bias_places(GradBias, sizes, rows, key)
+                tl.store(places, grad_logits, mask=bias > float("-inf"))
 
-    store_vectors(GradQ, row_index, present, grad_q * scale, D, D_TILE)
+    store_vectors(GradQ, rows.at, rows.present, grad_q * plan.scale, D, D_TILE)
 
 
-@triton.jit(do_not_specialize=DYNAMIC)
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def range_key_gradient_kernel(
     Q,
     K,
@@ -141,14 +157,11 @@ def range_key_gradient_kernel(
     GradOut,
     Lse,
     Delta,
-    GradK,
-    GradV,
-    Firsts,  # [key tokens]: of each one's readers
+    GradK,  # [key tokens, Hkv, D]
+    GradV,  # [key tokens, Hkv, DV]
+    Firsts,  # [key tokens]: of the queries whose ranges hold each
     Ends,
-    KStarts,
-    scale,
-    kv_heads,
-    group,
+    plan,
     tiles,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -158,34 +171,31 @@ def range_key_gradient_kernel(
     ROWS: tl.constexpr,
 ):
     """A program owns some keys of one sequence and KV head, and walks their readers' rows."""
-    sequence, kv_head, first_key = tile_place(tiles, kv_heads, KEYS)
-    k_start, k_len = sequence_span(KStarts, sequence)
-    if first_key >= k_len:
+    sizes = load_sizes(plan)
+    owner, first_key = find_owner(plan, sizes, tiles, KEYS)
+    if first_key >= owner.k_len:
         return
 
     key = first_key + tl.arange(0, KEYS)
-    exists, key_index = key < k_len, (k_start + key) * kv_heads + kv_head
-    first, end, low, high = load_ranges(Firsts, Ends, k_start + key, exists)
-    is_read = first < end  # any other key may hold NaN
-    k = load_vectors(K, key_index, is_read, D, D_TILE)
-    v = load_vectors(V, key_index, is_read, DV, DV_TILE)
+    exists, token = key < owner.k_len, owner.k_start + key
+    k, v = load_keys_and_values(Q, K, V, plan, sizes, owner, key, exists, D, DV, D_TILE, DV_TILE)
+    _first, _end, low, high = load_ranges(Firsts, Ends, token, exists)
+    origin = owner.q_start.to(tl.int32)
 
     grad_k = tl.full([KEYS, D_TILE], 0.0, tl.float32)
     grad_v = tl.full([KEYS, DV_TILE], 0.0, tl.float32)
-    for first_row in range(0, (high - low) * group, ROWS):
-        row = first_row + tl.arange(0, ROWS)
-        token = low + row // group
-        present = token < high
-        row_index = (token.to(tl.int64) * kv_heads + kv_head) * group + row % group
-        q = load_vectors(Q, row_index, present, D, D_TILE)
-        grad_out = load_vectors(GradOut, row_index, present, DV, DV_TILE)
-        lse = tl.load(Lse + row_index, mask=present, other=0.0)
-        delta = tl.load(Delta + row_index, mask=present, other=0.0)
+    for first_row in range((low - origin) * sizes.group, (high - origin) * sizes.group, ROWS):
+        rows, _low, _high = find_rows(plan, sizes, owner, first_row, ROWS)
+        bias = masked_bias(plan, sizes, owner, rows, key)
+        if any_of(seen_keys(bias)):
+            q, grad_out, lse, delta = load_row_inputs(
+                Q, GradOut, Lse, Delta, rows, D, DV, D_TILE, DV_TILE
+            )
+            logits, cap_derivative = form_logits(plan, sizes, owner, rows, key, q, k, bias)
+            p, _, grad_uncapped = logit_gradients(logits, cap_derivative, v, grad_out, lse, delta)
+            grad_v = tl.dot(tl.trans(p.to(q.dtype)), grad_out, grad_v)
+            grad_k = tl.dot(tl.trans(grad_uncapped.to(q.dtype)), q, grad_k)
 
-        p = probabilities(tl.dot(k, tl.trans(q)), scale, lse[None, :], within(token, first, end))
-        grad_v = tl.dot(p.to(grad_out.dtype), grad_out, grad_v)
-        grad_logits = p * (tl.dot(v, tl.trans(grad_out)) - delta[None, :])
-        grad_k = tl.dot(grad_logits.to(q.dtype), q, grad_k)
-
-    store_vectors(GradK, key_index, exists, grad_k * scale, D, D_TILE)
-    store_vectors(GradV, key_index, exists, grad_v, DV, DV_TILE)
+    at = token * sizes.kv_heads + owner.kv_head
+    store_vectors(GradK, at, exists, grad_k * plan.scale, D, D_TILE)
+    store_vectors(GradV, at, exists, grad_v, DV, DV_TILE)

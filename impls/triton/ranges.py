@@ -15,7 +15,12 @@ class Sequences(NamedTuple):
     q_starts: Tensor  # [sequences + 1], int32
     k_starts: Tensor  # likewise
     of_query: Tensor  # [query tokens]: each one's sequence
-    positions: Tensor  # [query tokens], int64: the last query sits at the last key
+    positions: Tensor  # [query tokens], int64: among its sequence's keys
+
+    def query_numbers(self) -> Tensor:
+        """[query tokens], int64: each one's index in its sequence."""
+        token = torch.arange(len(self.of_query), device=self.of_query.device)
+        return token - self.q_starts[self.of_query]
 
 
 class Ranges(NamedTuple):
@@ -24,6 +29,7 @@ class Ranges(NamedTuple):
 
 
 def locate_queries(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, tokens: int) -> Sequences:
+    """The last query of a sequence sits at its last key."""
     q_starts, k_starts = integers(cu_seqlens_q), integers(cu_seqlens_k)
     token = torch.arange(tokens, device=q_starts.device)
     sequence = torch.bucketize(token, q_starts[1:], right=True)
@@ -36,10 +42,17 @@ def key_ranges(sequences: Sequences, window: int | None, lookahead: int | None) 
     start = sequences.k_starts[sequences.of_query]
     firsts, ends = start, sequences.k_starts[sequences.of_query + 1]
     if window is not None:
-        firsts = start + (sequences.positions - window + 1).clamp(min=0)
+        firsts = ends.minimum(start + (sequences.positions - window + 1).clamp(min=0))
     if lookahead is not None:
         ends = ends.minimum(start + (sequences.positions + lookahead + 1).clamp(min=0))
     return Ranges(firsts.int(), ends.int())
+
+
+def within_chunks(ranges: Ranges, sequences: Sequences, chunk: int) -> Ranges:
+    """Narrows each range to the keys of its query's own chunk."""
+    chunk_start = sequences.k_starts[sequences.of_query] + sequences.positions // chunk * chunk
+    bounds = chunk_start, chunk_start + chunk
+    return Ranges(*(bound.maximum(ranges.firsts).minimum(ranges.ends).int() for bound in bounds))
 
 
 def reader_ranges(ranges: Ranges, keys: int) -> Ranges:

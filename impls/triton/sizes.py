@@ -5,6 +5,7 @@ ROWS = 64  # one warp group's matrix product
 FORWARD = {"num_stages": 3}
 QUERY_GRADIENT = {"num_stages": 2}
 KEY_GRADIENT = {"num_stages": 2, "ROWS": 32}  # its two accumulators leave no registers for more
+RANGE_TILE = 4096  # the most elements of K or of V that a general kernel loads at once
 
 
 def tile_sizes(head_dim: int, value_dim: int, block_size: int) -> dict[str, int]:
@@ -23,10 +24,10 @@ def tile_sizes(head_dim: int, value_dim: int, block_size: int) -> dict[str, int]
 
 
 def range_sizes(head_dim: int, value_dim: int) -> dict[str, int]:
-    """For kernels whose keys come in no blocks."""
+    """For the general kernels. Unaligned K and V load singly, so large tiles of them spill."""
     sizes = tile_sizes(head_dim, value_dim, block_size=ROWS)
     del sizes["BLOCK"]
-    return sizes
+    return sizes | {"KEYS": min(ROWS, RANGE_TILE // max(sizes["D_TILE"], sizes["DV_TILE"]))}
 
 
 def padded(size: int, least: int = 16) -> int:

@@ -53,6 +53,21 @@ def store_vectors(base, index, present, vectors, DIM: tl.constexpr, TILE: tl.con
 
 
 @triton.jit
+def load_ranges(Firsts, Ends, index, present):
+    """Each lane's range, and then the one range that covers them all."""
+    first = tl.load(Firsts + index, mask=present, other=0)
+    end = tl.load(Ends + index, mask=present, other=0)
+    high = tl.max(tl.where(first < end, end, 0), 0)
+    return first, end, tl.min(tl.where(first < end, first, high), 0), high
+
+
+@triton.jit
+def within(index, first, end):
+    """index: [columns]; first, end: [rows]. Returns [rows, columns]."""
+    return (index[None, :] >= first[:, None]) & (index[None, :] < end[:, None])
+
+
+@triton.jit
 def last_visible_key(token, q_len, k_len, causal):
     return k_len - 1 - causal * (q_len - 1 - token)
 
