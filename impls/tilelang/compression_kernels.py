@@ -3,7 +3,6 @@
 import tilelang.language as T
 
 from sparsecheck.impls.tilelang.config import LOG2_E, TILE, Config
-from sparsecheck.impls.tilelang.range_kernels import range_macros, range_symbols
 from sparsecheck.impls.tilelang.tiles import tile_macros
 
 CHANNELS = 128  # that a program averages
@@ -40,8 +39,9 @@ def importance_kernel(config: Config):
     """A program owns some tokens, and sums their probabilities over the heads of one group."""
     dtype, D, (D_TILE, _, _) = config.dtype, config.head_dim, config.tiles
     shared, fragment, parallel = config.dialect
-    (load, _, _), (load_ranges, sees) = tile_macros(config), range_macros(config)
-    (queries, keys, heads, kv_heads, tiles), blocks = range_symbols(), T.dynamic("blocks")
+    load, _, _ = tile_macros(config)
+    names = "queries", "keys", "heads", "kv_heads", "tiles", "blocks"
+    queries, keys, heads, kv_heads, tiles, blocks = (T.dynamic(name) for name in names)
 
     @T.prim_func
     def block_importance(
@@ -64,7 +64,8 @@ def importance_kernel(config: Config):
 
             first = Tiles[t, 0]
             rows = Tiles[t, 1]
-            load_ranges(bounds, Ranges, first, rows)
+            for side, i in parallel(2, TILE):
+                bounds[side, i] = T.if_then_else(i < rows, Ranges[first + i, side], 0)
             for step in T.serial(T.ceildiv(Tiles[t, 3] - Tiles[t, 2], TILE)):
                 key = Tiles[t, 2] + step * TILE
                 load(k, K, key, kv, Tiles[t, 3] - key)
@@ -79,7 +80,7 @@ def importance_kernel(config: Config):
                     for i, j in parallel(TILE, TILE):
                         sums[i, j] += T.exp2((logits[i, j] * scale - lse[i]) * LOG2_E)
                 for i, j in parallel(TILE, TILE):
-                    if sees(bounds, i, key + j):
+                    if bounds[0, i] <= key + j and key + j < bounds[1, i]:
                         Importance[first + i, kv, step * TILE + j] = sums[i, j]
 
     return block_importance

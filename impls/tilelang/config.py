@@ -23,6 +23,7 @@ class Config:
     block_size: int
     on_gpu: bool
     query_block: int = 1  # tokens that share a row of a mask
+    quantized_dtype: str | None = None  # of K and V, where they come with scales
 
     @property
     def tiles(self) -> tuple[int, int, int]:

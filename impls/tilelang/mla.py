@@ -20,7 +20,7 @@ from sparsecheck.impls.tilelang.mla_kernels import (
     sparse_forward_kernel,
 )
 from sparsecheck.impls.tilelang.operands import config_for, unchecked_operands
-from sparsecheck.impls.tilelang.ranges import band_ranges
+from sparsecheck.impls.tilelang.ranges import band_ranges, locate_queries
 
 
 @takes(SparseMlaArguments)
@@ -85,7 +85,8 @@ class _SparseAttention(torch.autograd.Function):
         if indices.dtype is not torch.int32:  # a pad such as 2**32 must not wrap round to a live id
             indices = indices.long().clamp(-1, 2**31 - 1).int()
         lookahead = 0 if x.causal else None
-        ranges = band_ranges(x.cu_seqlens_q, x.cu_seqlens_k, len(x.q), None, lookahead)
+        sequence, position = locate_queries(x.cu_seqlens_q, x.cu_seqlens_k, len(x.q))
+        ranges = band_ranges(x.cu_seqlens_k, sequence, position, lookahead)
         tables = dense(indices), ranges
         out, lse = _results(q, x.value_dim, has_work=ctx.has_work)
         if ctx.has_work:

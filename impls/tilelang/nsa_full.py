@@ -1,4 +1,4 @@
-"""All of NSA in TileLang, from range attention, top-k and selected attention."""
+"""All of NSA in TileLang, from general attention, top-k and selected attention."""
 
 from typing import Any
 
@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
+from sparsecheck.impls.presets.general import AttentionArguments
 from sparsecheck.impls.presets.signatures import FullNsaArguments, takes
+from sparsecheck.impls.tilelang.attention import attend
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.compression_kernels import block_means_kernel, importance_kernel
-from sparsecheck.impls.tilelang.dense import Visibility, attend_ranges
 from sparsecheck.impls.tilelang.function import tilelang_nsa
 from sparsecheck.impls.tilelang.operands import config_for, config_for_any_size, operands
 from sparsecheck.impls.tilelang.ranges import band_ranges, cut_sequences, locate_queries, tiles_of
@@ -25,16 +26,18 @@ def tilelang_nsa_full(x: FullNsaArguments) -> dict[str, Tensor]:
     block_starts = pad(((x.cu_seqlens_k.diff() + size - 1) // size).cumsum(0), (1, 0))
     spans = torch.stack(cut_sequences(x.cu_seqlens_k, size, int(block_starts[-1])), dim=1).int()
     sequence, position = locate_queries(*starts, len(x.q))
-    first, complete = block_starts[sequence], (position + 1) // size
-    seen = Visibility(starts[0], block_starts, torch.stack([first, first + complete], dim=1).int())
+    last_complete = (position + 1) // size - 1
+    ranges = band_ranges(block_starts, sequence, last_complete, lookahead=0)
+    whole = AttentionArguments(x.q, x.k, x.v, x.cu_seqlens_q, x.scale, x.cu_seqlens_k)
 
     with torch.cuda.device_of(x.q):
         k_cmp, v_cmp = (
             _BlockMeans.apply(tensor, spans).to(x.q.dtype)  # type: ignore[no-untyped-call]
             for tensor in operands(x.k, x.v)
         )
-        o_cmp, lse = attend_ranges(x.q, k_cmp, v_cmp, seen, x.scale)
-        indices = _select(x, k_cmp.detach(), lse.detach(), seen, position // size)
+        compressed = whole._replace(k=k_cmp, v=v_cmp, cu_seqlens_k=block_starts)
+        o_cmp, lse = attend(compressed, last_complete)
+        indices = _select(x, k_cmp.detach(), lse.detach(), ranges, position // size)
     o_slc, _ = tilelang_nsa(
         *(x.q[None], x.k[None], x.v[None], indices[None]),
         block_size=size,
@@ -43,8 +46,7 @@ def tilelang_nsa_full(x: FullNsaArguments) -> dict[str, Tensor]:
     )
     branches = {"o_cmp": (x.g_cmp, o_cmp), "o_slc": (x.g_slc, o_slc[0])}
     if x.window is not None and x.g_swa is not None:
-        nearby = Visibility(*starts, band_ranges(*starts, len(x.q), x.window, lookahead=0))
-        branches["o_swa"] = x.g_swa, attend_ranges(x.q, x.k, x.v, nearby, x.scale)[0]
+        branches["o_swa"] = x.g_swa, attend(whole._replace(window=x.window))[0]
     gated = [gate.float()[..., None] * o.float() for gate, o in branches.values()]
     out = sum(gated[1:], start=gated[0]).to(x.q.dtype)
     stages = {name: o for name, (_, o) in branches.items()}
@@ -52,16 +54,16 @@ def tilelang_nsa_full(x: FullNsaArguments) -> dict[str, Tensor]:
 
 
 def _select(
-    x: FullNsaArguments, k_cmp: Tensor, lse: Tensor, seen: Visibility, current: Tensor
+    x: FullNsaArguments, k_cmp: Tensor, lse: Tensor, ranges: Tensor, current: Tensor
 ) -> Tensor:
-    """[query tokens, Hkv, top_k]. `lse` is the compression's, and `current` each query's block."""
+    """[query tokens, Hkv, top_k], from the compression's LSE and ranges, and each query's block."""
     (queries, heads, _), kv_heads = x.q.shape, k_cmp.shape[1]
     if not queries:  # TileLang rejects empty tensors
-        return seen.ranges.new_empty(0, kv_heads, x.top_k)
+        return ranges.new_empty(0, kv_heads, x.top_k)
     q, k_cmp = operands(x.q.detach(), k_cmp)
     importance = lse.new_zeros(queries, kv_heads, int(current.max()) + 1)
     compiled(importance_kernel, config_for(q, k_cmp))(
-        *(q, k_cmp, seen.ranges, tiles_of(seen.q_starts, seen.ranges), lse, importance),
+        *(q, k_cmp, ranges, tiles_of(x.cu_seqlens_q, ranges), lse, importance),
         *(x.scale, heads // kv_heads),
     )
     scores, current = importance.flatten(0, 1), current.repeat_interleave(kv_heads)

@@ -33,9 +33,12 @@ def unchecked_operands(*tensors: Tensor) -> list[Tensor]:
     return [dense(tensor) for tensor in tensors]
 
 
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def config_for(q: Tensor, v: Tensor, block_size: int = TILE, query_block: int = 1) -> Config:
-    dtype = str(q.dtype).removeprefix("torch.")
-    return Config(dtype, q.shape[-1], v.shape[-1], block_size, _is_for_gpu(q), query_block)
+    return Config(dtype_name(q), q.shape[-1], v.shape[-1], block_size, _is_for_gpu(q), query_block)
 
 
 def config_for_any_size(tensor: Tensor) -> Config:

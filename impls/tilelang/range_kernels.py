@@ -1,63 +1,131 @@
-"""Flash attention in TileLang over one range of keys for each query. `ranges` has the tables.
+"""Flash attention in TileLang with every feature. `plan` explains the tables.
 
-A tile visits only what its tokens' ranges cover. No kernel uses atomics.
+A tile visits only what its tokens' ranges cover, and multiplies only where some pair is seen.
+No kernel uses atomics.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import tilelang.language as T
 
 from sparsecheck.impls.tilelang.config import LOG2_E, LOWEST, TILE, Config
-from sparsecheck.impls.tilelang.tiles import tile_macros
+from sparsecheck.impls.tilelang.score_kernels import NUMBER, mask_macro, score_macros, sees
+from sparsecheck.impls.tilelang.tiles import gather_macro, tile_macros
 
 _BY_ROWS = T.GemmWarpPolicy.FullRow
 
 
-def range_symbols() -> list[Any]:
-    return [T.dynamic(name) for name in ("queries", "keys", "heads", "kv_heads", "tiles")]
+def _symbols(*names: str):
+    return tuple(T.dynamic(name) for name in names)
 
 
-def range_macros(config: Config):
-    _, _, parallel = config.dialect
+def _parameters(config: Config) -> SimpleNamespace:
+    """The types of the kernels' tensors, and the sizes that their grids need."""
+    dtype, D, DV = config.dtype, config.head_dim, config.value_dim
+    stored = config.quantized_dtype or dtype
+    queries, heads, keys, kv_heads = _symbols("queries", "heads", "keys", "kv_heads")
+    cells, tiles, parts = _symbols("cells", "tiles", "parts")
+    bias = _symbols("bias_rows", "bias_heads", "bias_columns")
+    return SimpleNamespace(
+        sizes=(tiles, heads, kv_heads),
+        Q=T.Tensor((queries, heads, D), dtype),
+        K=T.Tensor((cells, D), stored),
+        V=T.Tensor((cells, DV), stored),
+        Bias=T.Tensor(bias, "float32"),
+        Cells=T.Tensor((keys, kv_heads), "int32"),
+        Keys=T.Tensor((keys, 6), "int32"),
+        Queries=T.Tensor((queries, 2), "int32"),
+        Tree=T.Tensor(_symbols("tree_rows", "drafts"), "uint8"),
+        Blocks=T.Tensor(_symbols("block_rows", "planes", "blocks"), "uint8"),
+        Slopes=T.Tensor((T.dynamic("sequences"), heads), "float32"),
+        Tiles=T.Tensor((tiles, 4), "int32"),
+        KScales=T.Tensor(_symbols("k_scale_rows", "k_scale_groups"), "float32"),
+        VScales=T.Tensor(_symbols("v_scale_rows", "v_scale_groups"), "float32"),
+        Sinks=T.Tensor((heads,), "float32"),  # LOWEST for none
+        PartOut=T.Tensor((queries, parts, DV), "float32"),  # [Hq, splits] as one axis
+        PartLse=T.Tensor((queries, parts), "float32"),
+        GradOut=T.Tensor((queries, heads, DV), dtype),
+        Lse=T.Tensor((queries, heads), "float32"),
+        Delta=T.Tensor((queries, heads), "float32"),
+        GradQ=T.Tensor((queries, heads, D), dtype),
+        GradK=T.Tensor((keys, kv_heads, D), dtype),
+        GradV=T.Tensor((keys, kv_heads, DV), dtype),
+        GradBias=T.Tensor(bias, "float32"),  # filled with zeros
+    )
+
+
+def _key_macros(config: Config):
+    (_, _, parallel), gather = config.dialect, gather_macro(config)
 
     @T.macro
-    def load_ranges(bounds, Ranges, first, rows):
-        """Rows from `rows` on get an empty range."""
-        for side, i in parallel(2, TILE):
-            bounds[side, i] = T.if_then_else(i < rows, Ranges[first + i, side], 0)
+    def find_cells(cell, Cells, seen, key, kv):
+        """-1 for a key that the tile does not see: a weight of 0 would not stop its NaN."""
+        for j in parallel(TILE):
+            cell[j] = T.if_then_else(seen[j] != 0, Cells[key + j, kv], -1)
 
-    def sees(bounds, i, key):
-        return T.And(bounds[0, i] <= key, key < bounds[1, i])
+    @T.macro
+    def gather_scaled(tile, source, cell, Scales, scale_group):
+        """Scales has a row for all cells, for each KV head or for each cell."""
+        if config.quantized_dtype is None:
+            gather(tile, source, cell, 0)
+        else:
+            for j in T.serial(TILE):  # a parallel loop is unrolled, and slow to compile
+                row = T.truncmod(cell[j], Scales.shape[0])
+                for d in parallel(tile.shape[1]):
+                    column = T.min(T.truncdiv(d, scale_group), Scales.shape[1] - 1)
+                    tile[j, d] = T.if_then_else(
+                        cell[j] >= 0 and d < source.shape[1],
+                        T.cast(source[cell[j], d], "float32") * Scales[row, column],
+                        0,
+                    )
 
-    return load_ranges, sees
+    return find_cells, gather_scaled
 
 
 def range_forward_kernel(config: Config):
-    """A program owns some tokens of one query head."""
-    dtype, D, DV = config.dtype, config.head_dim, config.value_dim
-    D_TILE, DV_TILE, _ = config.tiles
+    """A program owns some tokens of one query head. The splits take tiles of keys in turn."""
+    dtype, DV, (D_TILE, DV_TILE, _) = config.dtype, config.value_dim, config.tiles
     shared, fragment, parallel = config.dialect
-    (load, _, softmax_step), (load_ranges, sees) = tile_macros(config), range_macros(config)
-    queries, keys, heads, kv_heads, tiles = range_symbols()
+    (load, _, softmax_step), (find_cells, gather_scaled) = tile_macros(config), _key_macros(config)
+    types: Any = _parameters(config)
+    tiles, heads, _ = types.sizes
 
     @T.prim_func
     def range_forward(
-        Q: T.Tensor((queries, heads, D), dtype),
-        K: T.Tensor((keys, kv_heads, D), dtype),
-        V: T.Tensor((keys, kv_heads, DV), dtype),
-        Ranges: T.Tensor((queries, 2), "int32"),
-        Tiles: T.Tensor((tiles, 4), "int32"),
-        Sinks: T.Tensor((heads,), "float32"),  # LOWEST for none
-        Out: T.Tensor((queries, heads, DV), dtype),
-        Lse: T.Tensor((queries, heads), "float32"),
+        Q: types.Q,
+        K: types.K,
+        V: types.V,
+        Bias: types.Bias,
+        Cells: types.Cells,
+        Keys: types.Keys,
+        Queries: types.Queries,
+        Tree: types.Tree,
+        Blocks: types.Blocks,
+        Slopes: types.Slopes,
+        Tiles: types.Tiles,
+        KScales: types.KScales,
+        VScales: types.VScales,
+        Sinks: types.Sinks,
+        PartOut: types.PartOut,
+        PartLse: types.PartLse,
         scale: T.float32,
+        softcap: T.float32,
+        has_bias: T.int32,
         group: T.int32,
+        scale_group: T.int32,
+        splits: T.int32,
     ):
-        with T.Kernel(tiles, heads, threads=2 * TILE) as (t, head):
+        find_seen = mask_macro(config, Cells, Keys, Queries, Tree, Blocks, Bias, has_bias, heads)
+        score, _ = score_macros(
+            config, Keys, Queries, Slopes, Bias, scale, softcap, has_bias, by_keys=False
+        )
+        with T.Kernel(tiles, heads, splits, threads=2 * TILE) as (t, head, split):
             q = shared((TILE, D_TILE), dtype)
             k = shared((TILE, D_TILE), dtype)
             v = shared((TILE, DV_TILE), dtype)
-            bounds = shared((2, TILE), "int32")
+            seen = shared((TILE,), "int32")
+            cell = shared((TILE,), "int32")
             logits = fragment((TILE, TILE), "float32")
             weights = fragment((TILE, TILE), dtype)
             out = fragment((TILE, DV_TILE), "float32")
@@ -65,85 +133,103 @@ def range_forward_kernel(config: Config):
             total = fragment((TILE,), "float32")
             decay = fragment((TILE,), "float32")
             of_tile = fragment((TILE,), "float32")
+            wanted = T.alloc_local((1,), "int32")
 
             first = Tiles[t, 0]
             rows = Tiles[t, 1]
             kv = T.truncdiv(head, group)
             load(q, Q, first, head, rows)
-            load_ranges(bounds, Ranges, first, rows)
             T.fill(out, 0)
+            sink = T.if_then_else(split == 0, Sinks[head], LOWEST)
             for i in parallel(TILE):  # a sink is a first key, whose value is zero
-                largest[i] = Sinks[head]
-                total[i] = T.if_then_else(Sinks[head] > LOWEST, 1.0, 0.0)
+                largest[i] = sink
+                total[i] = T.if_then_else(sink > LOWEST, 1.0, 0.0)
 
-            for step in T.serial(T.ceildiv(Tiles[t, 3] - Tiles[t, 2], TILE)):
-                key = Tiles[t, 2] + step * TILE
-                load(k, K, key, kv, Tiles[t, 3] - key)
-                load(v, V, key, kv, Tiles[t, 3] - key)
-                T.clear(logits)
-                T.gemm(q, k, logits, transpose_B=True, policy=_BY_ROWS)
-                for i, j in parallel(TILE, TILE):
-                    logits[i, j] = T.if_then_else(
-                        sees(bounds, i, key + j), logits[i, j] * scale, LOWEST
-                    )
-                softmax_step(logits, largest, total, decay, of_tile)
-                for i, d in parallel(TILE, DV_TILE):
-                    out[i, d] *= decay[i]
-                T.copy(logits, weights)
-                T.gemm(weights, v, out, policy=_BY_ROWS)
+            steps = T.ceildiv(Tiles[t, 3] - Tiles[t, 2], TILE)
+            for turn in T.serial(T.truncdiv(steps - split + splits - 1, splits)):
+                key = Tiles[t, 2] + (turn * splits + split) * TILE
+                find_seen(seen, wanted, first, rows, head, kv, key, Tiles[t, 3] - key)
+                if wanted[0] > 0:
+                    find_cells(cell, Cells, seen, key, kv)
+                    gather_scaled(k, K, cell, KScales, scale_group)
+                    gather_scaled(v, V, cell, VScales, scale_group)
+                    T.clear(logits)
+                    T.gemm(q, k, logits, transpose_B=True, policy=_BY_ROWS)
+                    score(logits, seen, first, head, key)
+                    softmax_step(logits, largest, total, decay, of_tile)
+                    for i, d in parallel(TILE, DV_TILE):
+                        out[i, d] *= decay[i]
+                    T.copy(logits, weights)
+                    T.gemm(weights, v, out, policy=_BY_ROWS)
 
             # The largest weight is 1, so only an empty row has a smaller total.
+            part = head * splits + split
             for i, d in parallel(TILE, DV_TILE):
                 if i < rows and d < DV:
-                    Out[first + i, head, d] = out[i, d] / T.max(total[i], 1)
+                    PartOut[first + i, part, d] = out[i, d] / T.max(total[i], 1)
             for i in parallel(TILE):
                 if i < rows:
-                    Lse[first + i, head] = largest[i] + T.log2(total[i]) / LOG2_E
+                    PartLse[first + i, part] = largest[i] + T.log2(total[i]) / LOG2_E
 
     return range_forward
 
 
 def range_query_gradient_kernel(config: Config):
-    """Walks the keys as the forward does."""
-    dtype, D, DV = config.dtype, config.head_dim, config.value_dim
-    D_TILE, DV_TILE, _ = config.tiles
+    """Walks the keys as the forward does, in one split. It also writes the bias's gradient."""
+    dtype, (D_TILE, DV_TILE, _) = config.dtype, config.tiles
     shared, fragment, parallel = config.dialect
-    (load, store, _), (load_ranges, sees) = tile_macros(config), range_macros(config)
-    queries, keys, heads, kv_heads, tiles = range_symbols()
+    (load, store, _), (find_cells, _) = tile_macros(config), _key_macros(config)
+    gather = gather_macro(config)
+    types: Any = _parameters(config)
+    tiles, heads, _ = types.sizes
 
     @T.prim_func
     def range_query_gradient(
-        Q: T.Tensor((queries, heads, D), dtype),
-        K: T.Tensor((keys, kv_heads, D), dtype),
-        V: T.Tensor((keys, kv_heads, DV), dtype),
-        Ranges: T.Tensor((queries, 2), "int32"),
-        GradOut: T.Tensor((queries, heads, DV), dtype),
-        Lse: T.Tensor((queries, heads), "float32"),
-        Delta: T.Tensor((queries, heads), "float32"),
-        Tiles: T.Tensor((tiles, 4), "int32"),
-        GradQ: T.Tensor((queries, heads, D), dtype),
+        Q: types.Q,
+        K: types.K,
+        V: types.V,
+        Bias: types.Bias,
+        Cells: types.Cells,
+        Keys: types.Keys,
+        Queries: types.Queries,
+        Tree: types.Tree,
+        Blocks: types.Blocks,
+        Slopes: types.Slopes,
+        Tiles: types.Tiles,
+        GradOut: types.GradOut,
+        Lse: types.Lse,
+        Delta: types.Delta,
+        GradQ: types.GradQ,
+        GradBias: types.GradBias,
         scale: T.float32,
+        softcap: T.float32,
+        has_bias: T.int32,
         group: T.int32,
     ):
+        find_seen = mask_macro(config, Cells, Keys, Queries, Tree, Blocks, Bias, has_bias, heads)
+        _, differentiate = score_macros(
+            config, Keys, Queries, Slopes, Bias, scale, softcap, has_bias, by_keys=False
+        )
         with T.Kernel(tiles, heads, threads=2 * TILE) as (t, head):
             q = shared((TILE, D_TILE), dtype)
             grad_out = shared((TILE, DV_TILE), dtype)
             k = shared((TILE, D_TILE), dtype)
             v = shared((TILE, DV_TILE), dtype)
-            bounds = shared((2, TILE), "int32")
-            logits = fragment((TILE, TILE), "float32")
+            seen = shared((TILE,), "int32")
+            cell = shared((TILE,), "int32")
+            p = fragment((TILE, TILE), "float32")
             grad_p = fragment((TILE, TILE), "float32")
-            grad_logits = fragment((TILE, TILE), dtype)
+            grad_products = fragment((TILE, TILE), dtype)
             grad_q = fragment((TILE, D_TILE), "float32")
             lse = fragment((TILE,), "float32")
             delta = fragment((TILE,), "float32")
+            wanted = T.alloc_local((1,), "int32")
 
             first = Tiles[t, 0]
             rows = Tiles[t, 1]
             kv = T.truncdiv(head, group)
             load(q, Q, first, head, rows)
             load(grad_out, GradOut, first, head, rows)
-            load_ranges(bounds, Ranges, first, rows)
             for i in parallel(TILE):
                 lse[i] = T.if_then_else(i < rows, Lse[first + i, head], 0)
                 delta[i] = T.if_then_else(i < rows, Delta[first + i, head], 0)
@@ -151,19 +237,22 @@ def range_query_gradient_kernel(config: Config):
 
             for step in T.serial(T.ceildiv(Tiles[t, 3] - Tiles[t, 2], TILE)):
                 key = Tiles[t, 2] + step * TILE
-                load(k, K, key, kv, Tiles[t, 3] - key)
-                load(v, V, key, kv, Tiles[t, 3] - key)
-                T.clear(logits)
-                T.gemm(q, k, logits, transpose_B=True, policy=_BY_ROWS)
-                T.clear(grad_p)
-                T.gemm(grad_out, v, grad_p, transpose_B=True, policy=_BY_ROWS)
-                for i, j in parallel(TILE, TILE):
-                    p = T.exp2((logits[i, j] * scale - lse[i]) * LOG2_E)
-                    grad_p[i, j] = T.if_then_else(
-                        sees(bounds, i, key + j), p * (grad_p[i, j] - delta[i]), 0
-                    )
-                T.copy(grad_p, grad_logits)
-                T.gemm(grad_logits, k, grad_q, policy=_BY_ROWS)
+                find_seen(seen, wanted, first, rows, head, kv, key, Tiles[t, 3] - key)
+                if wanted[0] > 0:
+                    find_cells(cell, Cells, seen, key, kv)
+                    gather(k, K, cell, 0)
+                    gather(v, V, cell, 0)
+                    T.clear(p)
+                    T.gemm(q, k, p, transpose_B=True, policy=_BY_ROWS)
+                    T.clear(grad_p)
+                    T.gemm(grad_out, v, grad_p, transpose_B=True, policy=_BY_ROWS)
+                    differentiate(p, grad_p, grad_products, lse, delta, seen, first, head, key)
+                    T.gemm(grad_products, k, grad_q, policy=_BY_ROWS)
+                    if has_bias != 0:
+                        number = Keys[key, NUMBER]
+                        for i, j in parallel(TILE, TILE):
+                            if sees(seen, i, j):
+                                GradBias[first + i, head, number + j] = grad_p[i, j]
 
             store(grad_q, scale, GradQ, first, head, rows)
 
@@ -172,74 +261,84 @@ def range_query_gradient_kernel(config: Config):
 
 def range_key_gradient_kernel(config: Config):
     """A program owns some keys, and walks the queries that see them in each head of the group."""
-    dtype, D, DV = config.dtype, config.head_dim, config.value_dim
-    D_TILE, DV_TILE, _ = config.tiles
+    dtype, (D_TILE, DV_TILE, _) = config.dtype, config.tiles
     shared, fragment, parallel = config.dialect
-    (load, store, _), (load_ranges, sees) = tile_macros(config), range_macros(config)
-    queries, keys, heads, kv_heads, tiles = range_symbols()
+    (load, store, _), gather = tile_macros(config), gather_macro(config)
+    types: Any = _parameters(config)
+    tiles, heads, kv_heads = types.sizes
 
     @T.prim_func
     def range_key_gradient(
-        Q: T.Tensor((queries, heads, D), dtype),
-        K: T.Tensor((keys, kv_heads, D), dtype),
-        V: T.Tensor((keys, kv_heads, DV), dtype),
-        Ranges: T.Tensor((queries, 2), "int32"),
-        GradOut: T.Tensor((queries, heads, DV), dtype),
-        Lse: T.Tensor((queries, heads), "float32"),
-        Delta: T.Tensor((queries, heads), "float32"),
-        Tiles: T.Tensor((tiles, 4), "int32"),  # of keys
-        GradK: T.Tensor((keys, kv_heads, D), dtype),
-        GradV: T.Tensor((keys, kv_heads, DV), dtype),
+        Q: types.Q,
+        K: types.K,
+        V: types.V,
+        Bias: types.Bias,
+        Cells: types.Cells,
+        Keys: types.Keys,
+        Queries: types.Queries,
+        Tree: types.Tree,
+        Blocks: types.Blocks,
+        Slopes: types.Slopes,
+        Tiles: types.Tiles,  # of keys
+        GradOut: types.GradOut,
+        Lse: types.Lse,
+        Delta: types.Delta,
+        GradK: types.GradK,
+        GradV: types.GradV,
         scale: T.float32,
+        softcap: T.float32,
+        has_bias: T.int32,
         group: T.int32,
     ):
+        find_seen = mask_macro(config, Cells, Keys, Queries, Tree, Blocks, Bias, has_bias, heads)
+        _, differentiate = score_macros(
+            config, Keys, Queries, Slopes, Bias, scale, softcap, has_bias, by_keys=True
+        )
         with T.Kernel(tiles, kv_heads, threads=2 * TILE) as (t, kv):
             k = shared((TILE, D_TILE), dtype)
             v = shared((TILE, DV_TILE), dtype)
             q = shared((TILE, D_TILE), dtype)
             grad_out = shared((TILE, DV_TILE), dtype)
-            bounds = shared((2, TILE), "int32")
+            seen = shared((TILE,), "int32")
+            cell = shared((TILE,), "int32")
             lse = shared((TILE,), "float32")
             delta = shared((TILE,), "float32")
             p = fragment((TILE, TILE), "float32")
             grad_p = fragment((TILE, TILE), "float32")
             rounded_p = fragment((TILE, TILE), dtype)
-            grad_logits = fragment((TILE, TILE), dtype)
+            grad_products = fragment((TILE, TILE), dtype)
             grad_k = fragment((TILE, D_TILE), "float32")
             grad_v = fragment((TILE, DV_TILE), "float32")
+            wanted = T.alloc_local((1,), "int32")
 
             key = Tiles[t, 0]
             held = Tiles[t, 1]
-            load(k, K, key, kv, held)
-            load(v, V, key, kv, held)
+            for j in parallel(TILE):
+                cell[j] = T.if_then_else(j < held, Cells[key + j, kv], -1)
+            gather(k, K, cell, 0)
+            gather(v, V, cell, 0)
             T.fill(grad_k, 0)
             T.fill(grad_v, 0)
 
-            for visit in T.serial(group * T.ceildiv(Tiles[t, 3] - Tiles[t, 2], TILE)):
-                head = kv * group + T.truncmod(visit, group)
-                first = Tiles[t, 2] + T.truncdiv(visit, group) * TILE
+            for step, member in T.grid(T.ceildiv(Tiles[t, 3] - Tiles[t, 2], TILE), group):
+                head = kv * group + member
+                first = Tiles[t, 2] + step * TILE
                 rows = Tiles[t, 3] - first
-                load(q, Q, first, head, rows)
-                load(grad_out, GradOut, first, head, rows)
-                load_ranges(bounds, Ranges, first, rows)
-                for i in parallel(TILE):
-                    lse[i] = T.if_then_else(i < rows, Lse[first + i, head], 0)
-                    delta[i] = T.if_then_else(i < rows, Delta[first + i, head], 0)
-                T.clear(p)
-                T.gemm(k, q, p, transpose_B=True, policy=_BY_ROWS)
-                T.clear(grad_p)
-                T.gemm(v, grad_out, grad_p, transpose_B=True, policy=_BY_ROWS)
-                for j, i in parallel(TILE, TILE):
-                    # Both are masked: a key that no query sees may hold NaN.
-                    is_seen = sees(bounds, i, key + j)
-                    p[j, i] = T.if_then_else(
-                        is_seen, T.exp2((p[j, i] * scale - lse[i]) * LOG2_E), 0
-                    )
-                    grad_p[j, i] = T.if_then_else(is_seen, p[j, i] * (grad_p[j, i] - delta[i]), 0)
-                T.copy(p, rounded_p)
-                T.gemm(rounded_p, grad_out, grad_v, policy=_BY_ROWS)
-                T.copy(grad_p, grad_logits)
-                T.gemm(grad_logits, q, grad_k, policy=_BY_ROWS)
+                find_seen(seen, wanted, first, rows, head, kv, key, held)
+                if wanted[0] > 0:
+                    load(q, Q, first, head, rows)
+                    load(grad_out, GradOut, first, head, rows)
+                    for i in parallel(TILE):
+                        lse[i] = T.if_then_else(i < rows, Lse[first + i, head], 0)
+                        delta[i] = T.if_then_else(i < rows, Delta[first + i, head], 0)
+                    T.clear(p)
+                    T.gemm(k, q, p, transpose_B=True, policy=_BY_ROWS)
+                    T.clear(grad_p)
+                    T.gemm(v, grad_out, grad_p, transpose_B=True, policy=_BY_ROWS)
+                    differentiate(p, grad_p, grad_products, lse, delta, seen, first, head, key)
+                    T.copy(p, rounded_p)
+                    T.gemm(rounded_p, grad_out, grad_v, policy=_BY_ROWS)
+                    T.gemm(grad_products, q, grad_k, policy=_BY_ROWS)
 
             store(grad_k, scale, GradK, key, kv, held)
             store(grad_v, 1, GradV, key, kv, held)

@@ -10,22 +10,36 @@ from torch import Tensor
 from sparsecheck.impls.tilelang.config import TILE
 
 
+def locate_tokens(starts: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each token's sequence, and its number in that."""
+    token = torch.arange(tokens, device=starts.device)
+    sequence = torch.bucketize(token, starts[1:].long().contiguous(), right=True)
+    return sequence, token - starts[sequence]
+
+
 def locate_queries(q_starts: Tensor, k_starts: Tensor, queries: int) -> tuple[Tensor, Tensor]:
     """Each query's sequence, and its position among that sequence's keys."""
-    token = torch.arange(queries, device=q_starts.device)
-    sequence = torch.bucketize(token, q_starts[1:].long(), right=True)
-    return sequence, token + (k_starts.diff() - q_starts[1:])[sequence]
+    sequence, number = locate_tokens(q_starts, queries)
+    return sequence, number + (k_starts.diff() - q_starts.diff())[sequence]
 
 
 def band_ranges(
-    q_starts: Tensor, k_starts: Tensor, queries: int, window: int | None, lookahead: int | None
+    k_starts: Tensor,
+    sequence: Tensor,
+    position: Tensor,
+    lookahead: int | None,
+    window: int | None = None,
+    chunk: int | None = None,
 ) -> Tensor:
-    """[queries, 2]: the keys p - window < j <= p + lookahead. None sets no limit."""
-    sequence, position = locate_queries(q_starts, k_starts, queries)
+    """[queries, 2]: the keys p - window < j <= p + lookahead in p's chunk. None sets no limit."""
     keys = k_starts.diff()[sequence].long()
     first = torch.zeros_like(keys) if window is None else position - window + 1
-    end = keys if lookahead is None else keys.minimum(position + lookahead + 1)
-    return (k_starts[sequence, None] + torch.stack([first, end], dim=1).clamp(min=0)).int()
+    end = keys if lookahead is None else position + lookahead + 1
+    if chunk is not None:
+        chunk_start = position // chunk * chunk
+        first, end = first.maximum(chunk_start), end.minimum(chunk_start + chunk)
+    numbers = torch.stack([first, end.maximum(first)], dim=1).clamp(min=0).minimum(keys[:, None])
+    return (k_starts[sequence, None] + numbers).int()
 
 
 def clipped_ranges(starts: Tensor, ends: Tensor, keys: int) -> Tensor:
