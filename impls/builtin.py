@@ -7,7 +7,8 @@ from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.presets.binding import Bound
 from sparsecheck.impls.presets.signatures import OURS, Function
 from sparsecheck.oracle import evaluate
-from sparsecheck.recipes.catalogue import BUILT_IN, OUR_DOMAINS, our_conventions
+from sparsecheck.recipes.catalogue import BUILT_IN, OUR_DOMAINS, OUR_MODS, our_conventions
+from sparsecheck.recipes.domain import override
 from sparsecheck.recipes.kernel import ONCE, Capabilities, Kernel, Repeats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import UnavailableError
@@ -37,9 +38,14 @@ def load_builtin(name: str, op: str | None) -> Kernel:
     found = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
     if isinstance(found, Adapter):
         return found
-    capabilities = Capabilities(OUR_DOMAINS[op], OUR_DOMAINS[op], our_conventions(op))
+    domain = OUR_DOMAINS[op]
+    if op == "attention" and name in ("torch", "oracle"):
+        domain = override(domain, OUR_MODS)
+    capabilities = Capabilities(domain, domain, our_conventions(op))
     if found is Oracle:
         return Oracle(capabilities)
+    if attribute.endswith("_attention"):  # it serves any operator that is one softmax
+        return Adapter(Bound(OURS["attention"], found, takes_knobs=False), capabilities)
     return adapt_ours(found, capabilities, simulates=name.endswith("-simulate"))
 
 

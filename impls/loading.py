@@ -1,13 +1,5 @@
 """Find a kernel by name."""
 
-import hashlib
-import importlib
-import importlib.util
-import os
-import sys
-from pathlib import Path
-from types import ModuleType
-
 from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.builtin import load_builtin
 from sparsecheck.impls.presets.binding import adapt
@@ -17,6 +9,7 @@ from sparsecheck.recipes.declarations import loading_kernels
 from sparsecheck.recipes.domain import KNOB
 from sparsecheck.recipes.kernel import Capabilities, Kernel, KernelRef
 from sparsecheck.spec.errors import InputError, UnavailableError, invalid, one_of, require_choice
+from sparsecheck.spec.importing import import_source
 
 
 def load_kernel(ref: KernelRef) -> tuple[Kernel, Capabilities]:
@@ -29,25 +22,6 @@ def load_kernel(ref: KernelRef) -> tuple[Kernel, Capabilities]:
     return kernel, kernel.capabilities.override(ref.domain, ref.conventions)
 
 
-def import_file(path: str | os.PathLike[str]) -> ModuleType:
-    """Import a Python file once, with its folder on `sys.path` so that it finds its neighbours."""
-    file = Path(path).expanduser().resolve()
-    if not file.is_file() or file.suffix != ".py":
-        raise invalid("path", str(path), "an existing .py file")
-    name = f"{file.stem.replace('.', '_')}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec is not None and spec.loader is not None  # noqa: PT018 - true of any .py file
-        sys.path.insert(0, str(file.parent))
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
 def _load_named(ref: KernelRef) -> Kernel:
     source, _, attribute = ref.name.rpartition(":")
     if not source or not attribute:
@@ -55,7 +29,7 @@ def _load_named(ref: KernelRef) -> Kernel:
             "kernel", ref.name, f"path.py:name, module:name or {one_of(BUILT_IN, ref.name)}"
         )
     with loading_kernels():
-        module = import_file(source) if source.endswith(".py") else _import_module(source)
+        module = import_source(source)
     if not hasattr(module, attribute):
         names = [
             name
@@ -78,13 +52,3 @@ def _load_named(ref: KernelRef) -> Kernel:
         )
     knobs = [key.removeprefix(KNOB) for key in ref.domain if key.startswith(KNOB)]
     return adapt(PRESETS[ref.like], found, knobs)
-
-
-def _import_module(name: str) -> ModuleType:
-    sys.path.append(str(Path.cwd()))
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if f"{name}.".startswith(f"{error.name}."):
-            raise invalid("module", name, "an importable module or a path ending in .py") from None
-        raise

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsecheck.oracle.logits import form_logits
+from sparsecheck.oracle.scores import Scored, TileScores
 from sparsecheck.spec.arrays import Floats, row_dots
 from sparsecheck.spec.precision import Precision
 from sparsecheck.spec.styles import Style
@@ -23,16 +24,23 @@ class Operands(NamedTuple):
     style: Style | None  # None is any, and so the exact logits
     sinks: Floats | None = None  # [n], logits that have no value
     k_doubt: Floats | None = None  # [m, D], of keys that the kernel has worked out itself
+    scores: TileScores | None = None
+    v_scale: float | None = None  # the least, where V is widened from fp8 and so rounded
 
 
 class Forward(NamedTuple):
-    logits: Floats  # [n, m], unmasked
+    logits: Floats  # [n, m], unmasked, and before any score
     gap: Floats  # [n, m], a logit less its row's largest; 0 where not visible
     p: Floats  # [n, m]
     lse: Floats  # [n]
     out: Floats  # [n, Dv]
     sink_p: Floats | None  # [n]
     doubt: Floats | None  # [n, m], of the logits
+    scored: Scored | None
+
+    def chained(self, by_score: Floats) -> Floats:
+        """[n, m] times the scores' slope."""
+        return by_score if self.scored is None else by_score * self.scored.slope
 
 
 class Backward(NamedTuple):
@@ -40,14 +48,18 @@ class Backward(NamedTuple):
     dp: Floats  # [n, m]
     delta: Floats  # [n]
     excess: Floats  # [n, m], dp less delta
-    ds: Floats  # [n, m]
+    ds: Floats  # [n, m], by the logits as the scores leave them, and so by a bias too
     dq: Floats  # [n, D]
 
 
 def forward(x: Operands) -> Forward:
     logits, doubt = form_logits(x.q, x.k, x.scale, x.style or Style(), x.precision, x.k_doubt)
     copies = x.copies[:, None]
-    by_token = logits.reshape(len(copies), -1, len(x.k))
+    scored, style = None, x.style or Style(rounds_logits=True)
+    if x.scores:
+        is_eager = style.rounds_logits or style.rounds_product
+        scored = x.scores.apply(logits, is_eager * x.precision.roundoff)
+    by_token = (scored.values if scored else logits).reshape(len(copies), -1, len(x.k))
     gap = by_token + np.where(copies > 0, 0.0, -np.inf)
     largest = gap.max(axis=2, keepdims=True)
     np.subtract(by_token, largest, out=gap)
@@ -62,21 +74,23 @@ def forward(x: Operands) -> Forward:
         of_keys, lse = lse, np.logaddexp(lse, x.sinks)
         p *= np.exp(of_keys - lse)[:, None]
         sink_p = np.exp(x.sinks - lse)
-    return Forward(logits, gap, p, lse, p @ x.v, sink_p, doubt)
+    return Forward(logits, gap, p, lse, p @ x.v, sink_p, doubt, scored)
 
 
-def backward(x: Operands, y: Forward, grad_out: Floats) -> Backward:
+def backward(x: Operands, y: Forward, grad_out: Floats, grad_lse: Floats | None = None) -> Backward:
     # out = p v gives dp = dO vᵀ. The softmax has dp_j/ds_l = p_j ([j = l] - p_l), and so
     # ds_l = p_l (dp_l - Σ_j p_j dp_j). That sum is delta, which equals dO · out.
     dp = grad_out @ x.v.T
     delta = row_dots(y.p, dp)  # so ds is exactly 0 in a row with one key
+    if grad_lse is not None:  # dlse/ds_l = p_l
+        delta -= grad_lse
     excess = dp - delta[:, None]
     ds = y.p * excess
-    dq = ds @ x.k
+    dq = y.chained(ds) @ x.k
     dq *= x.scale
     return Backward(grad_out, dp, delta, excess, ds, dq)
 
 
 def key_gradients(x: Operands, y: Forward, z: Backward) -> tuple[Floats, Floats]:
     """These rows' shares of dk [m, D] and dv [m, Dv]."""
-    return z.ds.T @ (x.scale * x.q), y.p.T @ z.grad_out
+    return y.chained(z.ds).T @ (x.scale * x.q), y.p.T @ z.grad_out

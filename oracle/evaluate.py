@@ -7,6 +7,7 @@ import numpy as np
 
 from sparsecheck.oracle.blas import one_blas_thread
 from sparsecheck.oracle.indexer import evaluate_indexer
+from sparsecheck.oracle.merge import evaluate_merge
 from sparsecheck.oracle.nsa_full import evaluate_full_nsa
 from sparsecheck.oracle.pooling import evaluate_pooling
 from sparsecheck.oracle.sampling import sample_of
@@ -15,7 +16,7 @@ from sparsecheck.oracle.topk import evaluate_topk
 from sparsecheck.oracle.truth import Truth
 from sparsecheck.spec.attention import GatedNsa, Pooling
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.problem import Indexer, TopK
+from sparsecheck.spec.problem import Indexer, Merge, TopK
 from sparsecheck.spec.threads import spare_threads
 
 
@@ -31,6 +32,8 @@ def evaluate(case: Case, threads: int | None = None) -> Truth:
         match case.problem:
             case TopK():
                 return evaluate_topk(case.problem)
+            case Merge():
+                return evaluate_merge(case.problem)
             case Indexer():
                 return evaluate_indexer(case.problem)
             case Pooling():

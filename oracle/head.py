@@ -8,6 +8,7 @@ import numpy as np
 from sparsecheck.oracle import attention
 from sparsecheck.oracle.coherence import multiplicity
 from sparsecheck.oracle.rounding import KeyShare, Sharing, accumulation_growth, tile_errors
+from sparsecheck.oracle.scores import TileScores
 from sparsecheck.oracle.tiling import Tile, tiles_of
 from sparsecheck.oracle.visibility import key_ranges
 from sparsecheck.spec.arrays import Flags, Floats, Integers, first_index
@@ -28,6 +29,7 @@ class Question(NamedTuple):
     sample: Sample | None
     precision: Precision
     k_doubt: Floats | None  # [key tokens, Hkv, D], how far the kernel's own keys may lie from k
+    v_scale: float | None  # as in `Operands`
 
 
 class Part(NamedTuple):
@@ -49,8 +51,10 @@ class HeadTruth:
     """In a sampled case, its queries are the sampled ones alone."""
 
     def __init__(self, question: Question, span: Span, kv_head: int) -> None:
-        problem, rounding, sample, self._precision, k_doubt = question
+        problem, rounding, sample, self._precision, k_doubt, _ = question
         self._problem, self._style = problem, rounding.style_for(span.q_len)
+        self._span, self._first_head = span, kv_head * problem.group
+        self._v_scale = question.v_scale
         self._k_doubt = None if k_doubt is None else k_doubt[span.keys, kv_head]
         queries: Flags | slice = slice(None)
         self._judged_keys: Flags | slice = slice(None)
@@ -58,6 +62,7 @@ class HeadTruth:
             queries = sample.queries[span.queries, kv_head]
             keys = sample.keys[span.keys, kv_head]
             self._judged_keys = slice(None) if keys.all() else keys
+        self._queries = np.arange(span.q_len)[queries]
         self._key_ranges = [ranges.of(queries) for ranges in key_ranges(problem, span, kv_head)]
         self._readers = np.sum([ranges.readers(span.k_len) for ranges in self._key_ranges], axis=0)
         most_seen = np.max([ranges.keys_seen() for ranges in self._key_ranges], axis=0)
@@ -71,6 +76,7 @@ class HeadTruth:
         self._key_multiplicity = np.ones(span.k_len)
         self._key_multiplicity[seen] = multiplicity(self._k[seen], self._v[seen], centred=True)
         self._grad_out = None
+        self._grad_lse = None if problem.grad_lse is None else problem.grad_lse[rows]
         self._row_multiplicity: Floats = np.ones(0)
         if problem.grad_out is not None:
             self._grad_out = _live("grad_out", problem.grad_out[rows], seeing, queries)
@@ -110,11 +116,14 @@ class HeadTruth:
             style=self._style,
             sinks=sinks,
             k_doubt=None if self._k_doubt is None else self._k_doubt[keys],
+            scores=self._scores_of(tile) if self._problem.scores else None,
+            v_scale=self._v_scale,
         )
         y, backward = attention.forward(x), None
         keys_seen = np.count_nonzero(tile.copies, axis=1).repeat(tile.members)[:, None]
         if self._grad_out is not None:
-            z = attention.backward(x, y, _flat(self._grad_out[rows]).astype(np.float64))
+            grad_lse = None if self._grad_lse is None else self._grad_lse[rows].ravel()
+            z = attention.backward(x, y, _flat(self._grad_out[rows]).astype(np.float64), grad_lse)
             backward = z, Sharing(self._row_multiplicity[rows].reshape(-1, 1), self._readers[keys])
         among_keys = Sharing(self._key_multiplicity[keys], keys_seen)
         errors = tile_errors(x, y, among_keys, backward)
@@ -134,9 +143,23 @@ class HeadTruth:
             if y.sink_p is not None and gradients.dsinks is not None:
                 terms = -y.sink_p * z.delta
                 store("dsinks", terms, gradients.dsinks[:, None], precision.underflow)
+            if "dbias" in parts and gradients.dbias is not None:
+                self._fill_pairs(parts["dbias"], tile, z.ds, gradients.dbias)
             dk, dv = attention.key_gradients(x, y, z)
             shares = {"dk": (dk, gradients.dk), "dv": (dv, gradients.dv)}
         return _Leftover(tile, -float(y.gap.min()), shares)
+
+    def _scores_of(self, tile: Tile) -> TileScores:
+        heads = self._first_head + np.arange(tile.heads.start, tile.heads.stop)
+        rows = self._queries[tile.tokens].repeat(tile.members), np.tile(heads, len(tile.tokens))
+        return TileScores(self._problem, self._span, *rows, tile.keys)
+
+    def _fill_pairs(self, part: Part, tile: Tile, values: Floats, variance: Floats) -> None:
+        at = np.ix_(tile.tokens, np.arange(tile.heads.start, tile.heads.stop), tile.keys)
+        shape = len(tile.tokens), tile.members, len(tile.keys)
+        part.values[at] = values.reshape(shape)
+        is_seen = (tile.copies > 0)[:, None]
+        part.sigmas[at] = _sigmas(variance.reshape(shape), self._precision.underflow, is_seen)
 
     def _fill_keys(
         self, part: Part, values: Floats, variance: Floats, drift: Floats, underflows: Floats
@@ -157,7 +180,7 @@ class HeadTruth:
 
 
 def _sigmas(
-    variance: Floats, underflow: float, growth: Floats, out: Floats | None = None
+    variance: Floats, underflow: float, growth: Floats | Flags, out: Floats | None = None
 ) -> Floats:
     """In float64, which holds the square of any underflow."""
     total: Floats = np.add(variance, underflow**2, out=out, dtype=np.float64)

@@ -12,6 +12,7 @@ import numpy as np
 
 from sparsecheck.oracle.attention import Backward, Forward, Operands
 from sparsecheck.oracle.logits import FLOAT32_ERROR, running_sum_error
+from sparsecheck.oracle.scores import Scored
 from sparsecheck.spec.arrays import Floats, Integers, row_dots
 from sparsecheck.spec.precision import Precision
 
@@ -20,7 +21,7 @@ _CURVATURE = 3.0  # deviations of a logit at which exp() is linearised
 _EXPONENT_LIMIT = 100.0
 _SCALE_ERROR = 0.5  # in roundoffs: a rounded scale hardly shows in out, so its style may be missed
 _CANCELS = 200.0  # a logit's deviation, in roundoffs, from which float32 loses out's variance
-_Arrays = TypeVar("_Arrays", Operands, Forward, Backward)
+_Arrays = TypeVar("_Arrays", Operands, Forward, Backward, Scored)
 
 
 class Sharing(NamedTuple):
@@ -49,6 +50,7 @@ class GradientErrors(NamedTuple):
     dk: KeyShare
     dv: KeyShare
     dsinks: Floats | None  # [n], the variance of each row's term
+    dbias: Floats | None  # [n, m], a variance
 
 
 class Errors(NamedTuple):
@@ -84,10 +86,12 @@ def tile_errors(
 
 
 def _cast(arrays: _Arrays, dtype: Any) -> _Arrays:
-    fields: list[Any] = [
-        a.astype(dtype, copy=False) if isinstance(a, np.ndarray) else a for a in arrays
-    ]
-    return type(arrays)(*fields)
+    def cast(field: Any) -> Any:
+        if isinstance(field, Scored):
+            return _cast(field, dtype)
+        return field.astype(dtype, copy=False) if isinstance(field, np.ndarray) else field
+
+    return type(arrays)(*map(cast, arrays))
 
 
 class _Model:
@@ -99,16 +103,23 @@ class _Model:
         self._u, self._tiny = precision.roundoff, _underflow_in(y.p.dtype, precision)
         self._p2, self._k2, self._v2 = y.p**2, x.k**2, x.v**2
         self._scaled_q2, self._rounded_out2 = (x.scale * x.q) ** 2, (self._u * y.out) ** 2
-        self._mean_k2, self._mean_logit = (y.p @ x.k) ** 2, row_dots(y.p, y.logits)
-        self._logit_variance = _logit_variance(x, y, self._k2)
+        self._response = y.chained(y.logits)  # to the logarithm of the scale
+        self._sloped_p = abs(y.chained(y.p)) if y.scored else y.p
+        self._mean_k2, self._mean_logit = (y.chained(y.p) @ x.k) ** 2, row_dots(y.p, self._response)
+        self._logit_variance = self._plain_variance = _logit_variance(x, y, self._k2)
+        if y.scored:
+            self._logit_variance = y.chained(y.chained(self._plain_variance)) + y.scored.variance
         if y.p.dtype == np.float32 and self._logit_variance.max() > (_CANCELS * self._u) ** 2:
             raise FloatingPointError
 
         # Two errors in p: its own rounding, and the one it inherits from its logit.
-        self._p_rounding = _rounding(y.p, self._u, self._tiny)
+        if x.v_scale is None:
+            self._p_rounding = _rounding(y.p, self._u, self._tiny)
+        else:  # V is rounded too, or its scale joins p, which then underflows sooner
+            self._p_rounding = _rounding(y.p, 2**0.5 * self._u, self._tiny / min(1.0, x.v_scale))
         self._p_rounding2 = self._p_rounding**2
         self._rounded = shared * self._p_rounding2
-        self._logit_variance += _of_a_rounded_scale(x, y, self._mean_logit)
+        self._logit_variance += _of_a_rounded_scale(x, self._response, self._mean_logit)
         self._inherited = _inherited_variance(y.p, self._logit_variance)
         self._inherited.clip(0.0, 1.0, out=self._inherited)
         self._inherited *= shared
@@ -142,17 +153,21 @@ class _Model:
         return variance
 
     def scale_slope(self) -> Floats:
-        weights = self._y.logits - self._mean_logit[:, None]
+        weights = self._response - self._mean_logit[:, None]
         weights *= self._y.p
         slope: Floats = weights @ self._x.v
         return slope
 
     def _lse_variance(self) -> Floats:
         y, u = self._y, self._u
-        mean_size = np.sqrt(_row_sums(self._scaled_q2)) * (y.p @ np.sqrt(_row_sums(self._k2)))
+        mean_size = np.sqrt(_row_sums(self._scaled_q2)) * (
+            self._sloped_p @ np.sqrt(_row_sums(self._k2))
+        )
         shared = (FLOAT32_ERROR * mean_size) ** 2
         if y.doubt is not None:  # a doubtful q moves all logits of its row
-            shared += row_dots(y.p, y.doubt) ** 2
+            shared += row_dots(self._sloped_p, y.doubt) ** 2
+        if y.scored:  # so does an error that depends on the position, or on a saturated cap
+            shared += _row_sums(y.p * np.sqrt(y.scored.variance)) ** 2
         if _is_noisy(self._x):
             # All keys of a row meet the same rounded q, so its error passes through their mean.
             shared += u**2 * row_dots(self._scaled_q2, self._mean_k2) + (u * self._mean_logit) ** 2
@@ -176,7 +191,6 @@ class _Model:
         ds_variance = _rounding(np.abs(z.ds), u, self._tiny / min(1.0, abs(x.scale))) ** 2
         ds_variance += p_variance * excess2
         ds_variance += through_dp
-        ds_drift = np.copysign(np.sqrt(ds_variance), z.ds)
 
         # Delta comes from the kernel's own rounded out, or from its own p and dp.
         each_key = row_dots(self._rounded, dp2) + row_dots(self._inherited, excess2)
@@ -184,19 +198,28 @@ class _Model:
         each_channel = row_dots(grad_out2, self._rounded_out2 + self._tiny**2)
         delta_variance = (each_key + each_channel + (u * z.delta) ** 2 + self._tiny**2)[:, None]
 
+        dbias, ds, p2 = None, self._y.chained(z.ds), self._p2
+        if scored := self._y.scored:
+            dbias = ds_variance + p2 * delta_variance
+            of_slope = scored.slope_variance + scored.curvature**2 * self._plain_variance
+            ds_variance = ds_variance * scored.slope**2 + z.ds**2 * np.minimum(of_slope, 1.0)
+            ds_variance += _rounding(np.abs(ds), u, self._tiny / min(1.0, abs(x.scale))) ** 2
+            p2 = self._sloped_p**2
+        ds_drift = np.copysign(np.sqrt(ds_variance), ds)
+
         dq = (self._shared * ds_variance) @ self._k2
         dq += delta_variance * self._mean_k2
         dq += (DRIFT_WEIGHT * (ds_drift @ x.k)) ** 2
         dq *= x.scale**2
         dq += (u * z.dq) ** 2
 
-        ds_variance += self._p2 * delta_variance
+        ds_variance += p2 * delta_variance
         ds_variance *= row_shared
         dk = KeyShare(
             variance=ds_variance.T @ self._scaled_q2,
             drift=ds_drift.T @ (DRIFT_WEIGHT * x.scale * x.q),
             # q times the scale may be subnormal.
-            underflows=_row_sums((row_shared * z.ds**2).T)[:, None],
+            underflows=_row_sums((row_shared * ds**2).T)[:, None],
         )
 
         dv_drift = np.sqrt(p_variance).T @ (DRIFT_WEIGHT * z.grad_out)
@@ -207,7 +230,7 @@ class _Model:
         if self._precision.rounds_operands:
             underflows += _row_sums((row_shared * self._p2).T)[:, None]
         dv = KeyShare(p_variance.T @ grad_out2, dv_drift, underflows)
-        return GradientErrors(dq, dk, dv, self._sink_variance(z, delta_variance, row_shared))
+        return GradientErrors(dq, dk, dv, self._sink_variance(z, delta_variance, row_shared), dbias)
 
     def _sink_variance(self, z: Backward, of_delta: Floats, row_shared: Floats) -> Floats | None:
         """A row's term is its sink's weight, made from the stored LSE, times delta."""
@@ -231,7 +254,7 @@ class _Model:
 def weight_deviations(x: Operands, y: Forward) -> Floats:
     """Of each normalised weight p [n, m], as a result of its own."""
     precision, variance = x.precision, _logit_variance(x, y, x.k**2)
-    variance += _of_a_rounded_scale(x, y, row_dots(y.p, y.logits))
+    variance += _of_a_rounded_scale(x, y.logits, row_dots(y.p, y.logits))
     # At worst all logits of a row err the same way, and the LSE with them.
     of_lse = row_dots(y.p, np.sqrt(variance)) ** 2 + FLOAT32_ERROR**2 * (1 + y.lse**2)
     variance += of_lse[:, None]
@@ -269,6 +292,8 @@ def _logit_variance(x: Operands, y: Forward, k2: Floats) -> Floats:
     if y.doubt is not None:
         # If the largest logit falls by a step, all others gain as much.
         variance += y.doubt**2 + row_dots(y.p, y.doubt**2)[:, None]
+    if x.v_scale is not None and x.k_doubt is not None:  # a rounded scale moves a key's whole logit
+        variance += (_SCALE_ERROR * u * y.logits) ** 2
     if _is_noisy(x):
         # A subnormal operand errs by the norm of the other.
         variance += ((u * x.scale) ** 2 * q2 + tiny**2) @ k2.T + (u * y.logits) ** 2
@@ -276,9 +301,9 @@ def _logit_variance(x: Operands, y: Forward, k2: Floats) -> Floats:
     return variance
 
 
-def _of_a_rounded_scale(x: Operands, y: Forward, mean_logit: Floats) -> Floats:
+def _of_a_rounded_scale(x: Operands, logits: Floats, mean_logit: Floats) -> Floats:
     """It moves a weight only by how far its logit lies from the row's mean."""
-    deviation: Floats = y.logits - mean_logit[:, None]
+    deviation: Floats = logits - mean_logit[:, None]
     deviation *= _SCALE_ERROR * x.precision.roundoff
     return np.square(deviation, out=deviation)
 

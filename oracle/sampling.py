@@ -10,9 +10,10 @@ from sparsecheck.spec import sample as limits
 from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.attention import Attention, GatedNsa
 from sparsecheck.spec.boundary_tokens import spread_tokens
+from sparsecheck.spec.features import Bias
 from sparsecheck.spec.masks import Blocks
 from sparsecheck.spec.noise import Noise
-from sparsecheck.spec.problem import Problem
+from sparsecheck.spec.problem import Merge, Problem
 from sparsecheck.spec.sample import Sample
 from sparsecheck.spec.span import Span
 
@@ -21,11 +22,17 @@ _FOR_ROWS = 0.25  # of the pairs; the rest go to the readers of sampled keys
 
 
 def can_be_sampled(problem: Problem) -> TypeGuard[Attention]:
-    return type(problem) is Attention and problem.sinks is None  # all rows feed a sink
+    """All rows feed a sink, and the other tensors here are not kept by sampled rows."""
+    if type(problem) is not Attention:
+        return False
+    whole = problem.sinks, problem.score(Bias), problem.grad_lse
+    return all(each is None for each in whole) and not problem.appends
 
 
 def most_pairs(problem: Problem) -> int:
     """A bound from the sizes alone, for a problem that cannot be sampled."""
+    if isinstance(problem, Merge):
+        return problem.partial_lse.size
     seen = keys = np.array(problem.k_lens)
     if isinstance(problem, GatedNsa):
         size = problem.block_size

@@ -8,8 +8,10 @@ from sparsecheck.oracle.head import HeadTruth, Part, Question
 from sparsecheck.oracle.logits import FLOAT32_ERROR
 from sparsecheck.oracle.rounding import DRIFT_WEIGHT, accumulation_growth
 from sparsecheck.oracle.truth import Truth
+from sparsecheck.oracle.widening import key_doubt, least_value_scale
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.attention import Attention
+from sparsecheck.spec.features import Bias
 from sparsecheck.spec.precision import Precision
 from sparsecheck.spec.sample import Sample
 from sparsecheck.spec.span import Span
@@ -30,16 +32,22 @@ def evaluate_attention(
     k_doubt: Floats | None = None,
 ) -> Truth:
     """out and lse, and with a grad_out the gradient of every input."""
-    question = Question(problem, rounding, sample, precision or problem.precision, k_doubt)
+    widening = key_doubt(problem) if k_doubt is None else k_doubt, least_value_scale(problem)
+    question = Question(problem, rounding, sample, precision or problem.precision, *widening)
     names = TENSORS if problem.grad_out is not None else TENSORS[:2]
     shapes = {name: problem.shape_of(name, sample) for name in names}
     if problem.sinks is not None and problem.grad_out is not None:
         shapes["dsinks"] = shapes["lse"]  # each row's term
+    if problem.score(Bias) and problem.grad_out is not None:
+        shapes["dbias"] = problem.shape_of("dbias")
     values: dict[str, Floats] = {name: np.zeros(shape) for name, shape in shapes.items()}
     sigmas: dict[str, Floats] = {name: np.zeros(shape) for name, shape in shapes.items()}
     values["lse"][:] = -np.inf if problem.sinks is None else problem.sinks  # of a row without keys
     if problem.sinks is not None:
         sigmas["lse"][:] = FLOAT32_ERROR * (1 + abs(values["lse"]))
+    if problem.sinks is not None and problem.grad_lse is not None:  # that LSE is the sink itself
+        values["dsinks"][:] = problem.grad_lse
+        sigmas["dsinks"][:] = sigmas["lse"] * abs(problem.grad_lse)
     slope = np.zeros(shapes["out"])
     heads = list(itertools.product(problem.sequences(), range(problem.kv_heads)))
     # Whole heads leave the threads less to wait for than one head's tiles do.
@@ -63,6 +71,9 @@ def evaluate_attention(
             tensors["dkv"] = tensors.pop("dk")
             of_values = tensors["dkv"][..., : problem.value_dim]
             join(of_values, tensors.pop("dv"), out=of_values)
+    for name in "kv" if problem.appends else ():
+        new = problem.inputs()[f"{name}_new"].astype(np.float64)
+        values[f"{name}_appended"], sigmas[f"{name}_appended"] = new, np.zeros(new.shape)
     return Truth(values, sigmas, slope, multiplicity, most_keys, logit_range)
 
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsecheck.oracle.lines import line_slots
+from sparsecheck.oracle.thinning import differs_by_head, thinned, thins
 from sparsecheck.spec.arrays import Flags, Integers, first_index
 from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.errors import InputError
-from sparsecheck.spec.masks import BlockCausal, Blocks, Lines
+from sparsecheck.spec.masks import BlockCausal, Blocks, Chunks, Lines
 from sparsecheck.spec.span import Span
 
 
@@ -53,6 +54,21 @@ class KeyRanges(NamedTuple):
 
 def key_ranges(problem: Attention, span: Span, kv_head: int) -> Iterator[KeyRanges]:
     """One for the whole group, or one for each query head."""
+    by_head = differs_by_head(problem, span)
+    is_thinned = by_head or thins(problem)
+    for ranges in _unthinned(problem, span, kv_head, is_thinned):
+        if not is_thinned:
+            yield ranges
+            continue
+        slots, members = (ranges.starts, ranges.stops), 1 if by_head else ranges.members
+        for first in range(ranges.heads.start, ranges.heads.stop, members):
+            runs = thinned(problem, span, kv_head * problem.group + first, slots)
+            yield KeyRanges(*runs, False, slice(first, first + members), is_aligned=False)
+
+
+def _unthinned(
+    problem: Attention, span: Span, kv_head: int, is_thinned: bool
+) -> Iterator[KeyRanges]:
     blocks, lines = problem.mask(Blocks), problem.mask(Lines)
     first, end = (edge[:, None] for edge in _reach(problem, span))
     lists = problem.list_heads // problem.kv_heads
@@ -62,7 +78,7 @@ def key_ranges(problem: Attention, span: Span, kv_head: int) -> Iterator[KeyRang
         head, heads = kv_head * lists + number, slice(number * members, (number + 1) * members)
         if blocks:
             starts, stops, is_repeat = _block_slots(blocks, span, head, end)
-            if problem.band.behind is None:
+            if problem.band.behind is None and not (problem.mask(Chunks) or is_thinned):
                 yield KeyRanges(starts, np.where(is_repeat, starts, stops), counts_repeats, heads)
                 continue
             stops = stops if counts_repeats else np.where(is_repeat, starts, stops)
@@ -81,6 +97,9 @@ def _reach(problem: Attention, span: Span) -> tuple[Integers, Integers]:
         first = np.maximum(first, position + 1 - band.behind)
     if band.ahead is not None:
         end = np.minimum(end, position + 1 + band.ahead)
+    if chunks := problem.mask(Chunks):
+        start = position // chunks.size * chunks.size
+        first, end = np.maximum(first, start), np.minimum(end, start + chunks.size)
     if by_block := problem.mask(BlockCausal):
         end = np.minimum(end, (position // by_block.size + 1) * by_block.size)
     return first, end

@@ -17,7 +17,12 @@ def describe_recipe(recipe: Recipe) -> str:
     if recipe.q_lens != recipe.k_lens:
         lengths = f"Tq={_lengths(recipe.q_lens)} Tk={_lengths(recipe.k_lens)}"
     parts = [recipe.dtype, _cache(recipe) or f"{encoding.layout} {lengths}", *_sizes(recipe)]
-    parts += [f"{name}={value}" for name, value in recipe.options if value != "none"]
+    shown = ((name, value) for name, value in recipe.options if value != "none")
+    parts += [
+        name if value is True else f"{name}={format_options((value,))}"
+        for name, value in shown
+        if name in recipe.operator.options or recipe.heeds(name)
+    ]
     if recipe.tensors is not None:
         return ", ".join([*parts, "stored tensors"])
     spares_tokens = recipe.grad_tokens is not None and recipe.grad_tokens < sum(recipe.q_lens)
@@ -43,6 +48,8 @@ def _phrases(recipe: Recipe) -> Iterator[str]:
 def _sizes(recipe: Recipe) -> list[str]:
     operator, encoding = recipe.operator, recipe.encoding
     dims = f"D={recipe.head_dim}"
+    if recipe.op == "merge":
+        return [f"{recipe.group} heads", f"Dv={recipe.value_dim}"]
     if operator.has_ranges:
         return [] if "head_dim" in DOMAINS[recipe.op].fixed else [f"{recipe.group} heads", dims]
     if recipe.value_dim != recipe.head_dim:
@@ -63,7 +70,10 @@ def _cache(recipe: Recipe) -> str:
     place = f"a {cache.kind}-padded cache" + ("" if recipe.tensors else f" of {cache.capacity}")
     if cache.kind == "paged":
         place = f"{'' if cache.page_seed is None else 'shuffled '}pages of {cache.page_size}"
-    return f"Tk={_lengths(recipe.k_lens)} in {place}"
+    is_one_token = recipe.operator.is_cached and set(recipe.q_lens) == {1}
+    queries = "" if is_one_token else f"Tq={_lengths(recipe.q_lens)} "
+    layout = "" if recipe.operator.is_cached else f"{recipe.encoding.layout} "
+    return f"{layout}{queries}Tk={_lengths(recipe.k_lens)} in {place}"
 
 
 def _lengths(lengths: tuple[int, ...]) -> str:

@@ -7,7 +7,7 @@ from sparsecheck.properties.faults.model import BY_SLOT, Walk
 from sparsecheck.properties.faults.registry import Fault
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.tensors import OUTPUTS
+from sparsecheck.spec.tensors import APPENDED, OUTPUTS
 
 
 def run_model(
@@ -23,7 +23,7 @@ def run_model(
         tensors = HINTS[case.op].model(case, Run(fault, walk, backward_only, eager))
         return {
             name: tensors[name]
-            if OUTPUTS[name].is_float32 or name == "indices"
+            if OUTPUTS[name].is_float32 or name in ("indices", *APPENDED)
             else case.problem.precision.round(tensors[name])
             for name in case.results
         }

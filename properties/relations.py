@@ -14,6 +14,7 @@ from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Flags, Floats, Integers
 from sparsecheck.spec.attention import Attention, GatedNsa
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.features import FEATURES
 from sparsecheck.spec.masks import Blocks, Lines, Mask
 from sparsecheck.spec.tensors import OUTPUTS
 
@@ -48,13 +49,15 @@ def strides(recipe: Recipe, case: Case) -> Variation | None:
 
 
 def unselected_keys(recipe: Recipe, case: Case) -> Variation | None:
+    if recipe.option("fp8"):  # its scales follow the largest key, dead or not
+        return None
     is_plain = recipe.encoding.dead_memory == "plain"
     return stored_otherwise(recipe, dead_memory="junk" if is_plain else "plain")
 
 
 def future_keys(recipe: Recipe, case: Case) -> Variation | None:
     problem = case.attention
-    if not problem.causal or problem.q_lens != problem.k_lens:
+    if not problem.causal or problem.q_lens != problem.k_lens or _is_moved(problem):
         return None
     late = np.concatenate([np.arange(length) > length // 2 for length in problem.k_lens])
     k, v = (np.where(late[:, None, None], -x, x) for x in (problem.k, problem.v))
@@ -69,7 +72,8 @@ def future_keys(recipe: Recipe, case: Case) -> Variation | None:
 def separate_sequences(recipe: Recipe, case: Case) -> Variation | None:
     problem = case.attention
     spans = [span for span in problem.sequences() if span.q_len or span.k_len]
-    if len(problem.q_lens) == 1 or not all(span.q_len and span.k_len for span in spans):
+    is_whole = all(span.q_len and span.k_len for span in spans)
+    if len(problem.q_lens) == 1 or not is_whole or _has_own_tensors(recipe):
         return None
     variants = []
     for span in spans:
@@ -96,7 +100,7 @@ def separate_sequences(recipe: Recipe, case: Case) -> Variation | None:
 def repeated_kv(recipe: Recipe, case: Case) -> Variation | None:
     problem = case.attention
     heads, group, sharing = problem.heads, problem.group, problem.heads // problem.list_heads
-    if group == 1:
+    if group == 1 or _has_own_tensors(recipe):
         return None
     if blocks := case.selection:
         problem = problem.masked_by(_changed(blocks, lambda x: x.repeat(sharing, axis=1)))
@@ -118,7 +122,7 @@ def repeated_kv(recipe: Recipe, case: Case) -> Variation | None:
 
 def merged_halves(recipe: Recipe, case: Case) -> Variation | None:
     """Even and odd blocks apart, then merged by their LSEs."""
-    if not case.conventions.has_plain_lse:
+    if not case.conventions.has_plain_lse or recipe.option("sinks") or recipe.option("filled"):
         return None
     blocks, forward = case.visited_blocks(), case.forward_only()
     encoding = replace(recipe.encoding, holes=recipe.has_lists, pad="-1")
@@ -143,7 +147,7 @@ def dense_attention(recipe: Recipe, case: Case) -> Variation | None:
     has_repeats = recipe.duplicates and case.conventions.duplicates == "twice"
     problem = case.attention
     is_ordinary = problem.q_lens == problem.k_lens and case.conventions.non_causal == "sees-all"
-    if is_partial or has_repeats or not is_ordinary:
+    if is_partial or has_repeats or not is_ordinary or recipe.options:
         return None
     out = np.zeros(problem.shape_of("out"))
     for span in problem.sequences():
@@ -174,7 +178,13 @@ def paging(recipe: Recipe, case: Case) -> Variation | None:
 
 def last_queries(recipe: Recipe, case: Case) -> Variation | None:
     """The later half of the queries alone, as when the earlier ones have been prefilled."""
-    if case.problem.is_top_left or max(recipe.q_lens) < 2:
+    is_tied = _has_own_tensors(recipe) or recipe.option("query_offset") is not None
+    if (
+        case.problem.is_top_left
+        or max(recipe.q_lens) < 2
+        or is_tied
+        or recipe.operator.per_query_block
+    ):
         return None
     is_late = np.concatenate([np.arange(length) >= length // 2 for length in recipe.q_lens])
     q_lens = tuple(length - length // 2 for length in recipe.q_lens)
@@ -187,6 +197,21 @@ def last_queries(recipe: Recipe, case: Case) -> Variation | None:
         return rows
 
     return Variation([(replace(recipe, q_lens=q_lens, grad_values=None), late)], late_rows)
+
+
+def page_layout(recipe: Recipe, case: Case) -> Variation | None:
+    other = recipe.opting(page_layout="nhd" if recipe.option("page_layout") else "hnd")
+    return Variation([(other, build_case(other))]) if recipe.has_cache else None
+
+
+def _is_moved(problem: Attention) -> bool:
+    return problem.key_stride is not None or problem.query_offset is not None
+
+
+def _has_own_tensors(recipe: Recipe) -> bool:
+    """Or functions, which go by the numbers of its sequences, queries and heads."""
+    keys = (key for key, _ in recipe.options if key in FEATURES and key != "sinks")
+    return any(FEATURES[key].tensors or key.endswith("_mod") for key in keys)
 
 
 def _of_queries(

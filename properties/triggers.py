@@ -97,8 +97,8 @@ CACHES: Triggers = {
     "a block that spans pages": lambda f: _is_in(f, "paged") and _cache(f).page_size % f.size,
     "a page of several blocks": lambda f: _is_in(f, "paged") and _cache(f).page_size > f.size,
     "blocks as a mask": lambda f: not f.case.has_lists,
-    "slots that splits do not divide": lambda f: f.lists.width % _cache(f).splits,
-    "more splits than blocks": lambda f: _cache(f).splits > max(1, f.lists.live.sum(axis=2).min()),
+    "slots that splits do not divide": lambda f: f.lists.width % f.layout.splits,
+    "more splits than blocks": lambda f: f.layout.splits > max(1, f.lists.live.sum(axis=2).min()),
     "a true LSE of 0": lambda f: not f.attention.q.any() and _selects_a_lone_key(f),
     "an empty cache": lambda f: 0 in f.problem.k_lens,
     "junk in the dead cache": lambda f: (
@@ -131,4 +131,4 @@ def _selects_a_lone_key(facts: Facts) -> bool:
 
 
 def _is_in(facts: Facts, kind: str) -> bool:
-    return _cache(facts).kind == kind
+    return facts.layout.cache is not None and facts.layout.cache.kind == kind

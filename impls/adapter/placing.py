@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsecheck.impls.adapter.guards import Guards
+from sparsecheck.spec.layout import Layout
 
 _GAP = 8  # elements; it keeps rows 16-byte aligned
 _MARGIN = 128  # tokens
@@ -15,23 +16,22 @@ _GAPS_IN = {"k": 2, "v": 3}  # so that no tensor's strides serve for another
 class Placer:
     """Copies tensors into the middle of buffers, so that a stray read meets known values."""
 
-    def __init__(
-        self, device: torch.device, guards: Guards, strided: bool | str, fill: float
-    ) -> None:
-        self._device, self._guards, self._strided, self._fill = device, guards, strided, fill
+    def __init__(self, device: torch.device, guards: Guards, layout: Layout, is_fp8: bool) -> None:
+        self.device, self._guards = device, guards
+        self._strided, self._fill, self._gap = layout.strided, layout.fill, _GAP * (1 + is_fp8)
 
     def alone(self, name: str, values: Tensor, dtype: torch.dtype, heads: int) -> Tensor:
         """values: [..., tokens, heads, channels] or [..., heads, tokens, channels]."""
         *lead, outer, inner, channels = values.shape
         if self._strided is True:
-            gap = _GAP * _GAPS_IN.get(name, 1)
+            gap = self._gap * _GAPS_IN.get(name, 1)
             placed = self._buffer(name, (*lead, inner, outer, channels + gap), dtype, heads)
             return self._filled(placed.transpose(-3, -2)[..., :-gap], values)
         if self._strided == "grad" and name == "grad_out":  # autograd may hand over any strides
             placed = self._buffer(name, (*lead, channels, outer, inner), dtype, heads)
             return self._filled(placed.movedim(-3, -1), values)
         if not self._guards.enabled:
-            return values.to(self._device, dtype, copy=values.is_cpu).contiguous()
+            return values.to(self.device, dtype, copy=values.is_cpu).contiguous()
         return self._filled(self._buffer(name, tuple(values.shape), dtype, heads), values)
 
     def selection(self, name: str, table: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ class Placer:
 
     def interleaved(
         self, tensors: dict[str, Tensor], dtype: torch.dtype, shared_axes: int, spare: int
-    ) -> list[Tensor]:
+    ) -> dict[str, Tensor]:
         """Views of one buffer, as a fused projection or a KV cache has them.
 
         Each entry of the leading `shared_axes` holds its part of every tensor, then `spare`
@@ -52,20 +52,32 @@ class Placer:
         """
         lead = next(iter(tensors.values())).shape[:shared_axes]
         widths = [math.prod(values.shape[shared_axes:]) for values in tensors.values()]
-        shape = lead[0], *(size + _GAP for size in lead[1:]), sum(widths) + spare + _GAP
+        shape = lead[0], *(size + _GAP for size in lead[1:]), sum(widths) + spare + self._gap
         buffer = self._buffer(" and ".join(tensors), shape, dtype, 1)
-        parts = buffer[tuple(map(slice, lead))].split([*widths, spare + _GAP], dim=-1)
-        return [
-            self._filled(part.unflatten(-1, values.shape[shared_axes:]), values)
-            for part, values in zip(parts, tensors.values(), strict=False)
-        ]
+        parts = buffer[tuple(map(slice, lead))].split([*widths, spare + self._gap], dim=-1)
+        return {
+            name: self._filled(part.unflatten(-1, values.shape[shared_axes:]), values)
+            for part, (name, values) in zip(parts, tensors.items(), strict=False)
+        }
+
+    def side_by_side(
+        self, tensors: dict[str, Tensor], dtype: torch.dtype, is_fused: bool
+    ) -> dict[str, Tensor]:
+        """In the order of their axes. Fused, each row of the one is followed by the other's."""
+        placed: dict[str, Tensor] = {}
+        for names in [list(tensors)] if is_fused else [[name] for name in tensors]:
+            widths, lead = [tensors[name].shape[-1] for name in names], tensors[names[0]].shape[:-1]
+            buffer = self._buffer(" and ".join(names), (*lead, sum(widths)), dtype, lead[1])
+            for name, part in zip(names, buffer.split(widths, dim=-1), strict=True):
+                placed[name] = self._filled(part, tensors[name])
+        return placed
 
     def _buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, heads: int) -> Tensor:
         margin, size = _MARGIN * min(heads * shape[-1], 2**15), math.prod(shape)
-        buffer = torch.full((size + 2 * margin,), self._fill, dtype=dtype, device=self._device)
+        buffer = torch.full((size + 2 * margin,), self._fill, dtype=dtype, device=self.device)
         self._guards.watch(name, buffer)
         return buffer[margin : margin + size].view(shape)
 
     def _filled(self, placed: Tensor, values: Tensor) -> Tensor:
         # Narrowing it here would take the host a copy.
-        return placed.copy_(values.to(self._device)).detach()
+        return placed.copy_(values.to(self.device)).detach()

@@ -1,5 +1,6 @@
 """Read what an adapter returned, and take the gradients that it left to autograd."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +9,11 @@ from torch import Tensor
 
 from sparsecheck.impls.adapter.guards import BadKernelError
 from sparsecheck.impls.adapter.maps import collect_maps
-from sparsecheck.impls.adapter.view import CaseView, arrange, repack
+from sparsecheck.impls.adapter.operands import arrange, repack
+from sparsecheck.impls.adapter.view import CaseView
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, ShapeError, invalid, require_choice
-from sparsecheck.spec.tensors import GRADIENTS, OUTPUTS
+from sparsecheck.spec.tensors import APPENDED, GRADIENTS, OUTPUTS
 
 Pair = tuple[str | None, str]  # the names of two returned values; None is not read
 
@@ -53,17 +55,19 @@ def _read_named(returned: Any, view: CaseView, case: Case, pair: Pair) -> dict[s
     if "out" in tensors:
         _check_dtype(tensors["out"], view, case)
     if "out" in tensors and not any(name in tensors for name in GRADIENTS):
-        tensors |= _gradients(tensors["out"], view, case)
-    return {name: _packed(name, t.detach(), case, view.layout) for name, t in tensors.items()}
+        tensors |= _gradients(tensors["out"], tensors.get("lse"), view, case)
+    packed = {name: _packed(name, t.detach(), case, view.layout) for name, t in tensors.items()}
+    return packed | view.take_appended()
 
 
 def _by_name(returned: Any, case: Case, pair: Pair) -> dict[str, Any]:
-    names = case.operator.tensors
+    names = [name for name in case.operator.results if name not in APPENDED]
     main = "out" if "out" in names else names[0]
     forms = main
     if len(names) > 1:
         forms += f", ({pair[0] or 'values'}, {pair[1]}), or a dict of some of "
-        forms += f"{', '.join(names[:-1])} and {names[-1]}"
+        *first, last = (name for name in names if name in (*case.operator.tensors, *case.results))
+        forms += f"{', '.join(first)} and {last}"
     if isinstance(returned, Tensor):
         returned = {main: returned}
     elif isinstance(returned, tuple | list) and len(returned) == 2 and len(names) > 1:
@@ -112,15 +116,21 @@ def _packed(name: str, tensor: Tensor, case: Case, layout: str) -> Tensor:
     return repack(tensor, layout)
 
 
-def _gradients(out: Tensor, view: CaseView, case: Case) -> dict[str, Tensor]:
+def _gradients(out: Tensor, lse: Tensor | None, view: CaseView, case: Case) -> dict[str, Tensor]:
     inputs = view.tensors(view.layout)
     if inputs.grad_out is None or not (out.requires_grad and inputs.q.requires_grad):
         return {}
     leaves = {n: getattr(inputs, of) for n in case.results if (of := OUTPUTS[n].gradient_of)}
-    grad_out = inputs.grad_out.to(out.device, out.dtype)
+    flows = [(out, inputs.grad_out)]
+    if inputs.grad_lse is not None:
+        if lse is None:
+            raise InputError("the domain has grad_lse and the kernel returned no LSE; expected one")
+        unit = math.log(2) if case.conventions.lse_base == "2" else 1.0
+        flows += [(lse, unit * inputs.grad_lse)] if lse.requires_grad else []
+    ends, grads = [end for end, _ in flows], [grad.to(end) for end, grad in flows]
     view.before_backward()
     try:
-        found = torch.autograd.grad(out, list(leaves.values()), grad_out, materialize_grads=True)
+        found = torch.autograd.grad(ends, list(leaves.values()), grads, materialize_grads=True)
     except Exception as error:
         raise BackwardError from error
     return dict(zip(leaves, found, strict=True))

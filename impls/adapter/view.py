@@ -11,16 +11,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sparsecheck.impls.adapter.guards import Guards
+from sparsecheck.impls.adapter.operands import arrange, copied, place_operands, take_new_keys
 from sparsecheck.impls.adapter.placing import Placer
+from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, require_choice
+from sparsecheck.spec.features import FEATURES
 from sparsecheck.spec.lay_out import keys_of, tables_of
-from sparsecheck.spec.problem import Inputs
-from sparsecheck.spec.tensors import GRADIENTS, INPUTS, OUTPUTS
+from sparsecheck.spec.mods import Mod
+from sparsecheck.spec.tensors import APPENDED, GRADIENTS, INPUTS, OUTPUTS
 
 Array = NDArray[Any]
 TENSOR_LAYOUTS = ("bthd", "bhtd", "thd")
-_BY_KEY, _BY_QUERY = ("k", "v"), ("q", "grad_out")
 _SELECTIONS = "block_indices", "block_mask", "block_table"
 
 
@@ -35,10 +37,11 @@ class Tensors:
     [sequences, Hq, query blocks, key blocks] in mask2d and [sequences, Hkv, key blocks] in decode;
     cache_seqlens: [sequences]; block_table: [sequences, pages for each].
 
-    In decode, B counts sequences, and k and v are [B, capacity, ...] or [pages, page size, ...],
-    also in "thd". In MLA, k is the latent tensor and v a view of it.
+    A cache is [sequences, capacity, ...] or [pages, page size, ...], also in "thd". In decode, B
+    counts sequences. In MLA, k is the latent tensor and v a view of it.
 
-    An operator's other inputs are attributes too. All are None where the case lacks them.
+    The inputs of features and of other operators are attributes too. All are None where the case
+    lacks them.
     """
 
     q: Tensor
@@ -70,16 +73,18 @@ class CaseView:
         self, case: Case, device: str, dtype: str, guards: Guards, requires_grad: bool
     ) -> None:
         problem, layout = case.problem, case.layout
-        vars(self).update(keys_of(case))
+        keys = dict.fromkeys(FEATURES) | keys_of(case)
+        vars(self).update({n: x.function if isinstance(x, Mod) else x for n, x in keys.items()})
         self.device, self.dtype = torch.device(device), getattr(torch, dtype)
         self.sequences, self.knobs = len(problem.q_lens) * layout.copies, dict(case.knobs)
         self.q_len, self.k_len, self.heads = max(problem.q_lens), max(problem.k_lens), problem.heads
         self.width, self.capacity = case.visited_blocks().width, case.capacity
         self.cache = layout.cache.kind if layout.cache else None
-        self.splits = layout.cache.splits if layout.cache else 1
+        self.splits, self.query_block = layout.splits, case.visited_blocks().query_block
+        self.op = case.op
         self._case, self._guards, self._requires_grad = case, guards, requires_grad
         self.packed, self.layout = layout.tokens == "packed", ""  # the latter once it is asked for
-        self._placer = Placer(self.device, guards, layout.strided, layout.fill)
+        self._placer = Placer(self.device, guards, layout, is_fp8=bool(keys["fp8"]))
         self._tensors: Tensors | None = None
         self.before_backward: Callable[[], object] = lambda: None
 
@@ -92,6 +97,7 @@ class CaseView:
         require_choice("layout", layout, TENSOR_LAYOUTS)
         if self._tensors is None:
             self._tensors, self.layout = self._make_tensors(layout), layout
+            self.take_appended()  # so that those places hold the very bits that it leaves there
             self._guards.remember()
         if self.layout != layout:
             raise InputError(f"layout is {layout!r}; expected {self.layout!r}, as before")
@@ -108,35 +114,13 @@ class CaseView:
         self._case = other._case
         self._guards.remember()
 
-    def _operands(self, inputs: Inputs, layout: str) -> dict[str, Tensor]:
-        """Those of q, k, v and grad_out that are among the inputs."""
-        case, cache = self._case, self._case.layout.cache
-        is_fused = case.layout.strided == "interleaved"
-        order = "bthd" if is_fused and layout == "bhtd" else layout
-        keys, rows = ([name for name in names if name in inputs] for names in (_BY_KEY, _BY_QUERY))
-
-        def arranged(name: str) -> Tensor:
-            if cache is None or name in rows:
-                return arrange(self._copied(inputs[name]), case, order)
-            held = self._copied(cache.holding(inputs[name], case.problem.k_lens, case.layout.fill))
-            return held.transpose(1, 2) if order == "bhtd" else held
-
-        if not is_fused:
-            return {
-                name: self._placer.alone(name, arranged(name), self.dtype, inputs[name].shape[1])
-                for name in (*keys, *rows)
-            }
-        placed: dict[str, Tensor] = {}
-        for names in filter(None, (keys, *([name] for name in rows))):
-            tensors = {name: arranged(name) for name in names}
-            # In a cache, a page of keys is followed by its values.
-            axes = 1 if cache and names is keys else tensors[names[0]].ndim - 2
-            # A projection has room for V even if this operator reads none.
-            lacks_v = names == ["k"] and not case.operator.is_latent
-            spare = self.kv_heads * self.value_dim if lacks_v else 0
-            views = self._placer.interleaved(tensors, self.dtype, axes, spare)
-            placed |= dict(zip(names, views, strict=True))
-        return {name: t if order == layout else t.transpose(1, 2) for name, t in placed.items()}
+    def take_appended(self) -> dict[str, Tensor]:
+        """What the cache now holds at the new keys' places, which are then dead again."""
+        problem, t = self._case.problem, self.tensors(self.layout)
+        if not isinstance(problem, Attention) or not problem.appends:
+            return {}
+        caches = [x.transpose(1, 2) if self.layout == "bhtd" else x for x in (t.k, t.v)]
+        return dict(zip(APPENDED, take_new_keys(self._case, caches), strict=True))
 
     def _make_tensors(self, layout: str) -> Tensors:
         case, inputs = self._case, self._case.problem.inputs()
@@ -150,8 +134,8 @@ class CaseView:
             bounds = list(itertools.accumulate(lengths * case.layout.copies, initial=0))
             return torch.tensor(bounds, dtype=torch.int32, device=self.device)
 
-        operands = self._operands(inputs, layout)
-        for name in operands.keys() - {"grad_out"}:
+        operands = place_operands(case, inputs, layout, self._placer, self.dtype)
+        for name in operands.keys() & {"q", "k", "v"}:
             operands[name].requires_grad_(self._requires_grad)
         if case.operator.is_latent:
             operands["v"] = operands["k"][..., : self.value_dim]
@@ -159,36 +143,32 @@ class CaseView:
         if case.selection and case.has_lists:
             present["block_indices"] = ids("block_indices", case.selection.indices)
             present["block_counts"] = ids("block_counts", case.selection.counts)
-        if not case.layout.cache and (self.packed or layout == "thd"):
+        if not case.operator.is_cached and (self.packed or layout == "thd"):
             present["cu_seqlens"] = offsets(case.problem.q_lens)
-            present["cu_seqlens_k"] = offsets(case.problem.k_lens)
+            present["cu_seqlens_k"] = None if self.cache else offsets(case.problem.k_lens)
         present |= {name: self._table(name, array) for name, array in tables_of(case).items()}
-        present |= {n: self._extra(n, array, layout) for n, array in inputs.items() if n in INPUTS}
+        extras = (name for name in inputs if name not in present)
+        present |= {name: self._extra(name, inputs[name], layout) for name in extras}
         return Tensors(present)
 
     def _extra(self, name: str, array: Array, layout: str) -> Tensor:
         rows, is_float32 = INPUTS[name]
-        tensor = self._copied(array) if rows else torch.from_numpy(array.copy())
+        rows = rows if array.ndim > 1 else None  # one slope for each head serves all sequences
+        if array.dtype.kind == "f":  # a user's own sinks or gates may be wider than q
+            rounded = self._case.problem.precision.round(array)
+            is_float32 = is_float32 or not np.array_equal(rounded, array, equal_nan=True)
+        dtype = torch.float32 if is_float32 else self.dtype
+        tensor = copied(array, self._case, self.device, dtype) if rows else torch.tensor(array)
         tensor = arrange(tensor, self._case, layout) if rows == "queries" else tensor
         if not tensor.is_floating_point():
             return self._integers(name, tensor)
-        # A user's own sinks or gates may be wider than q.
-        rounded = self._case.problem.precision.round(array)
-        is_float32 = is_float32 or not np.array_equal(rounded, array, equal_nan=True)
         by_row = tensor.reshape(math.prod(tensor.shape[:-1]), 1, tensor.shape[-1])
-        placed = self._placer.alone(name, by_row, torch.float32 if is_float32 else self.dtype, 1)
+        placed = self._placer.alone(name, by_row, dtype, 1)
         is_leaf = any(OUTPUTS[gradient].gradient_of == name for gradient in GRADIENTS)
         return placed.view(tensor.shape).detach().requires_grad_(self._requires_grad and is_leaf)
 
     def _copied(self, array: Array) -> Tensor:
-        """As many times along the first axis as the case has copies."""
-        tensor = torch.from_numpy(np.require(array, requirements="W"))
-        if self._case.layout.copies == 1:
-            return tensor
-        narrow = {"f": self.dtype, "i": torch.int32, "b": torch.bool}[array.dtype.kind]
-        return tensor.to(self.device, narrow).repeat(
-            self._case.layout.copies, *[1] * (tensor.ndim - 1)
-        )
+        return copied(array, self._case, self.device, self.dtype)
 
     def _table(self, name: str, array: Array) -> Tensor:
         table = self._copied(array)
@@ -214,19 +194,3 @@ def cu_seqlens_argument(t: Tensors) -> Tensor | tuple[Tensor, Tensor] | None:
     if t.cu_seqlens is None or t.cu_seqlens_k is None or t.cu_seqlens.equal(t.cu_seqlens_k):
         return t.cu_seqlens
     return t.cu_seqlens, t.cu_seqlens_k
-
-
-def arrange(packed: Tensor, case: Case, layout: str) -> Tensor:
-    """[tokens, heads, ...] in the given layout."""
-    if layout == "thd":
-        return packed
-    batch = len(case.problem.q_lens) * case.layout.copies if case.layout.has_batch_axis else 1
-    batched = packed.reshape(batch, len(packed) // batch, *packed.shape[1:])
-    return batched.transpose(1, 2) if layout == "bhtd" else batched
-
-
-def repack(arranged: Tensor, layout: str) -> Tensor:
-    """The inverse of `arrange`."""
-    if layout == "thd":
-        return arranged
-    return (arranged.transpose(1, 2) if layout == "bhtd" else arranged).flatten(0, 1)

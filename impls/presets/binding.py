@@ -9,11 +9,15 @@ from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.adapter.view import CaseView
 from sparsecheck.impls.presets.signatures import Function
 from sparsecheck.impls.presets.table import Keyword, Preset
-from sparsecheck.impls.presets.vocabulary import is_needed, value_of
+from sparsecheck.impls.presets.vocabulary import is_needed, meaning_of, value_of
 from sparsecheck.recipes.domain import Domain
 from sparsecheck.recipes.kernel import Capabilities
+from sparsecheck.recipes.key import format_options
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.errors import InputError
+from sparsecheck.spec.operators import OPERATORS
+
+_NEED_NO_ARGUMENT = "filled", "page_layout"
 
 
 @dataclass(frozen=True)
@@ -28,18 +32,25 @@ class Bound:
         return case.knobs if self.takes_knobs else {}
 
     def keywords(self, case: CaseView) -> list[str]:
-        for key in self.preset.lacks:
-            if getattr(case, key, None):
+        passes = {*self.preset.passes, *_NEED_NO_ARGUMENT}.union(
+            *(k.adds for k in self.preset.optional)
+        )
+        for key in OPERATORS[case.op].features:
+            if key not in passes and getattr(case, key) is not None:
                 raise InputError(f"the domain has {key}; expected none, as this preset passes none")
         passed = list(self.preset.by_name)
         for keyword in self.preset.optional:
             names = [name for name in keyword.names if name in self.named]
             is_due = is_needed(keyword.names[0], self.preset, case)
-            if is_due and not names:
+            if is_due and not names and not self._passes_otherwise(keyword):
                 needed = keyword.names[0]
                 raise InputError(f"the domain needs {needed}; expected a function that names it")
             passed += [n for n in names if is_due or keyword.is_always_passed or self.named[n]]
         return passed
+
+    def _passes_otherwise(self, keyword: Keyword) -> bool:
+        meaning = meaning_of(keyword.names[0], self.preset)
+        return any(meaning_of(name, self.preset) == meaning for name in self.named)
 
     def __call__(self, case: CaseView) -> Any:
         preset = self.preset
@@ -74,7 +85,7 @@ def adapt(preset: Preset, function: Function, knobs: Sequence[str] = ()) -> Adap
     call, choices = bound(preset, function, knobs), dict[str, Any](preset.domain)
     for keyword in preset.optional:
         if is_required := [call.named[name] for name in keyword.names if name in call.named]:
-            _widen(choices, keyword, is_all=keyword.is_never_none and any(is_required))
+            _widen(choices, preset.op, keyword, is_all=keyword.is_never_none and any(is_required))
     for key in (key for key, values in choices.items() if not values):
         names = (keyword.names[0] for keyword in preset.optional if key in keyword.adds)
         raise InputError(f"the function names no {' or '.join(names)}; expected one of them")
@@ -83,12 +94,13 @@ def adapt(preset: Preset, function: Function, knobs: Sequence[str] = ()) -> Adap
     return Adapter(call, Capabilities(domain, domain, assumed, declared=False))
 
 
-def _widen(choices: dict[str, Any], keyword: Keyword, *, is_all: bool) -> None:
+def _widen(choices: dict[str, Any], op: str, keyword: Keyword, *, is_all: bool) -> None:
     for key, values in keyword.adds.items():
         if values is None:
             del choices[key]
         else:
-            choices[key] = values if is_all else f"{choices[key]},{values}"
+            before = choices.get(key, format_options(Domain(op=op)[key][:1]))
+            choices[key] = values if is_all else f"{before},{values}"
 
 
 def _described(preset: Preset) -> str:

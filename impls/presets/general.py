@@ -10,8 +10,8 @@ class AttentionArguments(NamedTuple):
     """Our functions return out [query tokens, Hq, Dv] and float32 LSE [query tokens, Hq].
 
     Query i of a sequence sits at p = (query_offset + i + 1) // key_stride - 1, rounded down, and
-    sees key j if every mask shows it. Its logit is scale × q · k, capped, then with ALiBi, then
-    with the bias, then through `score_mod`. Tensors may have any strides. Tq and Tk are at least
+    sees key j if every mask shows it. Its logit is scale × q · k, capped, then through `score_mod`,
+    then with ALiBi and the bias. Tensors may have any strides. Tq and Tk are at least
     the longest sequence's lengths. There are no gradients with a cache or with fp8.
     """
 

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from sparsecheck.impls.presets.general import AttentionArguments
 from sparsecheck.impls.presets.table import PRESETS, Preset
+from sparsecheck.spec.features import FEATURES
 
 Function = Callable[..., Any]
 Arguments = TypeVar("Arguments")
@@ -188,11 +190,19 @@ OURS = {
         Preset("decode", "thd", DecodeArguments._fields),
         PRESETS["pooling"],
         Preset("nsa-full", "thd", FullNsaArguments._fields),
-        Preset("dense", "thd", DenseArguments._fields),
+        Preset("dense", "thd", DenseArguments._fields, passes=("window", "lookahead", "sinks")),
         Preset("sparse-mla", "thd", SparseMlaArguments._fields),
         Preset("mla-decode", "thd", MlaDecodeArguments._fields),
         Preset("vertical-slash", "bthd", VerticalSlashArguments._fields),
         PRESETS["indexer"],
         PRESETS["topk"],
+        Preset(
+            "attention",
+            "thd",
+            AttentionArguments._fields,
+            meanings={"block_size": "grain"},
+            passes=tuple(FEATURES),
+        ),
+        PRESETS["merge"],
     )
 }

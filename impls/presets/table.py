@@ -25,7 +25,7 @@ class Preset(NamedTuple):
     domain: Mapping[str, str] = {}  # of a function that names no optional keyword
     conventions: Mapping[str, str] = {}
     meanings: Mapping[str, str] = {}  # of the names that do not have their usual one here
-    lacks: tuple[str, ...] = ()  # domain keys that it has no way to pass
+    passes: tuple[str, ...] = ()  # features that it does, beside those of its optional keywords
     repeats_kv: bool = False  # each query head gets its own K, V and mask
     has_lse_by_head: bool = False  # it returns the LSE as [..., Hq, tokens]
 
@@ -55,10 +55,12 @@ _FLASH = Preset(
     optional=(
         Keyword(("window_size",), {"window": WINDOWS, "lookahead": LOOKAHEADS}),
         Keyword(("sinks", "s_aux", "learnable_sink"), {"sinks": ",".join(SINKS)}),
+        Keyword(("softcap",), {"softcap": "2,15,30,50"}),
+        Keyword(("alibi_slopes",), {"alibi": "heads,sequences"}),
+        Keyword(("attention_chunk",), {"chunk": "16,40,64,100"}),
     ),
-    domain=_ANY_LENGTHS
-    | {"layout": "batched"}
-    | dict.fromkeys(("window", "lookahead", "sinks"), "none"),
+    domain=_ANY_LENGTHS | {"layout": "batched"},
+    meanings={"softcap": "softcap_or_0"},
     conventions={"empty_lse": "any"},  # the releases of FlashAttention differ in it
     has_lse_by_head=True,
 )
@@ -114,15 +116,39 @@ PRESETS = {
         by_position=(*_QKV, "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"),
         domain={**_FLASH.domain, "layout": "packed"},
     ),
+    "flash_attn_with_kvcache": _FLASH._replace(
+        op="attention",
+        by_position=("q", "k_cache", "v_cache"),
+        by_name=("cache_seqlens", *_FLASH.by_name),
+        optional=(
+            *_FLASH.optional,
+            Keyword(("k",), {"append": "true"}),
+            Keyword(("v",)),
+            Keyword(("block_table",), {"cache": "paged"}, is_never_none=True),
+            Keyword(
+                ("page_table",), {"cache": "paged", "page_size": "1,16,64"}, is_never_none=True
+            ),
+            Keyword(("cache_leftpad",), {"cache": "left"}),
+            Keyword(("num_splits",), {"splits": "2,3,4,7,20"}, is_always_passed=True),
+            Keyword(("return_softmax_lse",), is_always_passed=True),
+        ),
+        domain={
+            **_FLASH.domain,
+            "queries": "fewer,one,few,same",
+            "cache": "right",
+            "page_size": "256",
+        },
+        meanings={**_FLASH.meanings, "k": "k_new", "v": "v_new", "cache_seqlens": "cache_ends"},
+    ),
     "sdpa": Preset(
         "dense",
         "bhtd",
         ("query", "key", "value"),
         ("is_causal", "scale"),
-        optional=(Keyword(("enable_gqa",), {"group": None}),),
+        optional=(Keyword(("enable_gqa",), {"group": None}), Keyword(("attn_mask",))),
+        passes=("bias",),
         domain=_ANY_LENGTHS | {"group": "1"},
         conventions={"alignment": "top-left"},
-        lacks=("window", "lookahead", "sinks"),
     ),
     "sparse-mla": Preset(
         "sparse-mla",
@@ -152,5 +178,6 @@ PRESETS = {
         domain={"group": "1", "value_dim": "same", "scale": "default"},
     ),
     "indexer": Preset("indexer", "thd", ("q", "k", "k_scale", "weights", "starts", "ends")),
+    "merge": Preset("merge", "thd", ("partial_out", "partial_lse")),
     "topk": Preset("topk", "thd", ("scores", "starts", "ends", "top_k")),
 }

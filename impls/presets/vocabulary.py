@@ -4,8 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from sparsecheck.impls.adapter.view import CaseView, Tensors, cu_seqlens_argument
 from sparsecheck.impls.presets.table import Preset
+from sparsecheck.spec.operators import OPERATORS
 
 _SYNONYMS = {
     "q": ("query",),
@@ -15,6 +19,9 @@ _SYNONYMS = {
     "columns": ("v_idx",),
     "diagonals": ("s_idx",),
     "sinks": ("s_aux", "learnable_sink"),
+    "bias": ("attn_mask",),
+    "block_table": ("page_table",),
+    "chunk_or_0": ("attention_chunk",),
     "scale": ("sm_scale", "softmax_scale"),
     "causal": ("is_causal",),
     "block_size": ("block_size_M", "block_size_N"),
@@ -26,12 +33,36 @@ _SYNONYMS = {
     "k_len": ("max_seqlen_k",),
 }
 _MEANINGS = {name: meaning for meaning, names in _SYNONYMS.items() for name in names}
+
+
+def _query_offsets(case: CaseView, t: Tensors) -> Tensor | None:
+    """Decoding has none of its own."""
+    if not OPERATORS[case.op].is_cached:
+        return t.cu_seqlens
+    return case.q_len * torch.arange(case.sequences + 1, dtype=torch.int32, device=case.device)
+
+
 # Any other meaning is an attribute of the tensors, or else of the case.
-_DERIVED: dict[str, Callable[[CaseView, Tensors], Any]] = {
+_DERIVED: dict[str, Callable[[CaseView, Any], Any]] = {
     "cu_seqlens": lambda case, t: cu_seqlens_argument(t),
-    "cu_seqlens_q": lambda case, t: t.cu_seqlens,
+    "cu_seqlens_q": _query_offsets,
+    "scale_group": lambda case, t: case.fp8 if isinstance(case.fp8, int) else None,
+    "grain": lambda case, t: 1 if OPERATORS[case.op].by_token else case.block_size,
+    "is_latent": lambda case, t: OPERATORS[case.op].is_latent,
+    "counts_repeats": lambda case, t: OPERATORS[case.op].by_token,
     "max_seqlen": lambda case, t: max(case.q_len, case.k_len),
     "left_padded": lambda case, t: case.cache == "left",
+    # In FlashAttention, a left-padded sequence's length counts its padding.
+    "cache_leftpad": lambda case, t: (
+        case.capacity - t.cache_seqlens if case.cache == "left" else None
+    ),
+    "cache_ends": lambda case, t: (
+        torch.full_like(t.cache_seqlens, case.capacity) if case.cache == "left" else t.cache_seqlens
+    ),
+    # Under ALiBi, FlashAttention's LSE is shifted on some paths and not on others.
+    "return_softmax_lse": lambda case, t: not case.alibi,
+    "softcap_or_0": lambda case, t: case.softcap or 0.0,
+    "chunk_or_0": lambda case, t: case.chunk or 0,
     "enable_gqa": lambda case, t: case.group > 1,
     "lookahead": lambda case, t: None if case.causal else case.lookahead,
     "window_size": lambda case, t: (
@@ -45,7 +76,9 @@ _IS_NEEDED: dict[str, Callable[[CaseView], Any]] = {
     "scale": lambda case: not math.isclose(case.scale, case.head_dim**-0.5),
     "block_size": lambda case: case.block_size != 64,
     "window_size": lambda case: case.window or case.lookahead,
-    **dict.fromkeys(("splits", "capacity", "width"), lambda case: False),
+    "softcap_or_0": lambda case: case.softcap,
+    "chunk_or_0": lambda case: case.chunk,
+    **dict.fromkeys(("splits", "capacity", "width", "return_softmax_lse"), lambda case: False),
 }
 
 

@@ -1,4 +1,4 @@
-"""Dense attention under any masks. Every attention operator is a call of `attention`."""
+"""Softmax attention on one sequence, under a dense mask."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from sparsecheck.impls.torch.masks import Mask
 from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.memory import memory_shortfall
 
@@ -17,40 +16,6 @@ def require_room(q: Tensor, q_lens: Sequence[int], k_lens: Sequence[int]) -> Non
     pairs = sum(map(operator.mul, q_lens, k_lens)) * q.shape[-2]
     if not q.is_cuda and (shortfall := memory_shortfall("dense attention", _BYTES_EACH * pairs)):
         raise UnavailableError(shortfall)  # or the system would kill it, which looks like a crash
-
-
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    lengths: tuple[Sequence[int], Sequence[int]],
-    scale: float,
-    *masks: Mask,
-    sinks: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """out [query tokens, Hq, Dv] in q's dtype, and LSE [query tokens, Hq].
-
-    q: [query tokens, Hq, D]; k: [key tokens, Hkv, D]; v: [key tokens, Hkv, Dv]; sinks: [Hq].
-    `lengths` are those of the sequences' queries, and of their keys.
-    """
-    q_lens, k_lens = ([*each] or [0] for each in lengths)  # torch.cat rejects an empty batch
-    require_room(q, q_lens, k_lens)
-    sequences = q.float().split(q_lens), k.float().split(k_lens), v.float().split(k_lens)
-    results = []
-    for number, (queries, keys, values) in enumerate(zip(*sequences, strict=True)):
-        behind = distances(queries, keys)
-        shown = torch.ones_like(behind, dtype=torch.bool)
-        for mask in masks:
-            shown = shown * mask(number, behind)
-        heads = max(shown.shape[1], keys.shape[1])
-        keys, values = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (keys, values))
-        results.append(attend(queries, keys, values, shown, scale))
-    out, lse = map(torch.cat, zip(*results, strict=True))
-    if sinks is not None:
-        # A finite floor in place of -inf keeps the gradient of an empty row at 0.
-        both = torch.stack([lse.clamp(min=-1e30), sinks.float().expand_as(lse)])
-        out, lse = out * both.softmax(dim=0)[0, ..., None], both.logsumexp(dim=0)
-    return out.to(q.dtype), lse
 
 
 def attend(

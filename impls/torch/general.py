@@ -36,11 +36,13 @@ def _attend(x: AttentionArguments, s: Sequence) -> tuple[Tensor, Tensor]:
         """[Tq, Hq, Tk]"""
         if x.softcap:
             logits = x.softcap * (logits / x.softcap).tanh()
+        if x.score_mod:
+            logits = over_pairs(x.score_mod, s, logits)
         if x.alibi_slopes is not None:
             slopes = x.alibi_slopes[s.number] if x.alibi_slopes.ndim == 2 else x.alibi_slopes
             logits = logits - slopes[:, None] * (s.positions - s.keys).abs()
         if x.bias is not None:
             logits = logits + x.bias[s.rows, :, : len(s.k)]
-        return over_pairs(x.score_mod, s, logits) if x.score_mod else logits
+        return logits
 
     return attend(s.q, s.k, s.v, times_seen(x, s), x.scale, scored)

@@ -51,7 +51,8 @@ def _masks(x: AttentionArguments, s: Sequence) -> Iterator[Tensor]:
         yield (s.places % x.block_size < x.block_lengths[s.number, blocks])[None, None]
     if x.block_mask is not None:
         rows = torch.arange(q_len, device=s.q.device) // x.query_block
-        yield x.block_mask[s.number].bool().transpose(0, 1)[rows][..., blocks]
+        own = x.block_mask[s.number].bool()
+        yield (own if own.ndim == 3 else own[:, None]).transpose(0, 1)[rows][..., blocks]
     if x.block_indices is not None:
         yield _listed(x, x.block_indices[s.rows].long(), s.rows, blocks)
     if x.columns is not None and x.diagonals is not None:
@@ -68,8 +69,9 @@ def _listed(x: AttentionArguments, ids: Tensor, rows: slice, blocks: Tensor) -> 
     spare = int(blocks[-1]) + 1 if len(blocks) else 0
     is_live = (ids >= 0) & (ids < spare)
     if x.block_counts is not None:
-        counts = x.block_counts
-        counts = counts[rows, :, None] if isinstance(counts, Tensor) else counts  # type: ignore[assignment]
+        counts = (
+            x.block_counts if isinstance(x.block_counts, int) else x.block_counts[rows, :, None]
+        )
         is_live &= torch.arange(ids.shape[2], device=ids.device) < counts
     times = ids.new_zeros(*ids.shape[:2], spare + 1)
     times.scatter_add_(2, ids.where(is_live, spare), torch.ones_like(ids))

@@ -8,6 +8,7 @@ from sparsecheck.properties.diagnosis.evidence import Evidence, can_be_modelled,
 from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS, Cause, Fault
 from sparsecheck.properties.faults.model import BY_SLOT, Walk
+from sparsecheck.properties.faults.registry import traits_of
 from sparsecheck.properties.judge.pass_rule import compare
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
@@ -39,6 +40,8 @@ _CONVENTIONS = (
     ("empty_lse", "any", Cause("empty-lse-is-other", "an empty row has some other LSE")),
     ("empty_out", "nan", FAULTS["empty-row-is-nan"].cause),
     ("float32_matmul", "tf32", Cause("tf32", "TF32 matrix products")),
+    ("alibi_zero", "first-key", Cause("alibi-from-first-key", "ALiBi adds slope × j")),
+    ("alibi_zero", "first-query", Cause("alibi-from-first-query", "ALiBi is 0 at the first query")),
     ("slashes", "literal", FAULTS["literal-diagonals"].cause),
     ("slashes", "tiled", Cause("tiled-diagonals", "a diagonal shows whole tiles")),
     ("out_of_range", "any", Cause("range-unfilled", "logits outside a row's range are not -inf")),
@@ -68,7 +71,7 @@ def would_fail(cause: Cause, passed: Iterable[Trial]) -> bool:
 
     def fails(trial: Trial) -> bool:
         case = build_case(trial.recipe)
-        fault = next((fault for fault in suspects if case.op in fault.ops), None)
+        fault = next((f for f in suspects if traits_of(case).issuperset(f.needs)), None)
         if fault is None:
             return False
         truth = evaluate(case)
@@ -89,7 +92,8 @@ def causes_of(evidence: Evidence, suspects: Iterable[Fault] = FAULTS.values()) -
     case, in_backward = evidence.case, evidence.in_backward
     causes = list(dict(_conventions(case, evidence.result, in_backward)).values())
     is_worth_it = evidence.is_clear() or can_be_modelled(evidence.recipe, _PAIRS_IF_UNCLEAR)
-    for fault in (fault for fault in suspects if is_worth_it and case.op in fault.ops):
+    traits = traits_of(case)
+    for fault in (fault for fault in suspects if is_worth_it and traits.issuperset(fault.needs)):
         outputs = (
             run_model(case, fault, walk=walk, backward_only=in_backward)
             for walk in _walks(fault, case)

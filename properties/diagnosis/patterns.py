@@ -46,9 +46,9 @@ def _parts(case: Case, wrong: Flags, tensor: str) -> Iterator[tuple[str, Flags]]
     sequence = np.repeat(np.arange(len(lengths)), lengths)[:, None, None]
     k_len = np.array(case.problem.k_lens)[sequence]
     token = np.concatenate([np.arange(length) for length in lengths])[:, None, None]
-    is_by_query = OUTPUTS[tensor].rows == "queries"
-    shifts = np.array([span.shift * is_by_query for span in case.problem.sequences()])
-    position = token + shifts[sequence]
+    position = token
+    if OUTPUTS[tensor].rows == "queries":
+        position = np.concatenate([s.positions for s in case.problem.sequences()])[:, None, None]
     head, channel = np.arange(wrong.shape[1])[:, None], np.arange(wrong.shape[2])
     group = wrong.shape[1] // case.problem.kv_heads
     first_row, first_head, first_channel = (int(axis.min()) for axis in np.nonzero(wrong))
@@ -60,7 +60,7 @@ def _parts(case: Case, wrong: Flags, tensor: str) -> Iterator[tuple[str, Flags]]
     if tensor == "pool2d":
         position = token * size
         yield "rows past the sequence's end", position >= k_len
-    elif not case.layout.cache:  # there every query is the last token
+    elif max(lengths) > 1 or not case.layout.cache:  # in decoding, every query is the last token
         yield "the last token", token == np.array(lengths)[sequence] - 1
         yield "the first token of a block", position % size == 0
         yield "the last token of a block", position % size == size - 1

@@ -8,9 +8,13 @@ from sparsecheck.properties.faults import (
     arithmetic,
     block_masks,
     caches,
+    fp8,
     gradients,
     masking,
+    masks,
+    meetings,
     pooling,
+    scores,
 )
 from sparsecheck.properties.faults.registry import FAULTS, Cause, Fault
 
@@ -21,7 +25,11 @@ __all__ = [
     "arithmetic",
     "block_masks",
     "caches",
+    "fp8",
     "gradients",
     "masking",
+    "masks",
+    "meetings",
     "pooling",
+    "scores",
 ]

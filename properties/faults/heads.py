@@ -32,6 +32,10 @@ def run_attention(case: Case, run: Run) -> Tensors:
         case = case.having(v=run.stage("latent_values", problem.v, problem))
     tensors = _zeros(problem, TENSORS if problem.grad_out is not None else TENSORS[:2])
     tensors["lse"][:] = -np.inf
+    if "dbias" in case.results:
+        tensors |= _zeros(problem, ("dbias",))
+    for name in "kv" if problem.appends else ():
+        tensors[f"{name}_appended"] = run.stage("appended", problem.inputs()[f"{name}_new"], case)
 
     def forward_of(head: HeadModel) -> HeadModel:
         if run.backward_only:
@@ -43,7 +47,7 @@ def run_attention(case: Case, run: Run) -> Tensors:
     if problem.v_in_k and problem.grad_out is not None:
         tensors["dkv"] = run.stage("of_keys", tensors["dk"], problem)
         tensors["dkv"][..., : problem.value_dim] += run.stage("of_values", tensors["dv"], problem)
-    return tensors if problem.sinks is None else tensors | _with_sinks(tensors, problem, run)
+    return tensors if problem.sinks is None else tensors | _with_sinks(tensors, case, run)
 
 
 def run_pooling(case: Case, run: Run) -> Tensors:
@@ -67,12 +71,16 @@ def _groups(case: Case, run: Run) -> Iterator[list[HeadModel]]:
             yield [HeadModel(case, span, n, run.fault, run.walk, run.eager) for n in own]
 
 
-def _with_sinks(of_keys: Tensors, problem: Attention, run: Run) -> Tensors:
-    sinks = run.stage("sinks", problem.sinks, problem)
+def _with_sinks(of_keys: Tensors, case: Case, run: Run) -> Tensors:
+    problem = case.attention
+    sinks = run.stage("sinks_of_case", run.stage("sinks", problem.sinks, problem), case)
     out, lse = beside_sinks(of_keys["out"], of_keys["lse"][..., None], sinks[:, None])
     tensors = {"out": out, "lse": run.stage("sunk_lse", lse[..., 0], (of_keys["lse"], sinks))}
     if problem.grad_out is not None:
-        terms = -np.exp(sinks - lse[..., 0]) * (problem.grad_out * out).sum(axis=2)
+        delta = (problem.grad_out * out).sum(axis=2)
+        if problem.grad_lse is not None:
+            delta -= run.stage("sink_grad_lse", problem.grad_lse, problem)
+        terms = -np.exp(sinks - lse[..., 0]) * delta
         tensors["dsinks"] = run.stage("sink_terms", terms, problem).sum(axis=0, keepdims=True)
     return tensors
 
@@ -91,6 +99,9 @@ def _attend(
             shares.append(of_keys)
         for name, values in by_row.items():
             tensors[name][span.queries][:, head.heads] = values.swapaxes(0, 1)
+        if "dbias" in tensors:
+            own = head.dbias[..., : span.k_len].swapaxes(0, 1)
+            tensors["dbias"][span.queries][:, head.heads, : span.k_len] = own
     for name, by_head in zip(("dk", "dv"), zip(*shares, strict=True), strict=False):
         summed = heads[0].stage("shares", np.concatenate(by_head)).sum(axis=0)
         tensors[name][span.keys, heads[0].own_head] = summed[: span.k_len]

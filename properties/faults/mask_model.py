@@ -7,7 +7,16 @@ import numpy as np
 from sparsecheck.properties.faults.registry import Fault
 from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.case import Case
-from sparsecheck.spec.masks import Band, BlockCausal, Lines, Mask
+from sparsecheck.spec.masks import (
+    Band,
+    BlockCausal,
+    BlockLengths,
+    Chunks,
+    KeyMask,
+    Lines,
+    Mask,
+    Tree,
+)
 from sparsecheck.spec.span import Span
 
 
@@ -23,6 +32,7 @@ class MaskModel:
         self.problem, self.blocks = case.attention, case.visited_blocks()
         self.size, self.slots = self.blocks.size, np.arange(self.blocks.width)
         self.keys = np.arange(-(-span.k_len // self.size) * self.size)
+        self.own_head = number * self.problem.kv_heads // self.problem.list_heads
         self._select()
 
     def stage(self, name: str, value: Any) -> Any:
@@ -59,6 +69,21 @@ class MaskModel:
                 ahead = self.stage("lookahead", mask.ahead or np.inf)
                 first = self.stage("first_key", self.position - window + 1)
                 return (self.keys >= first[:, None]) & (self.keys <= position + ahead)
+            case Chunks(size):
+                own = self.stage("own_chunk", position // size)
+                return self.stage("in_chunk", self.keys // size == own)
+            case Tree(flags):
+                own = self.keys - self.stage("first_new_key", self.span.k_len - self.span.q_len)
+                tree = self.stage("tree", flags[self.stage("tree_sequence", self.span.number)])
+                return (own < 0) | tree[: self.span.q_len].take(own, axis=1, mode="clip")
+            case KeyMask(flags):
+                row = flags[self.stage("key_mask_row", (self.span.number, self.own_head))]
+                columns = self.stage("key_mask_columns", self.keys)
+                return self.stage("key_mask", row.take(columns, mode="clip"))
+            case BlockLengths(lengths):
+                self.lengths = lengths[self.stage("lengths_sequence", self.span.number)]
+                blocks, within = np.divmod(self.origin + self.keys, self.problem.block_size)
+                return within < self.stage("lengths", self.lengths.take(blocks, mode="clip"))
             case BlockCausal(size):
                 return self.keys // size <= position // size
             case Lines():

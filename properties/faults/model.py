@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsecheck.oracle.logits import form_logits
-from sparsecheck.properties.faults.mask_model import MaskModel
 from sparsecheck.properties.faults.registry import Fault
+from sparsecheck.properties.faults.score_model import ScoreModel
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.span import Span
@@ -23,7 +23,7 @@ class Walk(NamedTuple):
 BY_SLOT = Walk()
 
 
-class HeadModel(MaskModel):
+class HeadModel(ScoreModel):
     """The G query heads that share a selection in one sequence.
 
     q: [G, Tq, D]; k: [K, D]; v: [K, Dv]; unmasked, logits, p, ds: [G, Tq, K];
@@ -36,7 +36,6 @@ class HeadModel(MaskModel):
     ) -> None:
         super().__init__(case, span, number, fault)
         problem, self.walk, self._eager = self.problem, walk, eager
-        self.own_head = number * problem.kv_heads // problem.list_heads
         heads = np.arange(problem.heads).reshape(problem.list_heads, -1)[number]
         self.members = heads % problem.group
         self._load(self.own_head)
@@ -47,12 +46,32 @@ class HeadModel(MaskModel):
         rows = np.minimum(self.stage("key_start", span.keys.start) + self.keys, problem.keys - 1)
         loaded = self.stage("loaded", self.copies.any(axis=0) & (self.keys < span.k_len))[:, None]
         source = self.stage("kv_head", kv_head)
-        self.k, self.v = (np.where(loaded, x[rows, source], 0) for x in (problem.k, problem.v))
+        self.rows, self.source = rows, source
+        self.k, self.v = (np.where(loaded, self._read(name), 0) for name in "kv")
         self.q = self.stage("q", problem.q[span.queries][:, self.heads].swapaxes(0, 1))
         self.scale = np.float32(self.stage("scale", problem.scale))
-        self.unmasked = self.formed(self.case.rounding.style_for(span.q_len) or Style())
-        masked = np.where(self.copies > 0, self.unmasked, np.float32(-np.inf))
-        self.logits = self.stage("logits", masked)
+        plain = self.formed(self.case.rounding.style_for(span.q_len) or Style())
+        self.unmasked = self.scored(plain)
+        self.visible = (self.copies > 0) & ~self.hidden
+        self.logits = self.stage(
+            "logits", np.where(self.visible, self.unmasked, np.float32(-np.inf))
+        )
+
+    def _read(self, name: str) -> Floats:
+        """[K, channels]. Only a fault in finding a key has the cache laid out."""
+        values, cache = getattr(self.problem, name), self.case.layout.cache
+        if cache and self.fault and self.fault.stage == "places":
+            k_lens = self.problem.k_lens
+            table = cache.block_table(k_lens) if cache.kind == "paged" else None
+            pages, places = self.fault.change(
+                [x[self.rows] for x in cache.places(k_lens, table)], self
+            )
+            held = cache.holding(values, k_lens, self.case.layout.fill)
+            values = held[pages % held.shape[0], places % held.shape[1], self.source]
+        else:
+            values = values[self.rows, self.source]
+        read: Floats = self.stage(name, values).astype(np.float32)
+        return read
 
     def formed(self, style: Style) -> Floats:
         """The logits [G, Tq, K] of a kernel of that style."""
@@ -76,7 +95,7 @@ class HeadModel(MaskModel):
         self.largest = self.stage("largest", np.where(np.isinf(largest), 0, largest))
         self.weights = (self.copies * np.exp(self.logits - self.largest)).astype(np.float32)
         self.total = self.stage("total", self.weights.sum(axis=2, keepdims=True))
-        self.empty = ~self.copies.any(axis=1)[:, None]
+        self.empty = ~self.visible.any(axis=2, keepdims=True)
         self.divisor = np.where(self.empty, 1, self.total)
         numerator = self.stage("weights", self.weights)
         if self._eager:
@@ -92,11 +111,15 @@ class HeadModel(MaskModel):
         if self.problem.sinks is not None:
             out, whole = beside_sinks(out, lse, self.problem.sinks[self.heads, None, None])
             lse = self.stage("lse_with_sink", whole)
-        exponent = np.where(self.copies > 0, self.logits - self.stage("stored_lse", lse), -np.inf)
+        exponent = np.where(self.visible, self.logits - self.stage("stored_lse", lse), -np.inf)
         self.p = self._narrow(self.stage("p", (self.copies * np.exp(exponent)).astype(np.float32)))
         self.saved_out = out
         delta = self.stage("delta", (self.grad_out * out).sum(axis=2, keepdims=True))
+        if self.problem.grad_lse is not None:
+            of_lse = self.problem.grad_lse[self.span.queries][:, self.heads].T[..., None]
+            delta = delta - self.stage("grad_lse", of_lse)
         ds = self._narrow(self.p * (self._narrow(self.grad_out @ self.v.T) - delta))
+        self.dbias, ds = self.stage("dbias", ds), ds * self.slope
         dq = self.stage("dq", self.scale * (ds @ self.k))
         dk = self.stage("dk", self.scale * (ds.swapaxes(1, 2) @ self.q))
         dv = self.p.swapaxes(1, 2) @ self.grad_out

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.lay_out import keys_of
+
 Change = Callable[[Any, Any], Any]  # (a stage's right value, the model so far) -> the wrong one
 
-# A fault can strike every operator that has the features which it needs.
-FEATURES = {
+# A fault can strike every case that has the traits which it needs. All of an operator's have these.
+_TRAITS = {
     "nsa": {"softmax", "blocks"},
     "mask1d": {"softmax", "blocks", "mask", "token mask"},
     "mask2d": {"softmax", "blocks", "mask", "tile mask"},
@@ -19,6 +22,8 @@ FEATURES = {
     "vertical-slash": {"softmax", "lines"},
     "indexer": {"ranges", "scoring"},
     "topk": {"ranges", "choice"},
+    "attention": {"softmax"},
+    "merge": {"merging"},
 }
 _COMMON = ("softmax",)
 
@@ -47,11 +52,31 @@ class Fault(NamedTuple):
 
     @property
     def ops(self) -> list[str]:
-        return [op for op, features in FEATURES.items() if features.issuperset(self.needs)]
+        """Those that are made for it, or else the general one."""
+        own = [op for op, traits in _TRAITS.items() if traits.issuperset(self.needs)]
+        return own or ["attention"]
 
     @property
     def is_common(self) -> bool:
         return self.needs == _COMMON
+
+
+def traits_of(case: Case) -> set[str]:
+    """Beside its operator's: the features that it has, and what it is stored in."""
+    traits = set(_TRAITS[case.op])
+    if not case.operator.attends:
+        return traits
+    keys, layout, blocks = keys_of(case), case.layout, case.selection
+    traits.update(key for key in case.operator.features if keys[key] is not None)
+    has = {
+        "window": keys.get("lookahead"),
+        "offset": keys.get("key_stride") or keys.get("query_offset") is not None,
+        "cache": layout.cache,
+        "keys in a cache": layout.cache,
+        "splits": layout.splits > 1,
+        "mask": blocks and layout.as_mask,
+    }
+    return traits | {name for name, holds in has.items() if holds}
 
 
 FAULTS: dict[str, Fault] = {}

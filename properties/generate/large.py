@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sparsecheck.properties.coverage import GRID_LIMIT, OFFSET_LIMIT
+from sparsecheck.properties.generate.conforming import with_fitting_lengths
+from sparsecheck.properties.generate.races import queries_over
 from sparsecheck.properties.generate.sizes import EFFORT, allowed_lengths, at_most
 from sparsecheck.properties.generate.specialisations import (
     nearest,
@@ -13,7 +15,7 @@ from sparsecheck.properties.generate.specialisations import (
 )
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.recipes.build import bytes_to_judge
-from sparsecheck.recipes.domain import Domain
+from sparsecheck.recipes.domain import FEW, Domain
 from sparsecheck.recipes.encoding import Encoding
 from sparsecheck.recipes.kernel import Capabilities
 from sparsecheck.recipes.keys import KEYS
@@ -22,6 +24,7 @@ from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.operators import OPERATORS
 
 _USUAL_LENGTH = KEYS["length"].default[-1]
+_NEVER_SAMPLED = "sinks", "bias", "grad_lse", "append"
 
 
 def is_large_case(recipe: Recipe) -> bool:
@@ -45,14 +48,15 @@ def large_recipes(capabilities: Capabilities) -> Iterator[Recipe]:
 
     def of_length(wish: int) -> Recipe:
         k_len = at_most(lengths, wish)[-1]
-        q_len = 1 if plainest.q_lens[0] == 1 else k_len + plainest.q_lens[0] - plainest.k_lens[0]
-        return replace(plainest, q_lens=(max(1, q_len),), k_lens=(k_len,))
+        q_len = 1 if plainest.q_lens[0] == 1 else queries_over(k_len, plainest, domain)
+        return with_fitting_lengths(replace(plainest, q_lens=(q_len,), k_lens=(k_len,)), domain)
 
     short = of_length(3)
     yield replace(short, copies=GRID_LIMIT // short.kv_heads + 2)
     long = of_length(1000)
     tokens = max(long.q_lens[0] * long.group, long.k_lens[0])
-    yield replace(long, copies=OFFSET_LIMIT // (tokens * long.kv_heads * long.head_dim) + 2)
+    channels = long.head_dim if long.operator.has_logits else long.value_dim
+    yield replace(long, copies=OFFSET_LIMIT // (tokens * long.kv_heads * channels) + 2)
 
 
 def long_context_recipe() -> Recipe:
@@ -76,10 +80,9 @@ def long_context_recipe() -> Recipe:
 
 def long_context_within(capabilities: Capabilities) -> Recipe | None:
     """As near to that as the domain and the memory allow. None if it would not be long."""
-    if (
-        not OPERATORS[capabilities.forward.op].attends
-        or "none" not in capabilities.forward["sinks"]
-    ):
+    forward = capabilities.forward
+    is_whole = any(forward[key][0] != KEYS[key].default[0] for key in _NEVER_SAMPLED)
+    if is_whole or not OPERATORS[forward.op].attends:
         return None
     wish, effort = long_context_recipe(), EFFORT["cuda"]
     for domain in filter(None, (capabilities.backward, capabilities.forward)):
@@ -90,7 +93,7 @@ def long_context_within(capabilities: Capabilities) -> Recipe | None:
         plainest = draw_recipes(its_capabilities, specialisation, effort, count=1, random_seed=0)[0]
         length = wish.k_lens[0]
         while length > _USUAL_LENGTH:
-            recipe = _grown(plainest, wish, domain, length)
+            recipe = with_fitting_lengths(_grown(plainest, wish, domain, length), domain)
             fits = not memory_shortfall("the case", bytes_to_judge(recipe))
             if fits and recipe.k_lens[0] > _USUAL_LENGTH and not capabilities.violations(recipe):
                 return recipe
@@ -105,6 +108,7 @@ def _grown(plainest: Recipe, wish: Recipe, domain: Domain, length: int) -> Recip
     width, sequences = nearest(domain["width"], wish.picks), domain["sequences"][0]
     k_len = at_most(allowed_lengths(domain, sizes["block_size"]), length)[-1]
     q_lens = {"same": k_len, "fewer": k_len - 1, "one": 1, "more": k_len + 1}
+    q_lens |= {"few": FEW, "mixed": k_len - 1}
     return replace(
         with_usual_options(plainest, domain, {}),
         **sizes,

@@ -1,15 +1,18 @@
 """Strategies for the sequence lengths of a case."""
 
+import functools
+
 from hypothesis import strategies as st
 
+from sparsecheck.properties.generate.conforming import Pair
 from sparsecheck.properties.generate.sizes import MIN_BLOCKS, allowed_lengths, at_most
 from sparsecheck.properties.generate.specialisations import Specialisation, least
 from sparsecheck.properties.operators import HINTS
-from sparsecheck.recipes.domain import Domain
+from sparsecheck.recipes.domain import FEW, Domain, override, relations_of
 from sparsecheck.spec.arguments import LARGEST
 from sparsecheck.spec.operators import OPERATORS
 
-Lengths = list[tuple[int, int]]  # (Tq, Tk) of each sequence
+Lengths = list[Pair]
 _MOST_SEQUENCES = (5,) * 6 + (8, LARGEST)  # the plan has the large counts
 
 
@@ -22,10 +25,13 @@ def lengths(
     block_size: int,
     wish: int,
     room: int,
+    relations: tuple[str, ...],
+    has_cache: bool,
 ) -> Lengths:
     """One sequence has `wish` blocks, if the `room` for blocks in all sequences allows."""
     if "length" in specialisation:
         return draw(_fixed_total(domain, specialisation, layout, block_size))
+    domain = _with_queries(domain, relations)
     fewest = least("sequences", specialisation, domain)
     blocks = min(wish, max(MIN_BLOCKS, room // fewest))
     main = draw(_sequence(domain, block_size, blocks))
@@ -34,7 +40,7 @@ def lengths(
     if layout == "batched":
         counts = at_most(counts, max(draw(st.integers(1, 2)), room // blocks))
     count = specialisation.get("sequences") or draw(st.sampled_from(counts))
-    if layout == "batched":
+    if layout == "batched" and not has_cache:
         return [main] * count
     # Offset faults need a second sequence of two blocks, with or without room for it.
     left = max(draw(st.sampled_from((0, 2))), room - blocks)
@@ -42,8 +48,22 @@ def lengths(
     for _ in range(count - 1):
         others.append(draw(_neighbour(domain, block_size, min(left, blocks + 1))))
         left -= -(-others[-1][1] // block_size)
+    if layout == "batched" or OPERATORS[domain.op].is_cached:  # only the cached keys vary
+        others = [with_queries_of(main, k_len, domain, has_cache) for _, k_len in others]
     others.insert(draw(st.integers(0, count - 1)), main)
     return others
+
+
+def with_queries_of(main: Pair, k_len: int, domain: Domain, has_cache: bool) -> Pair:
+    """Or else `main` itself, if the domain has no such sequence."""
+    relation = [r for r in relations_of(*main, has_cache) if r in domain["queries"]][:1]
+    fits = not set(relation).isdisjoint(relations_of(main[0], k_len, has_cache))
+    return (main[0], k_len) if fits else main
+
+
+@functools.lru_cache(maxsize=256)
+def _with_queries(domain: Domain, relations: tuple[str, ...]) -> Domain:
+    return domain if relations == domain["queries"] else override(domain, {"queries": relations})
 
 
 @st.composite
@@ -55,6 +75,10 @@ def _sequence(
     k_len = at_most(allowed_lengths(domain, block_size), longest or wanted)[-1]
     relations = domain["queries"]
     relation = draw(st.sampled_from((relations[0], *relations)))
+    if relation == "mixed":
+        relation = draw(st.sampled_from(("same", "fewer", "one", "few")))
+    if relation == "few":
+        return min(k_len, draw(st.integers(1, FEW))), k_len
     if relation == "fewer" and (most := HINTS[domain.op].most_queries):
         return max(1, min(k_len - 1, draw(st.integers(1, most)))), k_len
     if relation == "fewer":
@@ -92,6 +116,7 @@ def _fixed_total(
     """The kernel is compiled for one token count. Packed sequences can still divide it unevenly."""
     k_len, count = specialisation["length"], specialisation["sequences"]
     q_lens = {"same": k_len, "one": 1, "fewer": max(1, k_len // 2), "more": k_len + 5}
+    q_lens |= {"few": min(k_len, FEW), "mixed": q_lens["fewer"]}
     q_lens["fewer"] = min(q_lens["fewer"], HINTS[domain.op].most_queries or k_len)
     pairs = [(q_lens[specialisation["queries"]], k_len)] * count
     if layout == "packed" and count > 1 and specialisation["queries"] == "same":

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from sparsecheck.properties.generate.conforming import with_fitting_lengths
 from sparsecheck.properties.generate.sizes import allowed_lengths, at_most
 from sparsecheck.properties.generate.specialisations import Specialisation, with_usual_options
 from sparsecheck.properties.operators import HINTS
+from sparsecheck.recipes.domain import Domain
 from sparsecheck.recipes.kernel import Capabilities
 from sparsecheck.recipes.recipe import Recipe
 
@@ -12,6 +14,13 @@ STRESS_LAUNCHES = 100
 CONFIRMING_LAUNCHES = {"cuda": 30, "cpu": 4}  # tell a wrong kernel from a flaky one
 _LISTS = 4096  # (token, KV head) pairs: about 30 programs for each multiprocessor of an H100
 _ROWS = 65536
+
+
+def queries_over(k_len: int, plainest: Recipe, domain: Domain) -> int:
+    """As many as keep the plainest case's relation to its keys."""
+    q_len = plainest.q_lens[0]
+    is_few = domain["queries"][0] in ("one", "few")
+    return min(q_len, k_len) if is_few else max(1, k_len + q_len - plainest.k_lens[0])
 
 
 def stress_recipe(
@@ -37,7 +46,7 @@ def stress_recipe(
         0 if plainest.operator.has_ranges else int(tokens * min(1, HINTS[plainest.op].keys_each))
     )
     k_len = at_most(allowed_lengths(domain, plainest.block_size), max(512, tokens))[-1]
-    q_len = 1 if is_decode else max(1, k_len + plainest.q_lens[0] - plainest.k_lens[0])
+    q_len = 1 if is_decode else queries_over(k_len, plainest, domain)
     grown = replace(
         with_usual_options(plainest, domain, specialisation),
         group=group,
@@ -47,7 +56,8 @@ def stress_recipe(
         picks=min(width, picks),
         encoding=replace(plainest.encoding, width=width),
     )
-    if grown.operator.is_cached:  # one token has too few programs without its splits
+    if grown.has_cache:  # one token has too few programs without its splits
         width = size("width", 16)
         grown = replace(grown.stored(width=width, splits=size("splits", 32)), picks=width)
+    grown = with_fitting_lengths(grown, domain)
     return plainest if capabilities.violations(grown) else grown

@@ -90,7 +90,7 @@ def pinned_keys(domain: Domain) -> list[str]:
     keys += knob_keys(domain)
     if "length" in domain["static"]:
         keys += ["block_size", "sequences", "queries"]  # these decide the token counts too
-        keys += ["slack", "cache", "page_size"] * operator.is_cached
+        keys += ["slack", "cache", "page_size"] * domain.has("cache")
     if "scale" in keys or ("value_dim" in keys and "same" in domain["value_dim"]):
         keys += ["value_dim", "rope_dim"] if operator.is_latent else ["head_dim"]  # they follow it
     return list(dict.fromkeys(keys))
@@ -98,7 +98,7 @@ def pinned_keys(domain: Domain) -> list[str]:
 
 def options_of(domain: Domain, key: str) -> Sequence[Any]:
     if key == "scale":
-        return [scale for word in domain["scale"] for scale in SCALES[word]]
+        return [scale for word in domain["scale"] for scale in SCALES.get(word, (word,))]
     return allowed_block_sizes(domain) if key == "block_size" else domain[key]
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from sparsecheck.properties.generate.conforming import is_in_conflict, settle, with_fitting_lengths
 from sparsecheck.properties.generate.drawing import draw_examples
 from sparsecheck.properties.generate.lengths import lengths
 from sparsecheck.properties.generate.sizes import MIN_BLOCKS, Effort, allowed_block_sizes, at_most
-from sparsecheck.properties.generate.specialisations import SCALES, Specialisation, least
+from sparsecheck.properties.generate.specialisations import Specialisation, least, options_of
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.recipes.domain import KNOB, Domain, knob_keys
 from sparsecheck.recipes.encoding import Encoding
@@ -63,7 +64,15 @@ def recipes(
     value_dim = pick("value_dim", _half_same(domain))
 
     keys = (key for key in vars(Encoding()) if has_key(domain.op, key))
-    encoding = Encoding(**{key: pick(key) for key in keys})
+    chosen = {key: pick(key) for key in keys}
+    features = [key for key in operator.features if key not in operator.options]
+    chosen |= {key: pick(key) if len(domain[key]) > 1 else domain[key][0] for key in features}
+    settle(chosen, domain, specialisation)
+
+    def pick_freely(key: str) -> Any:
+        return pick(key, [value for value in domain[key] if not is_in_conflict(chosen, key, value)])
+
+    encoding = Encoding(**{key: chosen[key] for key in vars(Encoding()) if key in chosen})
     grain = 1 if operator.by_token else block_size
     fills_lists = splurge == "lists" and encoding.width * grain <= _LONGEST_LIST
     filling = -(-encoding.width * grain // block_size) + 1
@@ -75,15 +84,28 @@ def recipes(
     if is_full:
         widest = int(specialisation.get("width") or domain["width"][-1])
         encoding, wish = replace(encoding, width=widest), min(wish, widest)
-    pairs = draw(lengths(domain, specialisation, encoding.layout, block_size, wish, room))
+    relations = tuple(r for r in domain["queries"] if not is_in_conflict(chosen, "queries", r))
+    shape = (
+        encoding.layout,
+        block_size,
+        wish,
+        room,
+        relations,
+        chosen.get("cache", "none") != "none",
+    )
+    pairs = draw(lengths(domain, specialisation, *shape))
     # Fewer picks than blocks make the selection matter; as many as slots fill the lists.
     blocks = -(-max(k_len for _, k_len in pairs) // grain)
+    if chosen.get("filled") and "width" not in specialisation:  # or short ones would grow too long
+        encoding = replace(
+            encoding, width=at_most(domain["width"], min(encoding.width, blocks))[-1]
+        )
     picks = draw(st.sampled_from((encoding.width, blocks - 1, encoding.width, 2, 1, 3, 0)))
     picks = (
         encoding.width if fills_lists or is_full else picks or draw(st.integers(1, encoding.width))
     )
-    scales = [scale for word in domain["scale"] for scale in SCALES[word]]
-    return Recipe(
+    scales = list(options_of(domain, "scale"))
+    recipe = Recipe(
         op=domain.op,
         dtype=pick("dtype"),
         head_dim=head_dim,
@@ -99,16 +121,18 @@ def recipes(
         picks=min(picks, encoding.width),
         varied_picks=draw(st.booleans()) and not is_full and operator.selects != "all",
         future_blocks=pick("future_blocks"),
-        duplicates=pick("duplicates"),
-        empty_rows=pick("empty_rows") and not is_full,
+        duplicates=pick_freely("duplicates"),
+        empty_rows=pick_freely("empty_rows") and not is_full,
         values=pick("values"),
         grad_values=pick("grad_values") if gradients else None,
         seed=draw(st.integers(0, 2**31 - 1)),
         encoding=encoding,
         conventions=capabilities.conventions,
         knobs=tuple((key.removeprefix(KNOB), pick(key)) for key in knob_keys(domain)),
-        options=tuple((key, pick(key)) for key in operator.options),
+        options=tuple((key, pick(key)) for key in operator.options)
+        + tuple((key, chosen[key]) for key in features),
     )
+    return with_fitting_lengths(recipe, domain)
 
 
 def draw_recipes(

@@ -63,7 +63,7 @@ def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str,
     truth = truth.given(result.tensors)
     if case.sample and any(t.shape != truth.values[n].shape for n, t in result.tensors.items()):
         result = replace(read_result(case, result.tensors), lse_dtype=result.lse_dtype)
-    names = [name for name in case.operator.tensors if name in result.tensors]
+    names = [name for name in case.operator.results if name in result.tensors]
     with one_blas_thread(), np.errstate(over="ignore", under="ignore", invalid="ignore"):
         comparisons = {name: _compare_tensor(case, name, truth, result) for name in names}
         if not any(comparison.failed for comparison in comparisons.values()):

@@ -10,9 +10,11 @@ import numpy as np
 from sparsecheck.oracle import attention, evaluate
 from sparsecheck.oracle.blas import one_blas_thread
 from sparsecheck.oracle.logits import FLOAT32_ERROR
+from sparsecheck.oracle.scores import TileScores
 from sparsecheck.oracle.selected import place_of
 from sparsecheck.oracle.tiling import tile_of
 from sparsecheck.oracle.visibility import key_ranges
+from sparsecheck.oracle.widening import key_doubt
 from sparsecheck.spec.arrays import Floats, row_dots
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.precision import HALF_TYPES, TF32
@@ -37,7 +39,7 @@ class Fit(NamedTuple):
 
 
 def styles_of(case: Case) -> list[str]:
-    if case.operator.has_ranges:
+    if not case.operator.has_logits:
         return [PLAIN.style]
     if case.problem.precision is TF32:
         return list(TF32_STYLES)
@@ -102,6 +104,7 @@ def _by_query_count(
 class _Rows(NamedTuple):
     x: attention.Operands
     grad_out: Floats | None  # [n, Dv], if dq is among the results
+    grad_lse: Floats | None  # [n]
     results: dict[str, Floats]  # [n, ...]
 
 
@@ -120,25 +123,31 @@ def _telling_rows(case: Case, span: Span, tensors: Mapping[str, Floats]) -> _Row
     at = span.queries.start + judged[tile.tokens][tokens], heads
     k, v = (x[span.keys, 0][tile.keys].astype(np.float64) for x in (problem.k, problem.v))
     sinks = None if problem.sinks is None else problem.sinks[heads]
+    scores = TileScores(problem, span, judged[tile.tokens][tokens], heads, tile.keys)
     x = attention.Operands(
         *(problem.q[at].astype(np.float64), k, v[:, :0], tile.copies, float(problem.scale)),
         precision=problem.precision,
         style=Style(),
         sinks=sinks,
+        scores=scores if problem.scores else None,
     )
     p = attention.forward(x).p
     kept = row_dots(p, p).argsort(kind="stable")[: max(_FEWEST_ROWS, _PAIRS_KEPT // seen.max())]
     # Keys without weight under one style have none under any other.
     is_heavy = p[kept] > 1e-30
-    has_weight = is_heavy.any(axis=0) | (not is_heavy.any(axis=1).all())
+    has_weight = np.asarray(is_heavy.any(axis=0) | (not is_heavy.any(axis=1).all()))
     copies = tile.copies[tokens[kept]][:, has_weight]
     x = x._replace(q=x.q[kept], k=k[has_weight], v=v[has_weight], copies=copies)
+    x = x._replace(scores=x.scores and scores.of(kept, has_weight))
+    if (doubt := key_doubt(problem)) is not None:
+        x = x._replace(k_doubt=doubt[span.keys, 0][tile.keys][has_weight])
     parts = {n: t[place_of(problem, case.sample, n, span, 0)] for n, t in tensors.items()}
     results = {name: part[tile.tokens[tokens], heads][kept] for name, part in parts.items()}
     grad_out = problem.grad_out if "dq" in tensors else None
     return _Rows(
         x._replace(sinks=None if sinks is None else sinks[kept]),
         None if grad_out is None else grad_out[at][kept].astype(np.float64),
+        None if problem.grad_lse is None else problem.grad_lse[at][kept],
         results,
     )
 
@@ -152,10 +161,11 @@ def _distances(case: Case, rows: _Rows, styles: list[Style]) -> Floats:
     found = []
     for style in styles:
         y = attention.forward(x._replace(style=style))
-        of_p = ((u**2 + in_float32)[:, None] + (0 if y.doubt is None else y.doubt**2)) * y.p**2
+        of_p = (u**2 + in_float32)[:, None] + (0 if y.doubt is None else y.chained(y.doubt) ** 2)
+        of_p = (of_p + (y.scored.variance if y.scored else 0)) * y.p**2
         expected = {"out": (y.out, of_p @ v2), "lse": (y.lse, of_p.sum(axis=1))}
         if rows.grad_out is not None:
-            z = attention.backward(x, y, rows.grad_out)
+            z = attention.backward(x, y, rows.grad_out, rows.grad_lse)
             expected["dq"] = z.dq, x.scale**2 * (of_p * (z.dp**2 + z.delta[:, None] ** 2)) @ k2
         squares = []
         for name, got in rows.results.items():

@@ -103,5 +103,14 @@ def _telling(case: Case) -> Case:
     k += (1.5 * size / problem.scale - k @ direction)[..., None] * along
     q, k, v = map(problem.precision.round, (q, k, noise.normal(*problem.v.shape)))
     v = k[..., : problem.value_dim] if problem.v_in_k else v
+    if fp8 := problem.quantized:  # the case's own scales would not suit these values
+        steps = {
+            "k": np.abs(k).max(initial=1.0),
+            "v": np.abs(k if problem.v_in_k else v).max(initial=1.0),
+        }
+        scales = {
+            n: np.full_like(x, 2 ** np.ceil(np.log2(steps[n] / 256))) for n, x in fp8.scales.items()
+        }
+        case = case.having(quantized=replace(fp8, scales=scales))
     sinks = None if problem.sinks is None else np.zeros_like(problem.sinks)
     return case.having(q=q, k=k, v=v, sinks=sinks)

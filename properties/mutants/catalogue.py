@@ -9,7 +9,7 @@ from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS, Cause, Fault
 from sparsecheck.properties.mutants.patches import PATCHES
 from sparsecheck.properties.operators import HINTS
-from sparsecheck.recipes.catalogue import OUR_DOMAINS, our_conventions
+from sparsecheck.recipes.catalogue import OUR_DOMAINS, OUR_MODS, our_conventions
 from sparsecheck.recipes.domain import override
 from sparsecheck.recipes.kernel import ONCE, Capabilities, KernelRef, Launch, Repeats
 from sparsecheck.recipes.operator_domains import varies
@@ -41,6 +41,15 @@ _WRAPPERS: dict[str, tuple[str, Cause | str]] = {
     "segfaults": ("crashes and hangs", "crash"),
     "hangs": ("crashes and hangs", "hang"),
 }
+_OF_CACHES: dict[str, tuple[str, Cause | str]] = {
+    "heads-first-read-as-tokens-first": ("page layouts", "page_layout"),
+    "fused-rows-read-as-plain": ("page layouts", "page_layout"),
+    "values-taken-to-follow-keys": ("page layouts", "page_layout"),
+    "page-stride-from-the-shape": ("page layouts", STRIDES),
+    "appends-to-a-copy": ("appending", "k_appended"),
+    "appends-past-the-page": ("appending", "input modified"),
+    "advances-the-lengths": ("appending", "input modified"),
+}
 
 
 class Mutant(NamedTuple):
@@ -53,7 +62,9 @@ class Mutant(NamedTuple):
 
     @property
     def ref(self) -> KernelRef:
-        module = "wrappers" if self.where == "wrapper" else "patched"
+        module = "patched"
+        if self.where == "wrapper":
+            module = "cache_wrappers" if self.name in _OF_CACHES else "wrappers"
         return KernelRef(f"{__package__}.{module}:{self.name.replace('-', '_')}")
 
 
@@ -64,6 +75,7 @@ MUTANTS = (
         for op in (["nsa"] if f.is_common else f.ops)
     ),
     *(Mutant(name, kind, "wrapper", (cause,)) for name, (kind, cause) in _WRAPPERS.items()),
+    *(Mutant(n, kind, "wrapper", (cause,), "attention") for n, (kind, cause) in _OF_CACHES.items()),
     *(Mutant(p.name, p.kind, p.language, tuple(p.causes), p.op) for p in PATCHES),
 )
 
@@ -75,6 +87,8 @@ class ModelRunner:
 
     def __init__(self, fault: Fault | None, op: str = "nsa") -> None:
         self._fault, self.capabilities = fault, CAPABILITIES_OF[op]
+        if fault and not OUR_MODS.keys().isdisjoint(fault.needs):  # the kernels take none
+            self.capabilities = self.capabilities.override(OUR_MODS, {})
 
     def launch(
         self, case: Case, specialisation: Hashable = None, repeats: Repeats = ONCE

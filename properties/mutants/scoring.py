@@ -85,6 +85,7 @@ def _fixed(op: str) -> Recipe:
     sizes["value_dim"] = 1 if operator.has_ranges else FIXED.value_dim
     width = nearest(domain["width"], FIXED.picks * FIXED.block_size // replace(FIXED, op=op).grain)
     wishes = {**_FIXED_OPTIONS, **HINTS[op].usual}
+    sizes |= {key: domain[key][0] for key in ("block_size",) if len(domain[key]) == 1}
     return replace(
         FIXED,
         **sizes,
@@ -92,7 +93,12 @@ def _fixed(op: str) -> Recipe:
         q_lens=(1,) if operator.is_cached else FIXED.q_lens,
         picks=width,
         grad_values=FIXED.grad_values if operator.has_gradients else None,
-        encoding=Encoding(layout=domain["layout"][0], width=width, splits=1 + operator.is_cached),
+        encoding=Encoding(
+            layout=domain["layout"][0],
+            width=width,
+            splits=1 + operator.is_cached,
+            cache=domain["cache"][0],
+        ),
         conventions=CAPABILITIES_OF[op].conventions,
         options=tuple((key, nearest(domain[key], wishes.get(key))) for key in operator.options),
     )

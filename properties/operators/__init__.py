@@ -1,10 +1,12 @@
 """For each operator: its `SearchHints`, and its own properties, triggers and faults."""
 
 from sparsecheck.properties.operators import (
+    attention,
     decode,
     dense,
     indexer,
     masks,
+    merge,
     mla,
     nsa,
     nsa_full,
@@ -15,7 +17,20 @@ from sparsecheck.properties.operators import (
 from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.spec.operators import OPERATORS
 
-_MODULES = decode, dense, indexer, masks, mla, nsa, nsa_full, pooling, topk, vertical_slash
+_MODULES = (
+    attention,
+    decode,
+    dense,
+    indexer,
+    masks,
+    merge,
+    mla,
+    nsa,
+    nsa_full,
+    pooling,
+    topk,
+    vertical_slash,
+)
 _UNORDERED = {op: hints for module in _MODULES for op, hints in module.HINTS.items()}
 HINTS: dict[str, SearchHints] = {op: _UNORDERED[op] for op in OPERATORS}
 RELATIONS_OF = {

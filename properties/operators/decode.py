@@ -13,13 +13,15 @@ _LONGEST_PREFILL = 300
 
 
 def mask_or_indices(recipe: Recipe, case: Case) -> Variation | None:
+    if recipe.option("filled"):  # only lists are
+        return None
     return stored_otherwise(recipe, blocks_as="mask" if recipe.has_lists else "indices")
 
 
 def prefill_row(recipe: Recipe, case: Case) -> Variation | None:
     """A decoded token is the last row of a causal prefill in which all rows select its blocks."""
     problem, ids = case.attention, case.visited_blocks().indices
-    if not 0 < min(problem.k_lens) <= max(problem.k_lens) <= _LONGEST_PREFILL:
+    if not 0 < min(problem.k_lens) <= max(problem.k_lens) <= _LONGEST_PREFILL or recipe.options:
         return None
     out = np.zeros(problem.shape_of("out"))
     for span in problem.sequences():

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from sparsecheck.properties.planning.points import (
     FULL_LISTS,
-    GRADIENTS,
     keys_of,
     longest_in,
     point_of,
     values_of,
 )
 from sparsecheck.recipes.domain import KNOB, Domain
+from sparsecheck.recipes.features import GRADIENTS, conflicts_in
 from sparsecheck.recipes.key import Key, format_options
 from sparsecheck.recipes.keys import CASE_KEYS
 from sparsecheck.recipes.operator_domains import varies
@@ -27,6 +27,8 @@ _RANGE = 6  # evenly spaced sizes that make a range; fewer count as named
 _SHORTEST_OCTAVE = 128  # of keys. Every other case lies below it
 _SPLIT_FROM = 512  # keys
 _PATHS = "layout", "cache"  # each has its own arithmetic of offsets
+# At the greatest lengths these are left off: they hide far keys, or grow with Tq × Tk.
+_COSTLY_OR_HIDING = "chunk", "query_offset", "bias", "tree", "key_mask", "mask_mod", "score_mod"
 _OF_LISTS = "pad", "holes", "order", "duplicates"
 
 
@@ -76,7 +78,20 @@ def goals_of(domain: Domain, gradients: bool) -> list[Goal]:
     for family in _families(domain, keys):
         setting = _inexact_scale(domain) if family == Trait("values", ("sharp",)) else ()
         goals += [Goal((family, dtype), setting) for dtype in dtypes]
-    return list(dict.fromkeys(goals))
+    goals += _saturating(domain)
+    return [goal for goal in dict.fromkeys(goals) if _has_meaning(goal)]
+
+
+def _has_meaning(goal: Goal) -> bool:
+    return not any(conflicts_in({trait.key: trait.values[0] for trait in goal.traits}))
+
+
+def _saturating(domain: Domain) -> Iterator[Goal]:
+    """A cap does little to logits far below it, and leaves nothing of those far above."""
+    caps = _sizes(domain, "softcap")[-1:] or [cap for cap in domain["softcap"] if cap != "none"]
+    for cap, family in itertools.product(caps, ("peaked", "sharp")):
+        if family in domain["values"]:
+            yield Goal((Trait("softcap", (cap,)), Trait("values", (family,))))
 
 
 def inference_goals(domain: Domain) -> list[Goal]:
@@ -173,7 +188,7 @@ def _reaching(domain: Domain) -> Iterator[Goal]:
     keys, widths, longest = keys_of(domain), domain["width"], longest_in(domain)
     pattern = ("nsa",) * (widths[-1] > 2) + ("local", "random", "shared", "nsa", "earliest")
     plain = {"queries": "same", "window": "none", "values": "normal", "reused": False}
-    plain["empty_rows"] = False
+    plain |= {"empty_rows": False} | {key: CASE_KEYS[key].default[0] for key in _COSTLY_OR_HIDING}
     setting = [Trait(k, (v,)) for k, v in plain.items() if k in keys and v in domain[k]]
     setting.append(Trait("pattern", (next(p for p in pattern if p in domain["pattern"]),)))
     if "sparse" in domain["selection"]:
@@ -182,7 +197,17 @@ def _reaching(domain: Domain) -> Iterator[Goal]:
     far_end, sizes = Trait("length", (longest,)), values_of(domain, "block_size")
     full = Trait(FULL_LISTS, (True,)), *(Trait(k, domain[k][:1]) for k in ("empty_rows", "reused"))
     operator = OPERATORS[domain.op]
-    if operator.selects != "all" and not operator.by_token and "sparse" in domain["selection"]:
+    selects = operator.selects != "all" and not (
+        operator.is_general and domain["blocks"] == ("none",)
+    )
+    if selects and operator.is_general:
+        full = *full, Trait("blocks", tuple(kind for kind in domain["blocks"] if kind != "none"))
+    if (
+        selects
+        and not operator.is_general
+        and not operator.by_token
+        and "sparse" in domain["selection"]
+    ):
         # Block ids grow largest in the first, and a row's sums longest in the second.
         yield Goal((far_end, Trait("block_size", (sizes[0],))), tuple(setting))
         widest = Trait("block_size", (sizes[-1],)), Trait("width", (widths[-1],))
@@ -208,7 +233,7 @@ def _reaching(domain: Domain) -> Iterator[Goal]:
         if "values" in keys and family in domain["values"]:
             yield Goal((Trait("length", tuple(split)), Trait("values", (family,))), others)
 
-    if operator.selects == "all":
+    if not selects:
         return
     for mark in (*_landmarks("width", widths), *reversed(_octaves(widths))):
         yield Goal((Trait("width", mark),), full)

@@ -11,7 +11,6 @@ from sparsecheck.properties.generate.specialisations import nearest
 from sparsecheck.properties.planning.packing import cost_of
 from sparsecheck.properties.planning.points import (
     FULL_LISTS,
-    GRADIENTS,
     Point,
     keys_of,
     point_of,
@@ -21,6 +20,7 @@ from sparsecheck.properties.planning.points import (
 )
 from sparsecheck.properties.search.trial import Trial, run_trial
 from sparsecheck.recipes.domain import Domain, narrow, override, violations
+from sparsecheck.recipes.features import GRADIENTS
 from sparsecheck.recipes.kernel import Runner
 from sparsecheck.recipes.key import Options
 from sparsecheck.recipes.recipe import Recipe

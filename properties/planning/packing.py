@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from sparsecheck.properties.generate.conforming import is_in_conflict
 from sparsecheck.properties.generate.sizes import INTERPRETED_EFFORT
 from sparsecheck.properties.generate.specialisations import nearest, pinned_keys
 from sparsecheck.properties.operators import HINTS
@@ -21,16 +22,17 @@ from sparsecheck.properties.planning.goals import (
 )
 from sparsecheck.properties.planning.points import (
     FULL_LISTS,
-    GRADIENTS,
     Point,
     keys_of,
     lengths_at,
     point_of,
     recipe_at,
+    settled,
     usual_point,
     values_of,
 )
 from sparsecheck.recipes.domain import Domain, violations
+from sparsecheck.recipes.features import GRADIENTS, conflicts_in
 from sparsecheck.recipes.kernel import Capabilities
 from sparsecheck.recipes.keys import CASE_KEYS
 from sparsecheck.recipes.recipe import Recipe
@@ -160,6 +162,7 @@ class _Packer:
             fixed | specialisation
             for specialisation in self._specialisations
             if _suits(specialisation, seed)
+            and not any(conflicts_in(fixed | specialisation))
             and self._cost(fixed | specialisation) <= max(self._room, 4 * alone)
         ]
         extremes = self._extremes_in(seed)
@@ -177,7 +180,7 @@ class _Packer:
         usable.sort(key=appeal, reverse=True)
         for starts in (usable, [fixed]):
             yield from (self._filled(start, goals, wishes) for start in starts[:1])
-            yield from (self._usual | start for start in starts)
+            yield from (self._completed(start) for start in starts)
 
     def _fixed_by(self, seed: Goal) -> Point | None:
         domain, fixed = self._domain, Point()
@@ -188,8 +191,9 @@ class _Packer:
                 return None
             fixed[key] = value
             if key in CASE_KEYS and (value != domain[key][0] or key in ("pad", "page_size")):
-                needs = CASE_KEYS[key].needs.items()
-                fixed = {k: nearest(domain[k], v) for k, v in needs if k in self._usual} | fixed
+                fixed = self._needed_by(key) | fixed
+            if (key, value) == ("queries", "mixed"):
+                fixed = {"sequences": nearest(domain["sequences"], 3), "layout": "packed"} | fixed
         if type(fixed.get("value_dim")) is int and "head_dim" in self._usual:
             others = [size for size in domain["head_dim"] if size != fixed["value_dim"]]
             if others and self._usual["head_dim"] not in others:
@@ -208,6 +212,12 @@ class _Packer:
             if is_long:
                 fixed |= {key: domain[key][0] for key in ("group", "kv_heads")}
         return fixed
+
+    def _needed_by(self, key: str) -> Point:
+        """A key that cannot be as wished is at least not off."""
+        needs = ((k, v) for k, v in CASE_KEYS[key].needs.items() if k in self._usual)
+        on = {k: [x for x in self._domain[k] if x != "none"] for k in CASE_KEYS[key].needs}
+        return {k: nearest(on[k] or self._domain[k], v) for k, v in needs}
 
     def _extremes_in(self, goal: Goal) -> set[Trait]:
         return {t for t in goal.traits if t.values[0] in extremes_of(self._domain, t.key)}
@@ -230,7 +240,10 @@ class _Packer:
             limit = max(self._room if key in self._static else 1, 1.3 * least, self._cost(point))
             ranked = sorted(gains, key=gains.__getitem__, reverse=True)
             point[key] = next(v for v in ranked if self._cost(point | {key: v}) <= limit)
-        return self._usual | point
+        return self._completed(point)
+
+    def _completed(self, point: Point) -> Point:
+        return settled(self._usual | point, self._domain, point)
 
     def _gains(self, key: str, point: Point, wanted: list[tuple[Goal, float]]) -> dict[Any, float]:
         """What each value would meet. A goal that waits for another key is worth a little."""
@@ -245,6 +258,7 @@ class _Packer:
             value: sum(worth for values, worth in open_traits if value in values)
             for value in dict.fromkeys((self._usual[key], *firsts))
             if value is not None
+            and (value == self._usual[key] or not is_in_conflict(point, key, value))
         }
 
 

@@ -3,13 +3,16 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from sparsecheck.properties.generate.conforming import settle, with_fitting_lengths
+from sparsecheck.properties.generate.lengths import with_queries_of
 from sparsecheck.properties.generate.specialisations import nearest, options_of
 from sparsecheck.properties.operators import HINTS
-from sparsecheck.recipes.domain import KNOB, STORED_KEYS, Domain, knob_keys
+from sparsecheck.recipes.domain import FEW, KNOB, STORED_KEYS, Domain, knob_keys, relations_of
 from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.features import GRADIENTS
 from sparsecheck.recipes.keys import CASE_KEYS
 from sparsecheck.recipes.operator_domains import has_key
 from sparsecheck.recipes.recipe import Recipe
@@ -18,13 +21,13 @@ from sparsecheck.spec.operators import OPERATORS
 
 Point = dict[str, Any]
 Lengths = list[tuple[int, int]]  # (Tq, Tk) of each sequence
-FULL_LISTS, GRADIENTS = "full lists", "gradients"  # a point has these beside the domain's keys
+FULL_LISTS = "full lists"  # a point has this and GRADIENTS beside the domain's keys
 _SCALES = {"default": None, "positive": 0.3, "negative": -0.15}
 _FEW_BLOCKS, _FEW_SEQUENCES = 8, 6
 
 
 def keys_of(domain: Domain) -> list[str]:
-    return [*(key for key in CASE_KEYS if has_key(domain.op, key)), *knob_keys(domain)]
+    return [*(key for key in CASE_KEYS if domain.shows(key)), *knob_keys(domain)]
 
 
 def values_of(domain: Domain, key: str) -> Sequence[Any]:
@@ -44,10 +47,11 @@ def usual_point(domain: Domain, gradients: bool) -> Point:
 
 
 def recipe_at(point: Point, domain: Domain, conventions: Conventions, seed: int = 0) -> Recipe:
+    point = settled(point, domain)
     operator, pairs = OPERATORS[domain.op], lengths_at(point, domain)
     stored = {key: point[key] for key in STORED_KEYS if key in point}
     encoding = Encoding(**{key: stored.pop(key) for key in vars(Encoding()) if key in stored})
-    options = tuple((key, stored.pop(key)) for key in operator.options)
+    options = tuple((key, stored.pop(key)) for key in operator.keys if key in stored)
 
     longest, size = max(k_len for _, k_len in pairs), point["block_size"]
     choices = longest if operator.by_token else -(-longest // size)
@@ -58,13 +62,13 @@ def recipe_at(point: Point, domain: Domain, conventions: Conventions, seed: int 
         stored["empty_rows"] = False
     stored["grad_values"] = point["grad_values"] if point[GRADIENTS] else None
     head_dim = point.get("head_dim", 1)  # in MLA the recipe works it out
-    return Recipe(
+    recipe = Recipe(
         **stored,
         op=domain.op,
         value_dim=head_dim if point["value_dim"] == "same" else point["value_dim"],
         q_lens=tuple(q_len for q_len, _ in pairs),
         k_lens=tuple(k_len for _, k_len in pairs),
-        scale=_SCALES[point["scale"]],
+        scale=_SCALES.get(point["scale"], point["scale"]),
         picks=min(picks, encoding.width),
         varied_picks=not (is_full or is_long or operator.selects == "all"),
         seed=seed,
@@ -73,11 +77,19 @@ def recipe_at(point: Point, domain: Domain, conventions: Conventions, seed: int 
         knobs=tuple((key.removeprefix(KNOB), point[key]) for key in knob_keys(domain)),
         options=options,
     )
+    return with_fitting_lengths(recipe, domain)
+
+
+def settled(point: Point, domain: Domain, fixed: Collection[str] = ()) -> Point:
+    point = dict(point)
+    settle(point, domain, fixed)
+    return point
 
 
 def point_of(recipe: Recipe, domain: Domain) -> Point:
     q_len, k_len = max(zip(recipe.q_lens, recipe.k_lens, strict=True), key=lambda pair: pair[::-1])
-    relations = {"same": q_len == k_len, "one": q_len == 1, "more": q_len > k_len, "fewer": True}
+    relations = [r for r in relations_of(q_len, k_len, recipe.has_cache) if r != "mixed"]
+    relations = ["mixed"] * _is_mixed(recipe) + [*relations, "fewer", "mixed"]
     is_same = recipe.value_dim == recipe.head_dim and "same" in domain["value_dim"]
     is_full = recipe.picks == recipe.encoding.width and not recipe.varied_picks
     holds_all = recipe.picks >= recipe.choices and not (recipe.varied_picks or recipe.empty_rows)
@@ -87,16 +99,24 @@ def point_of(recipe: Recipe, domain: Domain) -> Point:
         **{KNOB + name: value for name, value in recipe.knobs},
         "grad_values": recipe.grad_values or domain["grad_values"][0],
         "value_dim": "same" if is_same else recipe.value_dim,
-        "scale": "default" if recipe.scale is None else scale,
+        "scale": "default"
+        if recipe.scale is None
+        else next(iter({recipe.scale} & {*domain["scale"]}), scale),
         "selection": "full" if holds_all and "full" in domain["selection"] else "sparse",
         "sequences": len(recipe.k_lens),
         "length": k_len,
         "ragged": k_len % recipe.block_size > 0,
         "empty_sequences": 0 in recipe.k_lens,
-        "queries": next((r for r in relations if relations[r] and r in domain["queries"]), "same"),
+        "queries": next((r for r in relations if r in domain["queries"]), "same"),
         FULL_LISTS: is_full and (recipe.choices >= recipe.picks or k_len >= longest_in(domain)),
         GRADIENTS: recipe.grad_values is not None,
     }
+
+
+def _is_mixed(recipe: Recipe) -> bool:
+    """One sequence decodes, and another is prefilled."""
+    pairs = list(zip(recipe.q_lens, recipe.k_lens, strict=True))
+    return any(q == 1 < k for q, k in pairs) and any(FEW < q <= k for q, k in pairs)
 
 
 @functools.lru_cache(maxsize=64)
@@ -118,7 +138,9 @@ def lengths_at(point: Point, domain: Domain) -> Lengths:
     most = point["width"] * size if point["selection"] == "full" else domain["length"][-1]
     longest = _length_near(domain, size, ragged, min(wanted, most), at_most=wanted >= most)
     k_lens = [longest] * count
-    if point["layout"] == "packed":
+    has_cache, relation = point.get("cache", "none") != "none", point["queries"]
+    has_equal_queries = point["layout"] == "batched" or operator.is_cached
+    if point["layout"] == "packed" or has_cache:
         wishes = itertools.cycle((size + 5, 1, 2 * size - 1, 3, size // 2, 7))
         for number in range(count - 1):
             wish = min(next(wishes), longest)
@@ -131,8 +153,15 @@ def lengths_at(point: Point, domain: Domain) -> Lengths:
         "one": lambda k_len: int(k_len > 0 or operator.is_cached),
         "fewer": lambda k_len: min(k_len, fewer, max(k_len // 2, k_len - size - 3, 1)),
         "more": lambda k_len: k_len + 5,
+        "few": lambda k_len: min(k_len, FEW - 3 * (point["ragged"] is True)),
     }
-    return [(q_lens[point["queries"]](k_len), k_len) for k_len in k_lens]
+    turns = ("one", "same", "few") if relation == "mixed" else (relation,)
+    relations = [turns[n % len(turns)] for n in range(count - 1)]
+    relations.append("fewer" if relation == "mixed" else relation)
+    pairs = [(q_lens[r](k_len), k_len) for r, k_len in zip(relations, k_lens, strict=True)]
+    if has_equal_queries and has_cache:
+        return [with_queries_of(pairs[-1], k_len, domain, has_cache) for k_len in k_lens]
+    return pairs
 
 
 def _keys_needed(point: Point, domain: Domain) -> int:
@@ -147,7 +176,7 @@ def _keys_needed(point: Point, domain: Domain) -> int:
         size * (2 if is_crowded else 4 if size < 64 else 3),
         (point["width"] + 1) * (1 if operator.by_token else size) * point[FULL_LISTS],
         2 * size_of("top_k") if operator.has_ranges else (size_of("top_k") + 2) * size,
-        max(size_of("window"), size_of("lookahead")) + size,
+        max(size_of("window"), size_of("lookahead"), size_of("chunk")) + size,
         2 * max(size_of("columns"), size_of("diagonals")),
         2 * size_of("page_size") + size if point.get("cache") == "paged" else 0,
     )

@@ -86,6 +86,7 @@ def _share(trial: Trial) -> float:
 def _simpler(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:
     """Candidates with the largest savings first."""
     yield replace(recipe, grad_values=None)
+    yield from _with_fewer_features(recipe, domain)
     for pairs in _shorter(recipe, domain):
         yield replace(recipe, q_lens=tuple(q for q, _ in pairs), k_lens=tuple(k for _, k in pairs))
     for key in ("kv_heads", "group"):
@@ -98,7 +99,7 @@ def _simpler(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:
     for key in STORED_KEYS:
         if key != "layout" and not KEYS[key].has_sizes and has_key(recipe.op, key):
             yield recipe.having(key, domain[key][0]) if recipe.value_of(key) is not None else recipe
-    if recipe.operator.is_cached:
+    if recipe.has_cache:
         yield recipe.stored(page_size=domain["page_size"][0])
     for splits in _smaller(domain, "splits", recipe.encoding.splits):
         yield recipe.stored(splits=splits)
@@ -129,6 +130,13 @@ def _simpler(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:
             for lengths in (recipe.q_lens, recipe.k_lens)
         )
         yield replace(recipe, block_size=size, q_lens=q_lens, k_lens=k_lens)
+
+
+def _with_fewer_features(recipe: Recipe, domain: Domain) -> Iterator[Recipe]:
+    """All off, then half of them, then each. A fault seldom needs more than two."""
+    on = [key for key, _ in recipe.options if key not in recipe.operator.options]
+    for keys in (on, on[::2], on[1::2], *([key] for key in on)):
+        yield recipe.opting(**{key: domain[key][0] for key in keys})
 
 
 def _smaller(domain: Domain, key: str, value: int, *wishes: int) -> list[Any]:

@@ -2,7 +2,6 @@
 from .files.case_file import save_case as save_case
 from .impls.adapter.adapters import adapter as adapter
 from .impls.adapter.view import CaseView as CaseView
-from .impls.loading import import_file as import_file
 from .impls.tilelang import tilelang_nsa as tilelang_nsa
 from .impls.torch import torch_nsa as torch_nsa
 from .impls.triton import triton_nsa as triton_nsa
@@ -11,3 +10,4 @@ from .run.assertion import assert_correct as assert_correct
 from .spec.case import Case as Case
 from .spec.conventions import Conventions as Conventions
 from .spec.errors import InputError as InputError
+from .spec.importing import import_file as import_file

@@ -159,4 +159,6 @@ def _word(value: Any) -> Any:
         return [_word(item) for item in value]
     if isinstance(value, float) and value.is_integer():
         return int(value)
-    return value.strip().lower() if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return value.strip() if ":" in value else value.strip().lower()  # a function's case matters

@@ -4,6 +4,7 @@ from typing import Any
 
 from sparsecheck.recipes.domain import require_possible
 from sparsecheck.recipes.extras import build_extras
+from sparsecheck.recipes.feature_values import with_features
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.recipes.selection import RANKED_AT_ONCE, build_selection
 from sparsecheck.recipes.stored_tensors import case_held_by
@@ -15,10 +16,10 @@ from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.layout import Layout
 from sparsecheck.spec.masks import Blocks
 from sparsecheck.spec.memory import memory_shortfall
-from sparsecheck.spec.problem import Inputs
 from sparsecheck.spec.sample import MAX_PAIRS, PAIRS_PER_CHANNEL
 from sparsecheck.spec.styles import Rounding
 
+_BY_PAIR = "bias", "tree", "key_mask"  # their tensors or ranges grow with Tq × Tk
 _SETTINGS = "q_lens", "k_lens", "dtype", "causal", "block_size", "value_dim"
 
 
@@ -30,10 +31,9 @@ def build_case(recipe: Recipe) -> Case:
         return case_held_by(recipe)
     tensors, selection = draw_tensors(recipe)
     cache, encoding = recipe.cache, recipe.encoding
-    options = {name: recipe.option(name) for name in recipe.operator.options}
     settings = {
         **{name: getattr(recipe, name) for name in _SETTINGS},
-        **{name: options.get(name) for name in ("window", "lookahead", "top_k")},
+        **{name: recipe.option(name) for name in ("window", "top_k")},
         "origins": cache.origins(recipe.k_lens) if cache else (),
         "scale": recipe.effective_scale,
     }
@@ -41,6 +41,7 @@ def build_case(recipe: Recipe) -> Case:
         tokens=encoding.layout,
         cache=cache,
         as_mask=selection is not None and not recipe.has_lists,
+        splits=recipe.splits,
         strided=encoding.strided,
         fill=DEAD_FILL[encoding.dead_memory],
         copies=recipe.copies,
@@ -56,18 +57,19 @@ def build_case(recipe: Recipe) -> Case:
     )
 
 
-def draw_tensors(recipe: Recipe) -> tuple[Inputs, Blocks | None]:
+def draw_tensors(recipe: Recipe) -> tuple[dict[str, Any], Blocks | None]:
     """There are always a q, k and v, although some operators leave them unused."""
     selection, dead = build_selection(recipe)
     values = build_values(recipe, dead)
     if not recipe.grad_values:
         del values["grad_out"]
-    return values | build_extras(recipe), selection
+    return with_features(recipe, values) | build_extras(recipe), selection
 
 
 def _drawn_with(recipe: Recipe) -> dict[str, Any]:
     """The keys that cannot be read back from the problem."""
-    names = "gates", "sinks", "scores", "lookahead", "columns", "diagonals"
+    names: tuple[str, ...] = "gates", "sinks", "scores", "lookahead", "columns", "diagonals"
+    names += "alibi", "bias", "key_mask", "fp8", "filled", "lses", "empty_parts"
     drawn = {name: recipe.option(name) for name in names}
     drawn["value_dim"] = recipe.value_dim  # of an operator without a v
     if recipe.operator.has_ranges:
@@ -93,4 +95,7 @@ def bytes_to_judge(recipe: Recipe) -> int:
         lists = queries * pooled * picks + queries * keys * recipe.operator.has_ranges
     seen = min(max(recipe.k_lens), picks * recipe.grain) + recipe.block_size
     tile = max(2**17, max(128, recipe.group) * seen)
+    if any(map(recipe.option, _BY_PAIR)):
+        values += 48 * queries * recipe.kv_heads * recipe.group * max(recipe.k_lens)
+    values *= recipe.option("parts") or 1
     return values + 100 * recipe.list_heads * lists + 48 * ranks + 200 * tile

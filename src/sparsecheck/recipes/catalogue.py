@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from sparsecheck.recipes.domain import Domain
-from sparsecheck.recipes.keys import KEYS
+from sparsecheck.recipes.keys import KEYS, RELATIONS
 from sparsecheck.recipes.operator_domains import DOMAINS, varies
 from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.features import FEATURES
 from sparsecheck.spec.operators import OPERATORS
 
 
@@ -24,7 +25,12 @@ _BY_BLOCKS = "nsa", "mask1d", "mask2d", "decode"
 _SIMULATE = "a mask for each query head, inside dense tiles"
 _SDPA = "that back end of PyTorch's scaled_dot_product_attention"
 BUILT_IN = {
-    "torch": BuiltIn(_each_operator("torch", "torch"), "torch", "dense masked attention"),
+    "torch": BuiltIn(
+        _each_operator("torch", "torch")
+        | {op: "torch:torch_attention" for op, operator in OPERATORS.items() if operator.attends},
+        "torch",
+        "dense masked attention",
+    ),
     "triton": BuiltIn(_each_operator("triton", "triton"), "triton", "sparse Triton kernels"),
     "tilelang": BuiltIn(
         _each_operator("tilelang", "tilelang"), "tilelang", "sparse TileLang kernels"
@@ -32,7 +38,9 @@ BUILT_IN = {
     "triton-simulate": BuiltIn({"mask1d": "triton:triton_simulate"}, "triton", _SIMULATE),
     "tilelang-simulate": BuiltIn({"mask1d": "tilelang:tilelang_simulate"}, "tilelang", _SIMULATE),
     "flex": BuiltIn(
-        _each_operator("peers.flex", "flex", _BY_BLOCKS), "torch", "PyTorch's flex_attention"
+        _each_operator("peers.flex", "flex", (*_BY_BLOCKS, "attention")),
+        "torch",
+        "PyTorch's flex_attention",
     ),
     "fla": BuiltIn(
         _each_operator("peers.fla", "fla", ("nsa", "nsa-full")), "fla", "parallel_nsa from fla-core"
@@ -48,10 +56,11 @@ BUILT_IN = {
 DEFAULT_KERNELS = ("torch", "triton", "tilelang")
 
 _OUR_CHOICES: dict[str, Any] = {
-    name: key.words for name, key in KEYS.items() if not key.has_sizes
+    name: key.words for name, key in KEYS.items() if not (key.has_sizes or name in FEATURES)
 } | {
     "dtype": "float16,bfloat16",
     "selection": "sparse",
+    "queries": RELATIONS,
     "head_dim": "16..256",
     "value_dim": "same,16..256",
     "block_size": "16..128",
@@ -69,6 +78,8 @@ def _our_domain(op: str) -> Domain:
 
 OUR_DOMAINS = {op: _our_domain(op) for op in OPERATORS}
 OUR_DOMAIN = OUR_DOMAINS["nsa"]
+_MODS = "sparsecheck.impls.presets.mods"
+OUR_MODS = {"mask_mod": f"none,{_MODS}:dilated", "score_mod": f"none,{_MODS}:tempered"}
 OUR_CONVENTIONS = Conventions(duplicates="once")
 
 

@@ -43,7 +43,7 @@ class Encoding:
         require_choice("pad", self.pad, PADS)
         require_choice("order", self.order, ORDERS)
         require_choice("dead_memory", self.dead_memory, DEAD_MEMORY)
-        require_choice("cache", self.cache, CACHES)
+        require_choice("cache", self.cache, ("none", *CACHES))
         require_choice("blocks_as", self.blocks_as, BLOCKS_AS)
         require_choice("page_order", self.page_order, PAGE_ORDERS)
         require_integer("splits", self.splits, 1)

@@ -1,4 +1,4 @@
-"""Families of gates, sinks and scores. Case files name them, so a released one never changes."""
+"""Families of gates, sinks, scores and LSEs. Case files name them, so none ever changes."""
 
 from collections.abc import Callable
 
@@ -33,4 +33,12 @@ SCORES: dict[str, Callable[[Floats], Floats]] = {
     "infinite": lambda x: np.select([x > 2, x < -0.5], [np.inf, -np.inf], x),
     "ascending": np.sort,
     "descending": lambda x: np.sort(x)[:, ::-1],
+}
+# Of partial LSEs [tokens, Hq, parts].
+LSES: dict[str, Callable[[Floats], Floats]] = {
+    "normal": lambda x: 3 + x,
+    "zero": np.zeros_like,
+    "far-apart": lambda x: x + LOGIT_STEP * np.round(x),
+    "high": lambda x: x + 8 * LOGIT_STEP,
+    "very-negative": lambda x: x - 6e4,
 }

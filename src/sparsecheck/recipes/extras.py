@@ -1,10 +1,11 @@
-"""A recipe's inputs beside q, k, v and the selection: gates, sinks, lines, ranges and scores."""
+"""A recipe's inputs beside q, k, v and the selection: gates, lines, ranges, scores and parts."""
 
 import numpy as np
 
-from sparsecheck.recipes.extra_families import GATES, SCORES, SINKS
+from sparsecheck.recipes.extra_families import GATES, LSES, SCORES
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.recipes.selection_patterns import PATTERNS
+from sparsecheck.recipes.values import DEAD_FILL
 from sparsecheck.spec.arrays import Integers
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.precision import PRECISIONS
@@ -16,7 +17,7 @@ _OUTSIDE = {"junk": 3e4, "nan": np.nan}
 
 
 def build_extras(recipe: Recipe) -> Inputs:
-    return _BUILDERS[recipe.op](recipe) if recipe.operator.inputs else {}
+    return _BUILDERS[recipe.op](recipe) if recipe.op in _BUILDERS else {}
 
 
 def key_ranges(recipe: Recipe, span: Span) -> tuple[Integers, Integers]:
@@ -41,11 +42,17 @@ def _gates(recipe: Recipe) -> Inputs:
     return {f"g_{branch}": gate for branch, gate in zip(present, rounded, strict=False)}
 
 
-def _sinks(recipe: Recipe) -> Inputs:
-    if not (family := recipe.option("sinks")):
-        return {}
-    normal = Noise(recipe.seed, "sinks").normal(recipe.kv_heads * recipe.group)
-    return {"sinks": PRECISIONS[recipe.dtype].round(SINKS[family](normal))}
+def _parts(recipe: Recipe) -> Inputs:
+    """An empty part has the LSE that the kernel's own convention gives an empty row."""
+    noise = Noise(recipe.seed, "parts")
+    shape = sum(recipe.q_lens), recipe.group, recipe.option("parts")
+    lse = LSES[recipe.option("lses")](noise.normal(*shape)).astype(np.float32)
+    out = PRECISIONS[recipe.dtype].round(noise.normal(*shape, recipe.value_dim))
+    if recipe.option("empty_parts"):
+        is_empty = noise.uniform(*shape) < 0.4
+        lse[is_empty] = np.inf if recipe.conventions.empty_lse == "inf" else -np.inf
+        out[is_empty] = DEAD_FILL[recipe.encoding.dead_memory]
+    return {"partial_out": out, "partial_lse": lse}
 
 
 def _lines(recipe: Recipe) -> Inputs:
@@ -85,7 +92,7 @@ def _scores(recipe: Recipe) -> Inputs:
 
 _BUILDERS = {
     "nsa-full": _gates,
-    "dense": _sinks,
+    "merge": _parts,
     "vertical-slash": _lines,
     "indexer": _scoring,
     "topk": _scores,

@@ -6,8 +6,10 @@ from typing import Any, Protocol
 
 from sparsecheck.recipes.catalogue import BUILT_IN, canonical_kernel
 from sparsecheck.recipes.domain import Domain, narrow, override, violations
+from sparsecheck.recipes.features import CONFLICTS, GRADIENTS
 from sparsecheck.recipes.key import words
 from sparsecheck.recipes.keys import KEYS
+from sparsecheck.recipes.operator_domains import has_key
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
@@ -64,6 +66,8 @@ class Capabilities:
     def __post_init__(self) -> None:
         if not OPERATORS[self.forward.op].has_gradients:
             object.__setattr__(self, "backward", None)
+        if self.backward:
+            object.__setattr__(self, "backward", _with_gradients(self.backward))
         if True in self.forward["duplicates"] and self.conventions.duplicates == "undefined":
             expected = "once or twice, since the domain has duplicates"
             raise invalid("the duplicates convention", "undefined", expected)
@@ -92,6 +96,17 @@ class Capabilities:
         if recipe.grad_values is None:
             return violations(self.forward, recipe)
         return violations(self.backward, recipe) if self.backward else ["grad_values"]
+
+
+def _with_gradients(domain: Domain) -> Domain | None:
+    """Its part in which there can be any."""
+    keys = [key for c in CONFLICTS if GRADIENTS in c.tests for key in c.tests if key != GRADIENTS]
+    keys = [key for key in keys if has_key(domain.op, key) and domain[key] != ("none",)]
+    if not keys:
+        return domain
+    if any("none" not in domain[key] for key in keys):
+        return None
+    return override(domain, dict.fromkeys(keys, "none"))
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sparsecheck.spec.arguments import LARGEST
-from sparsecheck.spec.errors import invalid, one_of
+from sparsecheck.spec.errors import invalid, one_of, require_positive, require_scale
+from sparsecheck.spec.mods import name_of
 from sparsecheck.spec.precision import PRECISIONS, canonical_dtype
 
 Options = tuple[Any, ...]
 _FLAG_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_REAL = re.compile(r"[+-]?(\d+\.?|\d*\.\d+)(e[+-]?\d+)?")
 _RANGE = re.compile(r"(\d+)\.\.(\d+)(?::([1-9]\d*))?")
 
 
@@ -23,13 +25,15 @@ class Key:
     meaning: str
     default: Options
     words: Options = ()  # the legal values that are not sizes, plainest first
-    kind: Literal["feature", "family", "size", "count"] = "feature"
+    kind: Literal["feature", "family", "size", "count", "function"] = "feature"
     usual: Any = None  # in a case that is about other keys; by default the plainest
     paired: bool = False  # a plan pairs two kinds of its sizes, like a feature's values
     needs: Mapping[str, Any] = field(default_factory=dict)  # other keys' values, for it to matter
     extremes: Options = ()  # values under which another key's fault may not show
     weight: int = 0  # more draws of the plainest value, or nearly every case would be extreme
     static: bool = False  # a kernel may be compiled for one value
+    least: int = 1  # of its sizes
+    is_real: bool = False  # it also takes any number
     phrase: str = ""  # for a case in one line, where "{}" is a value other than the plainest
 
     @property
@@ -55,6 +59,12 @@ class Key:
 
     def _read_item(self, item: Any) -> Iterable[Any]:
         text = str(item).strip().lower()
+        if self.kind == "function" and text != "none":
+            return [name_of(self.name, item)]
+        if self.is_real and _REAL.fullmatch(text):
+            number = require_scale(float(text)) if self.name == "scale" else float(text)
+            is_size = self.has_sizes and require_positive(self.name, number).is_integer()
+            return [int(number) if is_size else number]
         if self.name == "dtype":
             return [canonical_dtype(item, allowed=PRECISIONS)]
         if True in self.words and text in _FLAG_WORDS:
@@ -66,11 +76,12 @@ class Key:
         if set(self.words) == {False, True}:
             raise invalid(self.name, item, "true or false")
         if not self.has_sizes:
-            raise invalid(self.name, item, one_of(format_options(self.words).split(","), text))
+            expected = one_of(format_options(self.words).split(","), text)
+            raise invalid(self.name, item, expected + ", or a number" * self.is_real)
         bounds = _RANGE.fullmatch(f"{text}..{text}" if text.isdecimal() else text)
-        if not bounds or not 1 <= int(bounds[1]) <= int(bounds[2]) <= LARGEST:
+        if not bounds or not self.least <= int(bounds[1]) <= int(bounds[2]) <= LARGEST:
             words = "".join(f"{word}, " for word in self.words)
-            expected = f"{words}a size from 1 to {LARGEST} or a range like 16..128"
+            expected = f"{words}a size from {self.least} to {LARGEST} or a range like 16..128"
             raise invalid(self.name, item, expected)
         return range(int(bounds[1]), int(bounds[2]) + 1, int(bounds[3] or 1))
 
@@ -115,7 +126,8 @@ def _literal(text: str) -> Any:
 def format_options(options: Options) -> str:
     """The text that `Key.read` would read back."""
     sizes = [option for option in options if type(option) is int]
-    parts = [str(option).lower() for option in options if type(option) is not int]
+    others = (option for option in options if type(option) is not int)
+    parts = [option if isinstance(option, str) else str(option).lower() for option in others]
     while sizes:
         step = sizes[1] - sizes[0] if len(sizes) > 1 else 0
         run = next((n for n, size in enumerate(sizes) if size != sizes[0] + n * step), len(sizes))

@@ -10,8 +10,10 @@ from sparsecheck.spec.layout import LAYOUTS
 from sparsecheck.spec.precision import HALF_TYPES, PRECISIONS
 
 _BOTH, _OFF = (False, True), (False,)
-_IN_LISTS, _PAGED = {"blocks_as": "indices", "width": 4}, {"cache": "paged"}
+_SELECTING = {"blocks": "tokens"}
+_IN_LISTS, _PAGED = {**_SELECTING, "blocks_as": "indices", "width": 4}, {"cache": "paged"}
 
+RELATIONS = "same", "fewer", "one", "more"  # `few` and `mixed` are only parts of these
 _SHAPES = by_name(
     words("dtype", "number format", PRECISIONS, HALF_TYPES, static=True),
     sizes("block_size", "keys in a block", (16, 32, 64, 128), usual=16),
@@ -19,11 +21,18 @@ _SHAPES = by_name(
     sizes("value_dim", "channels of v", range(16, 257, 8), "same", usual=24, paired=True),
     counts("group", "query heads for each KV head", range(1, 33), usual=2, paired=True),
     counts("kv_heads", "KV heads", range(1, 10), paired=True),
-    counts("width", "slots in a list, or the most blocks in a mask's row", range(1, 34), usual=4),
+    counts(
+        "width",
+        "slots in a list, or the most blocks in a mask's row",
+        range(1, 34),
+        usual=4,
+        needs=_SELECTING,
+    ),
     words("layout", "equal lengths, or cu_seqlens", LAYOUTS, ("batched",), static=True),
     words(
         *("counts", "how block counts are passed", COUNTS, ("none",)),
         static=True,
+        needs=_SELECTING,
         phrase="counts as {}",
     ),
 )
@@ -35,7 +44,7 @@ _LENGTHS = by_name(
         *("empty_sequences", "packed sequences without tokens", _BOTH),
         needs={"layout": "packed", "sequences": 3},
     ),
-    words("queries", "Tq against Tk", ("same", "fewer", "one", "more"), ("same",)),
+    words("queries", "Tq against Tk", (*RELATIONS, "few", "mixed"), ("same",)),
 )
 _MEANING = by_name(
     words(
@@ -45,6 +54,7 @@ _MEANING = by_name(
     ),
     words(
         *("scale", "softmax scale", ("default", "positive", "negative"), ("default", "positive")),
+        is_real=True,
         static=True,
     ),
     words(
@@ -60,16 +70,30 @@ _MEANING = by_name(
         extremes=("ones", "small"),
         weight=2,
     ),
-    words("pattern", "how blocks are chosen", PATTERNS, kind="family"),
+    words("pattern", "how blocks are chosen", PATTERNS, kind="family", needs=_SELECTING),
     words("selection", "lists hold some or all visible blocks", ("sparse", "full"), ("sparse",)),
-    words("future_blocks", "lists name blocks after the query", _BOTH, phrase="future blocks"),
+    words(
+        "future_blocks",
+        "lists name blocks after the query",
+        _BOTH,
+        needs=_SELECTING,
+        phrase="future blocks",
+    ),
     words(
         *("duplicates", "a list names a block twice", _BOTH, _OFF),
         needs=_IN_LISTS,
         weight=2,
         phrase="duplicates",
     ),
-    words("empty_rows", "queries that select nothing", _BOTH, _OFF, weight=2, phrase="empty rows"),
+    words(
+        "empty_rows",
+        "queries that select nothing",
+        _BOTH,
+        _OFF,
+        needs=_SELECTING,
+        weight=2,
+        phrase="empty rows",
+    ),
 )
 _STORAGE = by_name(
     words("pad", "the id that marks padding", PADS, ("-1",), needs=_IN_LISTS, phrase="pad {}"),
@@ -91,19 +115,29 @@ _STORAGE = by_name(
     ),
 )
 _CACHE = by_name(
-    words("cache", "decode: the cache's padded side, or pages", CACHES, ("right",), static=True),
-    words("blocks_as", "decode: how the selection is passed", BLOCKS_AS, ("indices",), static=True),
+    words("cache", "the cache's padded side, or pages", ("none", *CACHES), ("right",), static=True),
+    words(
+        "blocks_as",
+        "how the selection is passed",
+        BLOCKS_AS,
+        ("indices",),
+        needs=_SELECTING,
+        static=True,
+    ),
     sizes(
-        *("splits", "decode: parts that the blocks are split into", (1, 2, 3, 4, 7, 20)),
+        *("splits", "parts that the keys are split into", (1, 2, 3, 4, 7, 20)),
         paired=True,
         phrase="{} splits",
     ),
-    sizes("page_size", "decode: keys in a page", (16, 64, 256), needs=_PAGED),
-    words("page_order", "decode: order of the pages in memory", PAGE_ORDERS, needs=_PAGED),
-    words("slack", "decode: the cache is longer than any sequence", _BOTH),
+    sizes("page_size", "keys in a page", (16, 64, 256), needs=_PAGED),
+    words("page_order", "order of the pages in memory", PAGE_ORDERS, needs=_PAGED),
+    words("slack", "the cache is longer than any sequence", _BOTH, needs={"cache": "right"}),
 )
 CASE_KEYS = _SHAPES | _LENGTHS | _MEANING | _STORAGE | _CACHE | OPTIONS  # a case has one of each
 _STATIC = [name for name, key in CASE_KEYS.items() if key.static]
-KEYS = CASE_KEYS | by_name(
-    words("static", "keys that make the kernel recompile", _STATIC, tuple(_SHAPES))
+MULTIPLES = by_name(
+    sizes("query_multiple", "each Tq is a multiple of it", (1,)),
+    sizes("offset_multiple", "each Tk - Tq is a multiple of it", (1,)),
 )
+KEYS = CASE_KEYS | MULTIPLES
+KEYS["static"] = words("static", "keys that make the kernel recompile", _STATIC, tuple(_SHAPES))

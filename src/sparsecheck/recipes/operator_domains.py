@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sparsecheck.recipes.extra_families import GATES, SCORES, SINKS
+from sparsecheck.recipes.extra_families import GATES, LSES, SCORES, SINKS
+from sparsecheck.recipes.features import FEATURE_KEYS
 from sparsecheck.recipes.key import by_name, counts, sizes, words
+from sparsecheck.spec.features import FEATURES
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.precision import WIDE_TYPES
 
@@ -12,10 +14,12 @@ if TYPE_CHECKING:
     from sparsecheck.recipes.recipe import Recipe
 
 CACHE_KEYS = ("cache", "blocks_as", "splits", "page_size", "page_order", "slack")
+LIST_KEYS = ("counts", "pad", "holes", "order", "duplicates", "filled")
+SELECTION_KEYS = (*LIST_KEYS, "blocks_as", "width", "pattern", "future_blocks", "empty_rows")
 WINDOWS = "1,2,7,15,16,17,31,32,33,48,63,64,65,100,128,129"
 LOOKAHEADS = "1,15,16,17,64,100"
 # The keys that only some operators have.
-OPTIONS = by_name(
+OPTIONS = FEATURE_KEYS | by_name(
     sizes("window", "keys that a query sees, up to its own", (), "none", usual=17, paired=True),
     counts("top_k", "how many of the best are chosen", (1, 2, 3, 4, 5, 8, 16), usual=4),
     words("gates", "family of the gates", GATES, kind="family", static=True),
@@ -54,6 +58,9 @@ OPTIONS = by_name(
         extremes=("equal", "signed-zeros", "ascending", "descending"),
         static=True,
     ),
+    counts("parts", "partial results that are merged", (*range(1, 9), 20), usual=2, paired=True),
+    words("lses", "family of their LSEs", LSES, kind="family", extremes=("zero", "very-negative")),
+    words("empty_parts", "parts that have seen no key", (False, True)),
 )
 
 
@@ -70,7 +77,8 @@ _UNLISTED = {"counts": "none", "pad": "-1", "holes": False, "duplicates": False}
 _NO_LISTS = _UNLISTED | {"order": "ascending"}
 _NO_CHOICE = {"selection": "sparse", "future_blocks": False, "empty_rows": False, "width": 1}
 _NO_SELECTION = _NO_LISTS | _NO_CHOICE | {"pattern": "random"}
-_ONE_TOKEN = {"queries": "one", "causal": True, "layout": "packed"}
+_DECODING = {"causal": True, "layout": "packed"}
+_CACHED = {"cache": "right,left,paged"}
 _SHAPES = "dtype,block_size,head_dim,value_dim,group,kv_heads"
 _PACKED = {"layout": "packed", "static": _SHAPES}
 _ANY_WINDOW = {"window": f"none,{WINDOWS}"}
@@ -103,7 +111,9 @@ DOMAINS = {
     "mask1d": OperatorDomain(fixed=_NO_LISTS, defaults=_PACKED),
     "mask2d": OperatorDomain(fixed=_NO_LISTS, defaults=_PACKED),
     "decode": OperatorDomain(
-        fixed=_ONE_TOKEN | {"counts": "none", "duplicates": False, "future_blocks": False},
+        fixed=_DECODING
+        | {"queries": "one", "counts": "none", "duplicates": False, "future_blocks": False},
+        limits={"dtype": WIDE_TYPES, **_CACHED},
         defaults={"empty_sequences": False, "static": f"{_SHAPES},width,cache,blocks_as,page_size"},
     ),
     "pooling": OperatorDomain(
@@ -121,7 +131,7 @@ DOMAINS = {
         defaults={"static": "dtype,head_dim,value_dim,group,kv_heads,layout,causal"},
         ours=_ANY_WINDOW
         | _BLOCK_SIZES
-        | {"lookahead": f"none,{LOOKAHEADS}", "static": "dtype,head_dim,value_dim"},
+        | {"lookahead": f"none,{LOOKAHEADS}", "sinks": "all", "static": "dtype,head_dim,value_dim"},
     ),
     "sparse-mla": _LATENT._replace(
         fixed={"selection": "sparse"},
@@ -135,9 +145,12 @@ DOMAINS = {
         our_conventions={"duplicates": "twice", "repeats": "budget"},
     ),
     "mla-decode": _LATENT._replace(
-        fixed=_NO_SELECTION | _ONE_TOKEN | {"blocks_as": "indices"},
+        fixed=_NO_SELECTION | _DECODING | {"blocks_as": "indices"},
+        limits={**_LATENT.limits, **_CACHED, "queries": "one,few"},
+        ours={**_LATENT.ours, "queries": "one"},
         defaults={
             **_LATENT.defaults,
+            "queries": "one",
             "empty_sequences": False,
             "static": f"{_LATENT_SHAPES},cache,page_size",
         },
@@ -172,6 +185,40 @@ DOMAINS = {
         ours=_BLOCK_SIZES
         | {"dtype": "float16,bfloat16,float32", "queries": "fewer,one", "static": "dtype"},
     ),
+    "attention": OperatorDomain(
+        fixed={"selection": "sparse"},
+        defaults={
+            "cache": "none",
+            "splits": 1,
+            "static": "dtype,head_dim,value_dim,group,kv_heads,layout,causal,cache,page_size",
+        },
+        ours=_BLOCK_SIZES
+        | {
+            **{name: key.words for name, key in OPTIONS.items() if name in FEATURES},
+            **_ANY_WINDOW,
+            "lookahead": f"none,{LOOKAHEADS}",
+            "softcap": "none,2,30",
+            "chunk": "none,1,16,40,64,100",
+            "key_stride": "none,2,4,16",
+            "query_offset": "none,0,37,64",
+            "fp8": "none,unscaled,tensor,head,token,16,128",
+            "queries": "all",
+            "splits": "1,2,3,4,7,20",
+            "static": "dtype,head_dim,value_dim",
+        },
+    ),
+    "merge": OperatorDomain(
+        fixed=_NO_SELECTION
+        | {"queries": "same", "causal": True, "scale": "default", "values": "normal"}
+        | {"head_dim": 1, "kv_heads": 1, "block_size": 16},
+        defaults={
+            "value_dim": "16..256:8,512",
+            "length": "1..600",
+            "layout": "packed",
+            "static": "dtype,value_dim",
+        },
+        ours={"value_dim": "16..512", "static": "dtype,value_dim"},
+    ),
 }
 
 
@@ -182,5 +229,5 @@ def varies(op: str, key: str) -> bool:
 
 def has_key(op: str, key: str) -> bool:
     if key in CACHE_KEYS:
-        return OPERATORS[op].is_cached
-    return key in OPERATORS[op].options if key in OPTIONS else key not in DOMAINS[op].derived
+        return OPERATORS[op].is_cached or OPERATORS[op].is_general
+    return key in OPERATORS[op].keys if key in OPTIONS else key not in DOMAINS[op].derived

@@ -1,12 +1,19 @@
 """A case in a few words. Strategies draw recipes, and case files store them."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sparsecheck.recipes.encoding import Encoding
-from sparsecheck.recipes.operator_domains import DOMAINS, OPTIONS
+from sparsecheck.recipes.operator_domains import (
+    DOMAINS,
+    LIST_KEYS,
+    OPTIONS,
+    SELECTION_KEYS,
+    has_key,
+)
 from sparsecheck.recipes.selection_patterns import PATTERNS
 from sparsecheck.recipes.value_families import GRADIENT_FAMILIES, VALUE_FAMILIES
 from sparsecheck.spec.cache import Cache
@@ -52,7 +59,7 @@ class Recipe:
     encoding: Encoding = field(default_factory=Encoding)
     conventions: Conventions = field(default_factory=Conventions)
     knobs: tuple[tuple[str, Knob], ...] = ()  # the kernel's own settings, such as stages
-    options: tuple[tuple[str, int | str], ...] = ()  # the domain keys of only some operators
+    options: tuple[tuple[str, Knob], ...] = ()  # the domain keys of only some operators
     copies: int = 1  # of the whole case along the batch, made on the device
     rounding: str = field(default=str(PLAIN), compare=False)  # of the kernel that it was judged on
     tensors: str | None = field(default=None, repr=False)  # a user's own, in place of built ones
@@ -91,39 +98,50 @@ class Recipe:
         require_choice("values", self.values, VALUE_FAMILIES)
         require_choice("grad_values", self.grad_values, (None, *GRADIENT_FAMILIES))
 
-    def _read_options(self) -> tuple[tuple[str, int | str], ...]:
-        """All of the operator's, in its order. One that is left out has its plainest value."""
+    def _read_options(self) -> tuple[tuple[str, Knob], ...]:
+        """In the operator's order. One that is left out has its plainest value, as do features."""
         try:
             given = dict(self.options)
         except (TypeError, ValueError):
             raise invalid("options", self.options, "a list of [name, value] pairs") from None
-        for name in given.keys() - self.operator.options:
-            its_own = ", ".join(self.operator.options) or "none"
+        operator = OPERATORS[self.op]
+        for name in given.keys() - operator.keys:
+            its_own = ", ".join(operator.keys) or "none"
             raise invalid("an option", name, f"one that {self.op} has: {its_own}")
+        values = {name: OPTIONS[name].default[0] for name in operator.options}
+        values |= {name: OPTIONS[name].read_one(value) for name, value in given.items()}
         return tuple(
-            (name, OPTIONS[name].read_one(given.get(name, OPTIONS[name].default[0])))
-            for name in self.operator.options
+            (name, values[name])
+            for name in filter(values.__contains__, operator.keys)
+            if name in operator.options or values[name] != OPTIONS[name].default[0]
         )
 
     def option(self, name: str) -> Any:
-        """None if it is "none", or not the operator's."""
+        """None if it is off, or not the operator's."""
         value = dict(self.options).get(name)
         return None if value == "none" else value
 
     def value_of(self, key: str) -> Any:
         """Of a domain key that is stored, not worked out from the lengths."""
         if key in OPTIONS:
-            return dict(self.options).get(key)
+            plainest = OPTIONS[key].default[0] if key in OPERATORS[self.op].features else None
+            return dict(self.options).get(key, plainest)
         return getattr(self.encoding if hasattr(self.encoding, key) else self, key)
 
     def heeds(self, key: str) -> bool:
         """Whether the kernel is handed anything that the key's value decides."""
-        if key in ("pad", "holes"):
+        if key in SELECTION_KEYS and self.operator.is_general:
+            return self.has_lists if key in LIST_KEYS else self.operator.selects != "all"
+        if key in ("pad", "holes", "filled"):
             return self.has_lists
         if key == "order":
             return self.has_lists or self.operator.selects == "all"
         if key in ("page_size", "page_order"):
             return self.encoding.cache == "paged"
+        if key in ("slack", "page_layout"):
+            return self.has_cache
+        if key == "grad_lse":
+            return self.grad_values is not None
         return key != "lookahead" or not self.causal
 
     def having(self, key: str, value: Any) -> "Recipe":
@@ -134,7 +152,7 @@ class Recipe:
             return self.stored(**{key: value})
         return replace(self, **{key: value})
 
-    def opting(self, **changes: int | str) -> "Recipe":
+    def opting(self, **changes: Knob) -> "Recipe":
         return replace(self, options=tuple((dict(self.options) | changes).items()))
 
     def stored(self, **changes: Any) -> "Recipe":
@@ -143,7 +161,8 @@ class Recipe:
 
     @property
     def operator(self) -> Operator:
-        return OPERATORS[self.op]
+        """A general one, with the kind of selection that this case has."""
+        return _selecting(self.op, self.option("blocks"))
 
     @property
     def list_heads(self) -> int:
@@ -151,12 +170,20 @@ class Recipe:
 
     @property
     def has_lists(self) -> bool:
-        is_mask = self.operator.is_cached and self.encoding.blocks_as == "mask"
+        is_mask = has_key(self.op, "blocks_as") and self.encoding.blocks_as == "mask"
         return self.operator.selects == "lists" and not is_mask
 
     @property
+    def has_cache(self) -> bool:
+        return has_key(self.op, "cache") and self.encoding.cache != "none"
+
+    @property
+    def splits(self) -> int:
+        return self.encoding.splits if has_key(self.op, "splits") else 1
+
+    @property
     def cache(self) -> Cache | None:
-        if not self.operator.is_cached:
+        if not self.has_cache:
             return None
         stored, capacity = self.encoding, max(1, *self.k_lens)
         if stored.slack:
@@ -166,14 +193,16 @@ class Recipe:
         return Cache(
             kind=stored.cache,
             capacity=capacity,
-            splits=stored.splits,
             page_size=stored.page_size,
             page_seed=self.seed if stored.page_order == "shuffled" else None,
+            page_layout=self.value_of("page_layout"),
         )
 
     def spans(self) -> Iterator[Span]:
         origins = cache.origins(self.k_lens) if (cache := self.cache) else ()
-        return spans(self.q_lens, self.k_lens, origins, self.conventions.alignment == "top-left")
+        is_top_left = self.conventions.alignment == "top-left"
+        placing = self.option("key_stride"), self.option("query_offset")
+        return spans(self.q_lens, self.k_lens, origins, is_top_left, *placing)
 
     @property
     def effective_scale(self) -> float:
@@ -192,3 +221,11 @@ class Recipe:
     def choices(self) -> int:
         """The ids that the longest sequence has."""
         return -(-max(self.k_lens) // self.grain)
+
+
+@functools.cache
+def _selecting(op: str, blocks: str | None) -> Operator:
+    if not OPERATORS[op].is_general:
+        return OPERATORS[op]
+    by_tile, selects = blocks == "tiles", "lists" if blocks else "all"
+    return OPERATORS[op]._replace(selects=selects, per_query_head=by_tile, per_query_block=by_tile)

@@ -12,7 +12,7 @@ from sparsecheck.spec.arrays import Flags, Floats, Integers
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.masks import Blocks
 from sparsecheck.spec.noise import Noise
-from sparsecheck.spec.span import Span
+from sparsecheck.spec.span import Span, last_keys
 from sparsecheck.spec.threads import in_order, spare_threads
 
 RANKED_AT_ONCE = 2**17  # blocks, over all rows: memory must not follow tokens × blocks
@@ -24,9 +24,13 @@ _HIDDEN = 1e9  # a rank behind every visible block's
 def build_selection(recipe: Recipe) -> tuple[Blocks | None, Flags]:
     """Any index lists, and which keys [key tokens, Hkv] lie in blocks that no query selects."""
     if recipe.operator.selects == "all":
-        return None, _before_every_window(recipe)
+        return None, _but_for_new_keys(recipe, _before_every_window(recipe))
 
     recipe = replace(recipe, block_size=recipe.grain)
+    if not recipe.has_lists:
+        recipe = replace(recipe, duplicates=False).stored(counts="none")
+    elif recipe.option("filled"):
+        recipe = replace(recipe, picks=recipe.encoding.width, varied_picks=False)
     encoding, cache, noise = recipe.encoding, recipe.cache, Noise(recipe.seed, "selection")
     chosen, spare, dead = [], [], []
     for span in recipe.spans():
@@ -50,13 +54,20 @@ def build_selection(recipe: Recipe) -> tuple[Blocks | None, Flags]:
     indices = indices.reshape(-1, recipe.list_heads, encoding.width)
     step = recipe.block_size if recipe.operator.per_query_block else 1
     selection = Blocks(indices, recipe.block_size, stored_counts[encoding.counts], step)
-    return selection, np.concatenate(dead)
+    return selection, _but_for_new_keys(recipe, np.concatenate(dead) | _before_every_window(recipe))
 
 
 def _before_every_window(recipe: Recipe) -> Flags:
     dead = np.zeros((sum(recipe.k_lens), recipe.kv_heads), dtype=bool)
-    for span in recipe.spans() if recipe.op == "dense" else ():
+    has_window = recipe.op == "dense" or (recipe.operator.attends and recipe.option("window"))
+    for span in recipe.spans() if has_window else ():
         dead[span.keys][: key_ranges(recipe, span)[0].min(initial=span.k_len)] = True
+    return dead
+
+
+def _but_for_new_keys(recipe: Recipe, dead: Flags) -> Flags:
+    if recipe.option("append"):
+        dead[last_keys(recipe.q_lens, recipe.k_lens)] = False
     return dead
 
 
@@ -67,11 +78,13 @@ def _choose_blocks(recipe: Recipe, span: Span, noise: Noise) -> tuple[Integers, 
     firsts = np.arange(0, span.q_len, step)  # of the tokens that share a choice
     rows = len(firsts), recipe.list_heads
     first_own, own = (
-        ((tokens + span.shift + span.origin % size) // size)[:, None, None]
+        ((span.positions[tokens] + span.origin % size) // size)[:, None, None]
         for tokens in (firsts, np.minimum(firsts + step, span.q_len) - 1)
     )
     reach = np.arange(recipe.picks + recipe.encoding.width)
     ranked, available = _rank_blocks(recipe, len(span.blocks(size)), first_own, own, noise)
+    if recipe.option("filled") and recipe.has_lists:  # hidden blocks rank last, and fill the rest
+        available[:] = len(span.blocks(size))
     ranked = np.where(reach < available[..., None], span.origin // size + ranked, -1)
 
     most = np.minimum(available, recipe.picks)

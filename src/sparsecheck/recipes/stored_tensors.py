@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from sparsecheck.recipes.encoding import Encoding
+from sparsecheck.recipes.operator_domains import has_key
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.axes import PARAMETERS
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, require_choice
 from sparsecheck.spec.lay_out import keys_of, lay_out
 from sparsecheck.spec.memory import memory_shortfall
+from sparsecheck.spec.mods import Mod, name_of
+from sparsecheck.spec.quantized import FP8
 from sparsecheck.spec.styles import Rounding
 
 
@@ -35,16 +38,18 @@ def recipe_describing(case: Case) -> Recipe:
     encoding = Encoding(
         layout=layout.tokens, width=max(1, blocks.width), counts=kind, strided=layout.strided
     )
-    if cache := layout.cache:
+    if has_key(case.op, "cache"):
         encoding = replace(
             encoding,
-            cache=cache.kind,
+            cache=layout.cache.kind if layout.cache else "none",
             blocks_as="mask" if layout.as_mask else "indices",
-            splits=cache.splits,
-            page_size=cache.page_size,
+            splits=layout.splits,
+            page_size=layout.cache.page_size if layout.cache else encoding.page_size,
         )
-    options = tuple((name, keys.pop(name) or "none") for name in case.operator.options)
-    if case.operator.has_ranges:
+    values = {name: keys.pop(name) for name in case.operator.keys}
+    values |= {n: name_of(n, x.given) for n, x in values.items() if isinstance(x, Mod)}
+    options = tuple((name, value) for name, value in values.items() if value is not None)
+    if not case.operator.has_logits:
         keys["scale"] = None
     return Recipe(
         **keys,
@@ -63,13 +68,17 @@ def recipe_describing(case: Case) -> Recipe:
 
 def case_held_by(recipe: Recipe) -> Case:
     parameters, encoding = PARAMETERS[recipe.op], recipe.encoding
+    fp8 = recipe.option("fp8")
     settings = {
-        **{name: recipe.option(name) for name in recipe.operator.options},
+        **{name: recipe.option(name) for name in recipe.operator.keys},
         **{name: getattr(recipe, name) for name in ("dtype", "block_size", "value_dim", "causal")},
         "scale": recipe.effective_scale,
         "lookahead": None if recipe.causal else recipe.option("lookahead"),
         "cu_seqlens": np.cumsum([0, *recipe.q_lens]),
-        "cu_seqlens_k": np.cumsum([0, *recipe.k_lens]),
+        "cu_seqlens_k": None if recipe.has_cache else np.cumsum([0, *recipe.k_lens]),
+        "kv_dtype": FP8 if fp8 else None,
+        "scale_group": fp8 if isinstance(fp8, int) else None,
+        "query_block": recipe.block_size if recipe.operator.per_query_block else 1,
         "left_padded": encoding.cache == "left",
         "num_splits": encoding.splits,
     }
@@ -78,7 +87,7 @@ def case_held_by(recipe: Recipe) -> Case:
         require_choice("a stored tensor", name, parameters.tensors)
         arguments[name] = array
     if not recipe.grad_values:
-        arguments.pop("grad_out", None)
+        arguments |= dict.fromkeys(arguments.keys() & {"grad_out", "grad_lse"})
     case = Case.of(recipe.op, conventions=recipe.conventions, **arguments)
     case = case.laid_out(tokens=encoding.layout, strided=encoding.strided)
     return replace(case, knobs=dict(recipe.knobs), rounding=Rounding.parse(recipe.rounding))

@@ -84,7 +84,7 @@ def _read_style(case: Case, text: str) -> Rounding:
 
 def _packed(case: Case, name: str, tensor: Any) -> Any:
     """Shaped as `Problem.shape_of` says, and not yet copied."""
-    require_choice("a keyword of assert_correct", name, case.operator.tensors)
+    require_choice("a keyword of assert_correct", name, case.operator.results)
     if name not in case.results:
         lacked = "grad_out" if name in GRADIENTS and not case.has_gradients else OUTPUTS[name].needs
         raise InputError(f"{name} is given and the case has no {lacked}; expected both or neither")
@@ -95,7 +95,7 @@ def _packed(case: Case, name: str, tensor: Any) -> Any:
     # None is an error too: a gradient that backward() never filled in must not pass unchecked.
     float_dtype_name(name, tensor)
     packed = rows, *rest = case.problem.shape_of(name)
-    batch = len(case.problem.q_lens) if case.layout.has_batch_axis else 1
+    batch = len(case.problem.q_lens) if case.has_batch_axis else 1
     usual = case.problem.fixed_shape_of(name) or (batch, rows // max(1, batch), *rest)
     if tuple(tensor.shape) not in (usual, packed):
         raise invalid(f"{name}.shape", tuple(tensor.shape), str(usual))

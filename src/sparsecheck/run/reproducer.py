@@ -8,6 +8,7 @@ from sparsecheck.properties.judge.pass_rule import expectation
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.run.workers.isolation import IsolatedRunner, ScriptOrder
+from sparsecheck.spec.tensors import APPENDED
 
 MAX_ELEMENTS = 300_000  # of q; past that, a script with its data is no use in a bug report
 _REPLAYING = Template('''\
@@ -31,17 +32,21 @@ def standalone_script(runner: IsolatedRunner, trial: Trial) -> str | None:
     """None for a large case, and where only the harness sees the failure, as with guard bands."""
     recipe, verdict = trial.recipe, trial.verdict
     # Indices have many right answers, so a script sees only what follows from them.
-    compared = (c for name, c in verdict.comparisons.items() if name != "indices")
+    compared = (c for name, c in verdict.comparisons.items() if name not in ("indices", *APPENDED))
     shows_alone = any(c.failed for c in compared) or verdict.status == "crash"
     elements = sum(recipe.q_lens) * recipe.group * recipe.kv_heads * recipe.head_dim
-    elements += sum(recipe.q_lens) * sum(recipe.k_lens) * recipe.operator.has_ranges
+    by_pair = recipe.operator.has_ranges + recipe.group * recipe.kv_heads * bool(
+        recipe.option("bias")
+    )
+    elements += sum(recipe.q_lens) * sum(recipe.k_lens) * by_pair
     is_large = elements > MAX_ELEMENTS or verdict.sampled or recipe.copies > 1
-    if not shows_alone or is_large or recipe.encoding.reused:
+    has_function = recipe.option("mask_mod") or recipe.option("score_mod")
+    if not shows_alone or is_large or recipe.encoding.reused or has_function:
         return None
     case, expected = build_case(recipe), {}
     if trial.result is not None:
         truth = evaluate(case)
-        for name in trial.result.tensors.keys() - {"indices"}:
+        for name in trial.result.tensors.keys() - {"indices", *APPENDED}:
             expected[name] = expectation(case, name, truth, trial.result)
     finding = f"{trial.symptom}: {describe_recipe(recipe)}"
     return runner.script(case, ScriptOrder(finding, verdict.launches, expected))

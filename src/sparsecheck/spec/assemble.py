@@ -3,10 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from sparsecheck.spec.attention import Attention, GatedNsa, Pooling
+from sparsecheck.spec.features import FEATURES, Score
 from sparsecheck.spec.masks import Band, Blocks, Lines, Mask
 from sparsecheck.spec.operators import OPERATORS
-from sparsecheck.spec.problem import USUAL_BLOCK, Indexer, Problem, TopK
+from sparsecheck.spec.problem import USUAL_BLOCK, Indexer, Merge, Problem, TopK
+from sparsecheck.spec.quantized import Quantized
 from sparsecheck.spec.tensors import BRANCHES
 
 
@@ -18,6 +22,8 @@ def assemble(op: str, given: Mapping[str, Any], selection: Blocks | None) -> Pro
         return {name: given[name] for name in names if name in given}
 
     common = fields("q_lens", "k_lens", "origins", "dtype") | {"tile": size}
+    if operator.problem is Merge:
+        return Merge(**common, **fields("partial_out", "partial_lse"))
     if operator.problem is TopK:
         return TopK(**common, **fields("starts", "ends", "scores", "top_k"))
     if operator.problem is Indexer:
@@ -34,7 +40,28 @@ def assemble(op: str, given: Mapping[str, Any], selection: Blocks | None) -> Pro
     masks: list[Mask] = [Band(given.get("window"), ahead), *filter(None, [selection])]
     if "columns" in given:
         masks.append(Lines(given["columns"], given["diagonals"], size))
-    v = given["k"][..., : given["value_dim"]] if operator.is_latent else given["v"]
+    values = [
+        feature.kind(given[feature.arguments[0]])
+        for feature in FEATURES.values()
+        if feature.kind and feature.arguments[0] in given
+    ]
     return Attention(
-        **common, **fields("sinks"), v=v, v_in_k=operator.is_latent, masks=tuple(masks)
+        **common | _keys_and_values(given, operator.is_latent),
+        **fields("sinks", "grad_lse", "key_stride", "query_offset"),
+        masks=(*masks, *(value for value in values if isinstance(value, Mask))),
+        scores=tuple(value for value in values if isinstance(value, Score)),
+        appends="k_new" in given,
     )
+
+
+def _keys_and_values(given: Mapping[str, Any], is_latent: bool) -> dict[str, Any]:
+    meant, fp8 = {name: given[name] for name in ("k" if is_latent else "kv")}, None
+    if "kv_dtype" in given:
+        scales = {name: given[f"{name}_scale"] for name in meant if f"{name}_scale" in given}
+        fp8 = Quantized(scales, given.get("scale_group"))
+        meant = {name: fp8.meant(name, stored) for name, stored in meant.items()}
+    if is_latent:
+        meant["v"] = meant["k"][..., : given["value_dim"]]
+    if "k_rope" in given:
+        meant["k"] = np.dstack([meant["k"], given["k_rope"]])
+    return meant | {"quantized": fp8, "v_in_k": is_latent}

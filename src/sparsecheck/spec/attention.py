@@ -3,13 +3,19 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.errors import InputError, invalid, require_scale
+from sparsecheck.spec.features import FEATURES, Score
 from sparsecheck.spec.masks import CAUSAL, Band, BlockCausal, Blocks, Lines, Mask
 from sparsecheck.spec.problem import Inputs, Problem
+from sparsecheck.spec.quantized import FP8, Quantized
+from sparsecheck.spec.span import last_keys
 
 AnyMask = TypeVar("AnyMask", bound=Mask)
+AnyScore = TypeVar("AnyScore", bound=Score)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -24,6 +30,11 @@ class Attention(Problem):
     masks: tuple[Mask, ...] = (CAUSAL,)  # at most one of each type
     sinks: Floats | None = field(default=None, repr=False)  # [Hq], logits that have no value
     v_in_k: bool = False  # v is the first channels of k, as in MLA, and so shares its gradient
+    scores: tuple[Score, ...] = ()  # they change each logit in turn
+    alibi_zero: str = "query"
+    grad_lse: Floats | None = field(default=None, repr=False)  # [query tokens, Hq]
+    quantized: Quantized | None = None  # k and v are then rounded to what it can hold
+    appends: bool = False  # the queries' own keys are new, and the kernel stores them
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,20 +53,52 @@ class Attention(Problem):
             raise InputError("blocks and lines are both selected; expected at most one")
         if self.mask(Lines):
             self._require_self_attention("vertical-slash")
+        if self.grad_out is None:
+            object.__setattr__(self, "grad_lse", None)
+        if fp8 := self.quantized:
+            held = {name: fp8.meant(name, x) for name, x in self._stored().items()}
+            if self.v_in_k:
+                held = {"k": np.dstack([held["k"], self.k[..., self.value_dim :]]), "v": held["k"]}
+            for name, values in held.items():
+                object.__setattr__(self, name, values)
 
     def _require_self_attention(self, op: str) -> None:
         if self.q_lens != self.k_lens:
             raise invalid("q_lens", self.q_lens, f"the lengths of the keys in {op}")
 
+    def _stored(self) -> Inputs:
+        """k and v as a kernel gets them. In fp8, a latent's k lacks its rope channels."""
+        meant = {"k": self.k} if self.v_in_k or not self.value_dim else {"k": self.k, "v": self.v}
+        if self.quantized is None:
+            return meant
+        meant["k"] = self.k[..., : self.value_dim] if self.v_in_k else self.k
+        return {name: self.quantized.stored(name, values) for name, values in meant.items()}
+
+    def _features(self) -> dict[str, Any]:
+        """The one field of each mask and score that is a feature, by its name as an argument."""
+        names = {
+            feature.kind: feature.arguments[0] for feature in FEATURES.values() if feature.kind
+        }
+        held = (each for each in (*self.masks, *self.scores) if type(each) in names)
+        return {names[type(each)]: next(iter(vars(each).values())) for each in held}
+
     def inputs(self) -> Inputs:
-        named = {"q": self.q, "k": self.k, "v": self.v, "grad_out": self.grad_out}
-        if self.v_in_k or not self.value_dim:
-            del named["v"]
-        inputs = {name: x for name, x in (named | {"sinks": self.sinks}).items() if x is not None}
-        lines = self.mask(Lines)
-        return inputs | ({"columns": lines.columns, "diagonals": lines.diagonals} if lines else {})
+        stored = self._stored()
+        named = {"q": self.q, **stored, "grad_out": self.grad_out, "grad_lse": self.grad_lse}
+        named |= {"sinks": self.sinks, **self._features()}
+        if lines := self.mask(Lines):
+            named |= {"columns": lines.columns, "diagonals": lines.diagonals}
+        if self.quantized:
+            named |= {f"{name}_scale": scales for name, scales in self.quantized.scales.items()}
+            if self.v_in_k and self.head_dim > self.value_dim:
+                named["k_rope"] = self.k[..., self.value_dim :]
+        if self.appends:
+            is_new = last_keys(self.q_lens, self.k_lens)
+            named |= {f"{name}_new": values[is_new] for name, values in stored.items()}
+        return {name: x for name, x in named.items() if isinstance(x, np.ndarray)}
 
     def settings(self) -> dict[str, Any]:
+        fp8 = self.quantized
         return {
             "scale": self.scale,
             "causal": self.causal,
@@ -63,6 +106,10 @@ class Attention(Problem):
             "lookahead": self.band.ahead or None,
             "block_size": self.block_size,
             "value_dim": self.value_dim,
+            "key_stride": self.key_stride,
+            "query_offset": self.query_offset,
+            **({"kv_dtype": FP8, "scale_group": fp8.group} if fp8 else {}),
+            **{name: x for name, x in self._features().items() if not isinstance(x, np.ndarray)},
         }
 
     def under(self, conventions: Conventions) -> Self:
@@ -74,10 +121,14 @@ class Attention(Problem):
                 masks[number] = replace(mask, is_literal=conventions.slashes == "literal")
         if conventions.non_causal == "skips-future-blocks" and self.band.ahead is None:
             masks.append(BlockCausal(self.block_size))
-        return replace(super().under(conventions), masks=tuple(masks))
+        zero = conventions.alibi_zero if self.causal else "query"
+        return replace(super().under(conventions), masks=tuple(masks), alibi_zero=zero)
 
     def mask(self, kind: type[AnyMask]) -> AnyMask | None:
         return next((mask for mask in self.masks if isinstance(mask, kind)), None)
+
+    def score(self, kind: type[AnyScore]) -> AnyScore | None:
+        return next((score for score in self.scores if isinstance(score, kind)), None)
 
     def masked_by(self, mask: Mask) -> Self:
         """In place of any mask of that type."""

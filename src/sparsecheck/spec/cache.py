@@ -10,6 +10,7 @@ from sparsecheck.spec.noise import Noise
 
 CACHES = ("right", "left", "paged")  # the side on which it is padded, or pages
 BLOCKS_AS = ("indices", "mask")
+PAGE_LAYOUTS = ("nhd", "hnd", "fused")  # tokens first; heads first; that, with V beside each key
 PAGE_ORDERS = ("ascending", "shuffled")
 JUNK = 40.0  # for dead memory: far above live values, yet its products stay finite in float16
 
@@ -18,9 +19,9 @@ JUNK = 40.0  # for dead memory: far above live values, yet its products stay fin
 class Cache:
     kind: str
     capacity: int  # keys that each sequence has room for
-    splits: int
     page_size: int
     page_seed: int | None  # None leaves the pages in order
+    page_layout: str = "nhd"
     table: tuple[tuple[int, ...], ...] = ()  # a user's own, in place of a drawn one
 
     def origins(self, k_lens: tuple[int, ...]) -> tuple[int, ...]:

@@ -83,10 +83,11 @@ class Case:
         if not isinstance(self.conventions, Conventions):
             raise invalid("conventions", self.conventions, "a sparsecheck.Conventions")
         q_lens, k_lens = self.problem.q_lens, self.problem.k_lens
-        if self.layout.tokens == "batched" and len(set(zip(q_lens, k_lens, strict=True))) > 1:
+        outside = q_lens if self.layout.cache else zip(q_lens, k_lens, strict=True)
+        if self.has_batch_axis and len(set(outside)) > 1:
             raise invalid("lengths", (q_lens, k_lens), "equal lengths in a batched case")
-        if self.layout.cache and set(q_lens) != {1}:
-            raise invalid("q_lens", q_lens, f"one query for each sequence in {self.op}")
+        if self.op == "decode" and set(q_lens) != {1}:
+            raise invalid("q_lens", q_lens, "one query for each sequence in decode")
         object.__setattr__(self, "problem", self.problem.under(self.conventions))
 
     def problem_as(self, kind: type[AnyProblem]) -> AnyProblem:
@@ -110,7 +111,12 @@ class Case:
 
     @property
     def has_gradients(self) -> bool:
-        return "grad_out" in self.problem.inputs()
+        return isinstance(self.problem, Attention) and self.problem.grad_out is not None
+
+    @property
+    def has_batch_axis(self) -> bool:
+        """In its queries and their results."""
+        return self.layout.tokens == "batched" or self.operator.is_cached
 
     @property
     def operator(self) -> Operator:
@@ -122,7 +128,7 @@ class Case:
         inputs = self.problem.inputs()
         return [
             name
-            for name in self.operator.tensors
+            for name in self.operator.results
             if ("grad_out" in inputs or name not in GRADIENTS)
             and OUTPUTS[name].needs in (None, *inputs)
         ]
@@ -146,7 +152,7 @@ class Case:
     def capacity(self) -> int:
         """The keys that a sequence has room for: in its cache, or else as the longest."""
         cache = self.layout.cache
-        return cache.capacity if cache else max(self.problem.k_lens, default=0)
+        return cache.capacity if cache else self.problem.longest
 
     @property
     def most_blocks(self) -> int:

@@ -18,6 +18,7 @@ CONVENTION_CHOICES = {
     "slashes": ("tiled", "literal"),
     "out_of_range": ("-inf", "any"),
     "out_dtype": ("input", "float32"),
+    "alibi_zero": ("query", "first-key", "first-query"),
 }
 
 
@@ -34,6 +35,7 @@ class Conventions:
     slashes: str = "tiled"  # a diagonal shows whole tiles, as in MInference, or only its own keys
     out_of_range: str = "-inf"  # an indexer's logits outside their row's range
     out_dtype: str = "input"
+    alibi_zero: str = "query"  # where causal ALiBi adds 0, which moves the LSE against any sink
 
     def __post_init__(self) -> None:
         for name, options in CONVENTION_CHOICES.items():

@@ -53,8 +53,17 @@ def require_flag(field: str, value: object) -> None:
         raise invalid(field, value, "true or false")
 
 
+def require_positive(field: str, value: Any) -> float:
+    if not (_is_number(value) and 0 < value < float("inf")):
+        raise invalid(field, value, "a finite number above 0")
+    return float(value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def require_scale(value: Any) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not 0 < abs(value) < float("inf"):
+    if not _is_number(value) or not 0 < abs(value) < float("inf"):
         raise invalid("scale", value, "a finite, non-zero number")
     return float(value)

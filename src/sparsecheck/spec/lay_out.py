@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from sparsecheck.spec.arrays import Flags
-from sparsecheck.spec.axes import PARAMETERS
+from sparsecheck.spec.arrays import Flags, Floats
+from sparsecheck.spec.axes import PARAMETERS, axes_of
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.features import FEATURES
 from sparsecheck.spec.masks import Blocks
 from sparsecheck.spec.problem import Inputs
+from sparsecheck.spec.span import last_keys
 
 _OF_ALL = "block_size", "head_dim", "value_dim", "group", "kv_heads", "scale", "causal"
 
@@ -17,24 +19,35 @@ _OF_ALL = "block_size", "head_dim", "value_dim", "group", "kv_heads", "scale", "
 def lay_out(case: Case) -> dict[str, Any]:
     """Numbers and numpy arrays, shaped as `PARAMETERS` says. A packed case has no batch axis."""
     parameters, problem, cache = PARAMETERS[case.op], case.problem, case.layout.cache
-    known = problem.settings() | problem.inputs() | tables_of(case) | {"dtype": problem.dtype}
-    if cache:
-        known |= {"left_padded": cache.kind == "left", "num_splits": cache.splits}
+    known: dict[str, Any] = problem.settings() | problem.inputs() | tables_of(case)
+    known["dtype"] = problem.dtype
+    known |= {"num_splits": case.layout.splits, "left_padded": cache and cache.kind == "left"}
     if case.selection and case.has_lists:
         known |= {"block_indices": case.selection.indices, "block_counts": case.selection.counts}
+    elif case.selection:
+        known["query_block"] = case.selection.query_block
     if case.layout.tokens == "packed":
         known["cu_seqlens"] = np.cumsum([0, *problem.q_lens])
-        known["cu_seqlens_k"] = np.cumsum([0, *problem.k_lens])
+        known["cu_seqlens_k"] = None if cache else np.cumsum([0, *problem.k_lens])
     arguments = {name: known[name] for name in parameters.names if known.get(name) is not None}
-    for name, axes in parameters.tensors.items():
-        if not isinstance(array := arguments.get(name), np.ndarray):
-            continue
-        if cache and axes.startswith("pages"):
-            arguments[name] = cache.holding(array, problem.k_lens, case.layout.fill)
-        elif case.layout.tokens == "batched" and axes.startswith("B T"):
-            lengths = problem.k_lens if "Tk" in axes else problem.q_lens
+    for name, axes in axes_of(case.op, arguments).items():
+        array, lengths = arguments[name], problem.k_lens if "Tk" in axes else problem.q_lens
+        is_batched = case.layout.tokens == "batched" and axes[:2] in (["B", "Tq"], ["B", "Tk"])
+        if axes[0] == "pages":
+            arguments[name] = in_cache(case, name, array)
+        elif is_batched or ("Tq?" in axes and max(lengths) != 1):
             arguments[name] = array.reshape(len(lengths), max(lengths), *array.shape[1:])
     return arguments
+
+
+def in_cache(case: Case, name: str, by_key: Floats) -> Floats:
+    """Where new keys are to go, it is still dead."""
+    problem, cache, fill = case.attention, case.layout.cache, case.layout.fill
+    assert cache is not None
+    if problem.appends and name in ("k", "v"):
+        by_key = by_key.copy()
+        by_key[last_keys(problem.q_lens, problem.k_lens)] = fill
+    return cache.holding(by_key, problem.k_lens, fill)
 
 
 def keys_of(case: Case) -> dict[str, Any]:
@@ -52,10 +65,29 @@ def keys_of(case: Case) -> dict[str, Any]:
         **{name: inputs[name].shape[2] for name in inputs.keys() & {"columns", "diagonals"}},
         # A user's own values are of no family, and any will do.
         "gates": "raw",
-        **dict.fromkeys(inputs.keys() & {"sinks", "scores"}, "normal"),
+        **dict.fromkeys(("scores", "lses"), "normal"),
+        "empty_parts": True,
+        **_features_of(case, inputs),
         **case.drawn,
     }
-    return {name: known.get(name) for name in (*_OF_ALL, *case.operator.options)}
+    return {name: known.get(name) for name in (*_OF_ALL, *case.operator.keys)}
+
+
+def _features_of(case: Case, inputs: Inputs) -> dict[str, Any]:
+    """Those whose key is not an argument itself."""
+    if not case.operator.attends:
+        return {}
+    known = {
+        key: feature.key_value
+        for key, feature in FEATURES.items()
+        if not inputs.keys().isdisjoint(feature.tensors)
+    }
+    fp8, cache, blocks = case.attention.quantized, case.layout.cache, case.selection
+    return known | {
+        "fp8": fp8 and fp8.kind,
+        "page_layout": cache and cache.page_layout,
+        "blocks": blocks and ("tiles" if blocks.query_block > 1 else "tokens"),
+    }
 
 
 def tables_of(case: Case) -> Inputs:
@@ -64,9 +96,11 @@ def tables_of(case: Case) -> Inputs:
     tables: Inputs = {}
     if case.selection and case.layout.as_mask:
         mask = _block_mask(case, case.selection)
-        tables["block_mask"] = mask[:, :, 0] if cache else mask
+        tables["block_mask"] = mask[:, :, 0] if case.operator.is_cached else mask
     if cache:
-        tables["cache_seqlens"] = np.array(k_lens)
+        tables["cache_seqlens"] = np.subtract(
+            k_lens, case.problem.q_lens if case.attention.appends else 0
+        )
         if cache.kind == "paged":
             tables["block_table"] = cache.block_table(k_lens)
     return tables

@@ -10,6 +10,7 @@ import numpy as np
 
 from sparsecheck.spec.arrays import Flags, Integers, first_index
 from sparsecheck.spec.errors import invalid, require_integer
+from sparsecheck.spec.mods import Mod
 from sparsecheck.spec.span import Span
 
 
@@ -75,7 +76,38 @@ class Blocks:
         return int(self.indices.shape[2])
 
 
-Mask = Band | BlockCausal | Blocks | Lines
+@dataclass(frozen=True)
+class Chunks:
+    """A query at p sees key j if j // size == p // size."""
+
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """Which of the queries' own keys, the last of a sequence, each sees. It sees all earlier."""
+
+    flags: Flags = field(repr=False)  # [sequences, the most queries, the most queries]
+
+
+@dataclass(frozen=True, eq=False)
+class KeyMask:
+    flags: Flags = field(repr=False)  # [sequences, Hkv, the most keys]
+
+
+@dataclass(frozen=True, eq=False)
+class BlockLengths:
+    """Only the first so many places of each block count."""
+
+    lengths: Integers = field(repr=False)  # [sequences, blocks]
+
+
+@dataclass(frozen=True)
+class MaskFn:
+    mod: Mod
+
+
+Mask = Band | BlockCausal | Blocks | Lines | Chunks | Tree | KeyMask | BlockLengths | MaskFn
 
 
 def every_block(sequences: Sequence[Span], heads: int, size: int) -> Blocks:

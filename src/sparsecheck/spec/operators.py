@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from sparsecheck.spec.attention import Attention, GatedNsa, Pooling
 from sparsecheck.spec.errors import require_choice
-from sparsecheck.spec.problem import Indexer, Problem, Ranged, TopK
-from sparsecheck.spec.tensors import GATES, GRADIENTS, MAPS, OUTPUTS, TENSORS
+from sparsecheck.spec.features import FEATURES, MASKS, SCORES
+from sparsecheck.spec.problem import Indexer, Merge, Problem, Ranged, TopK
+from sparsecheck.spec.tensors import APPENDED, GATES, GRADIENTS, MAPS, OUTPUTS, TENSORS
 
 _MOST_COLUMNS = 8
 
@@ -22,7 +23,29 @@ class Operator(NamedTuple):
     is_cached: bool = False  # K and V lie in a cache
     is_latent: bool = False  # V is the first channels of K
     options: tuple[str, ...] = ()  # settings that only some operators have
-    inputs: tuple[str, ...] = ()  # those of the INPUTS that it may have
+    inputs: tuple[str, ...] = ()  # those of the INPUTS that it may have, beside its features'
+    features: tuple[str, ...] = ()  # more settings, which are off unless a domain asks for them
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.options, *self.features)))
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """Its tensors, and those that its features add."""
+        inputs = {name for key in self.features for name in FEATURES[key].tensors}
+        added = (name for name, output in OUTPUTS.items() if output.needs in inputs)
+        kept = (name for name in added if self.has_gradients or name not in GRADIENTS)
+        return tuple(dict.fromkeys((*self.tensors, *kept)))
+
+    @property
+    def is_general(self) -> bool:
+        """Each case chooses its own kind of selection, and whether it has a cache."""
+        return "blocks" in self.features
+
+    @property
+    def has_logits(self) -> bool:
+        return issubclass(self.problem, Attention)
 
     @property
     def has_gradients(self) -> bool:
@@ -39,18 +62,30 @@ class Operator(NamedTuple):
         return issubclass(self.problem, Ranged)
 
 
+_ANY = (*MASKS, *SCORES, "fp8")
+_OF_BLOCKS = (*_ANY, "variable_blocks", "grad_lse")
+_ONE_TOKEN = tuple(key for key in _ANY if key not in ("lookahead", "key_stride", "query_offset"))
 # Each table is in the order of every list that shows it.
 OPERATORS = {
-    "nsa": Operator("NSA's selected attention: a list of key blocks for each token"),
-    "mask1d": Operator("a mask of key blocks for each token and KV head", selects="mask"),
+    "nsa": Operator(
+        "NSA's selected attention: a list of key blocks for each token",
+        features=(*_OF_BLOCKS, "filled"),
+    ),
+    "mask1d": Operator(
+        "a mask of key blocks for each token and KV head", selects="mask", features=_OF_BLOCKS
+    ),
     "mask2d": Operator(
         "a mask of tiles for each query head",
         selects="mask",
         per_query_head=True,
         per_query_block=True,
+        features=_OF_BLOCKS,
     ),
     "decode": Operator(
-        "one token for each sequence, over some blocks of a cache", ("out", "lse"), is_cached=True
+        "one token for each sequence, over some blocks of a cache",
+        ("out", "lse"),
+        is_cached=True,
+        features=(*_ONE_TOKEN, "variable_blocks", "filled", "append", "page_layout"),
     ),
     "pooling": Operator(
         "the causal attention map, max-pooled by blocks",
@@ -75,6 +110,7 @@ OPERATORS = {
         selects="all",
         options=("window", "lookahead", "sinks"),
         inputs=("sinks",),
+        features=(*_ANY, "grad_lse"),
     ),
     "sparse-mla": Operator(
         "a list of keys for each token, over one latent KV",
@@ -82,14 +118,16 @@ OPERATORS = {
         by_token=True,
         is_latent=True,
         options=("rope_dim",),
+        features=(*_ANY, "filled", "grad_lse"),
     ),
     "mla-decode": Operator(
-        "one token for each sequence, over all of a latent cache",
+        "one or a few tokens for each sequence, over all of a latent cache",
         ("out", "lse"),
         selects="all",
         is_cached=True,
         is_latent=True,
         options=("rope_dim",),
+        features=(*_ONE_TOKEN, "page_layout"),
     ),
     "vertical-slash": Operator(
         "lists of columns and diagonals for each query head",
@@ -114,6 +152,19 @@ OPERATORS = {
         selects="all",
         options=("top_k", "scores", "window"),
         inputs=("starts", "ends", "scores"),
+    ),
+    "attention": Operator(
+        "every mask, score, cache and format, in any combination",
+        ("out", "lse", *APPENDED, "dq", "dk", "dv", "dsinks", "dbias"),
+        features=tuple(FEATURES),
+    ),
+    "merge": Operator(
+        "attention's results over parts of the keys, merged by their LSEs",
+        ("out", "lse"),
+        Merge,
+        selects="all",
+        options=("parts", "lses", "empty_parts"),
+        inputs=("partial_out", "partial_lse"),
     ),
 }
 

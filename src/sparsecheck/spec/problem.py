@@ -30,6 +30,8 @@ class Problem(ABC):
     tile: int = USUAL_BLOCK  # keys in a block, unless a mask has its own size
     origins: Lengths = ()  # of each sequence: the places before its first key, which blocks count
     is_top_left: bool = False  # the first query sits at the first key, not the last at the last
+    key_stride: int | None = None  # tokens that a key stands for
+    query_offset: int | None = None  # the first query's token, in place of either alignment
     uses_tf32: bool = False
 
     def __post_init__(self) -> None:
@@ -86,16 +88,21 @@ class Problem(ABC):
         return self.tile
 
     @property
+    def longest(self) -> int:
+        """The most keys of one sequence."""
+        return max(self.k_lens, default=0)
+
+    @property
     def most_blocks(self) -> int:
-        """Of the longest sequence."""
-        return -(-max(self.k_lens, default=0) // self.block_size)
+        return -(-self.longest // self.block_size)
 
     @property
     def precision(self) -> Precision:
         return TF32 if self.uses_tf32 and self.dtype == "float32" else PRECISIONS[self.dtype]
 
     def sequences(self) -> Iterator[Span]:
-        return spans(self.q_lens, self.k_lens, self.origins, self.is_top_left)
+        placing = self.is_top_left, self.key_stride, self.query_offset
+        return spans(self.q_lens, self.k_lens, self.origins, *placing)
 
     def rows_of(self, tensor: str) -> Lengths:
         """How many rows of a result each sequence has."""
@@ -172,3 +179,32 @@ class TopK(Ranged):
 
     def settings(self) -> dict[str, Any]:
         return {"top_k": self.top_k}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Merge(Problem):
+    """Attention over all keys, from its results over parts of them.
+
+    A part with an infinite LSE is empty, and its out is dead memory.
+    """
+
+    partial_out: Floats = field(repr=False)  # [tokens, Hq, parts, Dv]
+    partial_lse: Floats = field(repr=False)  # [tokens, Hq, parts]
+    in_base_2: bool = False
+
+    def inputs(self) -> Inputs:
+        return {"partial_out": self.partial_out, "partial_lse": self.partial_lse}
+
+    def settings(self) -> dict[str, Any]:
+        return {"parts": self.partial_lse.shape[2]}
+
+    def under(self, conventions: Conventions) -> Self:
+        return replace(super().under(conventions), in_base_2=conventions.lse_base == "2")
+
+    @property
+    def heads(self) -> int:
+        return int(self.partial_out.shape[1])
+
+    @property
+    def value_dim(self) -> int:
+        return int(self.partial_out.shape[3])

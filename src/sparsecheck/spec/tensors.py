@@ -5,6 +5,7 @@ from typing import NamedTuple
 TENSORS = ("out", "lse", "dq", "dk", "dv")
 BRANCHES = ("cmp", "slc", "swa")  # of full NSA
 MAPS = ("pool1d", "pool2d", "target")
+APPENDED = ("k_appended", "v_appended")  # read back from the cache
 GATES = tuple(f"g_{branch}" for branch in BRANCHES)
 
 
@@ -35,6 +36,13 @@ INPUTS = {
     **dict.fromkeys(("columns", "diagonals"), Input("sequences")),
     **dict.fromkeys(("weights", "k_scale"), Input(is_float32=True)),
     "scores": Input(),
+    **dict.fromkeys(("bias", "partial_out"), Input("queries")),
+    **dict.fromkeys(("grad_lse", "partial_lse"), Input("queries", is_float32=True)),
+    **dict.fromkeys(("tree_mask", "key_mask", "block_lengths"), Input("sequences")),
+    "alibi_slopes": Input("sequences", is_float32=True),
+    "v_scale": Input(is_float32=True),
+    **dict.fromkeys(("k_new", "v_new"), Input("queries")),
+    "k_rope": Input(),
 }
 _POOLED = Output("queries", "heads", "most_blocks", column_word="key block")
 OUTPUTS = {
@@ -52,6 +60,11 @@ OUTPUTS = {
     **{f"o_{b}": Output("queries", "heads", "value_dim", needs=f"g_{b}") for b in BRANCHES},
     **{f"d{gate}": Output("queries", "heads", gradient_of=gate, needs=gate) for gate in GATES},
     "dsinks": Output("one", "heads", gradient_of="sinks", needs="sinks", row_word=""),
+    "dbias": Output(
+        "queries", "heads", "longest", gradient_of="bias", needs="bias", column_word="key"
+    ),
+    "k_appended": Output("queries", "kv_heads", "head_dim", needs="k_new"),
+    "v_appended": Output("queries", "kv_heads", "value_dim", needs="v_new"),
     "dkv": Output("keys", "kv_heads", "head_dim", gradient_of="k"),
     "logits": Output("queries", "kv_heads", "keys", is_float32=True, column_word="key"),
     "top_scores": Output("queries", "kv_heads", "top_k", column_word="rank"),

@@ -20,7 +20,8 @@ from torch import Tensor
 from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.adapter.guards import Guards
 from sparsecheck.impls.adapter.maps import by_sequence
-from sparsecheck.impls.adapter.view import CaseView, arrange
+from sparsecheck.impls.adapter.operands import arrange
+from sparsecheck.impls.adapter.view import CaseView
 from sparsecheck.impls.emulation.triton_interpreter import lacks_run_time_ranges
 from sparsecheck.impls.presets.binding import Bound
 from sparsecheck.impls.presets.vocabulary import meaning_of, value_of
@@ -43,7 +44,7 @@ def write_script(
         inputs, parts = _of_function(call, view)
     else:
         inputs, parts = _of_adapter(view, case, _layout_asked_for(kernel, case, device))
-    inputs["grad_out"] = view.tensors(view.layout).grad_out
+    inputs |= {name: getattr(view.tensors(view.layout), name) for name in ("grad_out", "grad_lse")}
     expected = dict(_expected(case, order, view.layout))
     torch.save((inputs, expected), archive := io.BytesIO())
     data = base64.b64encode(zlib.compress(archive.getvalue())).decode()

@@ -1,0 +1,101 @@
+"""What attention's scores make of the logits of one tile, and how far a right kernel may err.
+
+n counts rows and m counts keys.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sparsecheck.oracle.logits import FLOAT32_ERROR
+from sparsecheck.spec.arrays import Flags, Floats, Integers
+from sparsecheck.spec.attention import Attention
+from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.features import Alibi, Bias, Score, ScoreFn, SoftCap
+from sparsecheck.spec.precision import HALF_TYPES
+from sparsecheck.spec.span import Span
+
+_FAST_TANH = 2.0**-16  # the relative error of the GPU's own instruction, which half precision uses
+_ADDITION = 2.0**-23
+
+
+class Scored(NamedTuple):
+    """Each broadcasts to [n, m]. Derivatives are by the plain logit."""
+
+    values: Floats
+    slope: Floats | float = 1.0
+    curvature: Floats | float = 0.0
+    variance: Floats | float = 0.0  # of the values, from the scores' own arithmetic
+    slope_variance: Floats | float = 0.0
+
+
+class TileScores(NamedTuple):
+    problem: Attention
+    span: Span
+    queries: Integers  # [n], each row's, from the start of the sequence
+    heads: Integers  # [n]
+    keys: Integers  # [m]
+
+    def of(self, rows: Integers, keys: Flags) -> "TileScores":
+        return self._replace(
+            queries=self.queries[rows], heads=self.heads[rows], keys=self.keys[keys]
+        )
+
+    def apply(self, logits: Floats, roundoff: float) -> Scored:
+        """`roundoff` is that of a kernel which keeps each step's result in the dtype."""
+        so_far = Scored(logits)
+        for score in self.problem.scores:
+            step = self._step(score, so_far.values)
+            so_far = Scored(
+                values=step.values,
+                slope=step.slope * so_far.slope,
+                curvature=step.curvature * so_far.slope**2 + step.slope * so_far.curvature,
+                variance=step.slope**2 * so_far.variance
+                + step.variance
+                + (roundoff * step.values) ** 2,
+                slope_variance=step.slope**2 * so_far.slope_variance
+                + (step.slope_variance + step.curvature**2 * so_far.variance) * so_far.slope**2,
+            )
+        return so_far
+
+    def _step(self, score: Score, logits: Floats) -> Scored:
+        match score:
+            case SoftCap(cap):
+                tanh = np.tanh(logits / cap)
+                # Made of exponentials, a tanh errs as much near 0 as anywhere.
+                is_fast = self.problem.dtype in HALF_TYPES
+                error2 = FLOAT32_ERROR**2 + (is_fast * _FAST_TANH * tanh) ** 2
+                slope = 1 - tanh**2
+                return Scored(
+                    cap * tanh, slope, -2 * tanh * slope / cap, cap**2 * error2, 4 * error2
+                )
+            case ScoreFn(mod):
+                from sparsecheck.oracle.mods import scored_by  # here, since it imports torch
+
+                pairs = self.span.number, self.heads, self.queries, self.keys
+                values, slope, curvature = (
+                    np.nan_to_num(each, nan=0.0, neginf=0.0, posinf=0.0)  # at hidden keys
+                    for each in scored_by(mod, pairs, logits)
+                )
+                variance = FLOAT32_ERROR**2 * (1 + values**2 + (slope * logits) ** 2)
+                return Scored(values, slope, curvature, variance, FLOAT32_ERROR**2 * (1 + slope**2))
+            case Alibi(slopes):
+                own = (slopes[self.span.number] if slopes.ndim == 2 else slopes)[self.heads, None]
+                positions = self.span.positions[self.queries, None]
+                values = logits + own * self._from_zero(positions)
+                # A kernel may count from any key, so its terms grow with the positions.
+                terms2 = values**2 + (own * np.maximum(abs(positions), self.keys)) ** 2
+                return Scored(values, variance=_ADDITION**2 * terms2)
+            case Bias(table):
+                rows = self.span.queries.start + self.queries[:, None]
+                added = table[rows, self.heads[:, None], self.keys].astype(np.float64)
+                added[added == -np.inf] = 0.0  # it hides the key instead
+                if not np.isfinite(added).all():
+                    raise invalid("bias", float(added[~np.isfinite(added)][0]), "finite or -inf")
+                return Scored(logits + added, variance=_ADDITION**2 * (logits**2 + added**2))
+
+    def _from_zero(self, positions: Integers) -> Integers:
+        if self.problem.alibi_zero == "query":
+            distances: Integers = -abs(positions - self.keys)
+            return distances
+        return self.keys - (self.problem.alibi_zero == "first-query") * self.span.shift
