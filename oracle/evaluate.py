@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from sparsecheck.oracle.blas import one_blas_thread
+from sparsecheck.oracle.dsa import evaluate_dsa
 from sparsecheck.oracle.indexer import evaluate_indexer
 from sparsecheck.oracle.merge import evaluate_merge
 from sparsecheck.oracle.nsa_full import evaluate_full_nsa
@@ -14,7 +15,7 @@ from sparsecheck.oracle.sampling import sample_of
 from sparsecheck.oracle.selected import evaluate_attention
 from sparsecheck.oracle.topk import evaluate_topk
 from sparsecheck.oracle.truth import Truth
-from sparsecheck.spec.attention import GatedNsa, Pooling
+from sparsecheck.spec.attention import GatedNsa, IndexedMla, Pooling
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.problem import Indexer, Merge, TopK
 from sparsecheck.spec.threads import spare_threads
@@ -38,6 +39,8 @@ def evaluate(case: Case, threads: int | None = None) -> Truth:
                 return evaluate_indexer(case.problem)
             case Pooling():
                 return evaluate_pooling(case.problem, case.rounding)
+            case IndexedMla():
+                return evaluate_dsa(case.problem, case.rounding, threads, given={})
             case GatedNsa():
                 return evaluate_full_nsa(case.problem, case.rounding, threads)
         return evaluate_attention(case.attention, case.rounding, threads, sample=case.sample)

@@ -29,12 +29,15 @@ class Truth:
     logit_range: float = 0.0  # the widest within one row
     ranking: Ranking | None = None  # by which `indices` are judged
     on_indices: Callable[[Integers], "Truth"] | None = None  # where later stages depend on them
+    on_stages: Callable[[Mapping[str, Floats]], "Truth"] | None = None  # or on every result
 
     def given(self, tensors: Mapping[str, Floats]) -> "Truth":
-        """The truth that follows from a kernel's own choice, if it has returned that."""
-        if self.on_indices is None or "indices" not in tensors:
-            return self
+        """The truth that follows from a kernel's own earlier stages, where it has returned them."""
         with one_blas_thread(), np.errstate(under="ignore"):
+            if self.on_stages:
+                return self.on_stages(tensors)
+            if self.on_indices is None or "indices" not in tensors:
+                return self
             return self.on_indices(tensors["indices"].astype(np.int64))
 
     @cached_property

@@ -55,9 +55,8 @@ def as_a_kernel_reads(arguments):
     """Pages may be numbered anew."""
     if "block_table" not in arguments:
         return arguments
-    caches = {
-        name: arguments[name][arguments["block_table"]] for name in {"k", "v"} & set(arguments)
-    }
+    paged = (name for name in ("k", "v", "k_scale", "v_scale") if np.ndim(arguments.get(name)) == 4)
+    caches = {name: arguments[name][arguments["block_table"]] for name in paged}
     return arguments | caches | {"block_table": arguments["block_table"].shape}
 
 

@@ -15,7 +15,10 @@ from sparsecheck.spec.lay_out import in_cache
 from sparsecheck.spec.problem import Inputs
 from sparsecheck.spec.span import last_keys
 
-_BY_KEY, _BY_QUERY = ("k", "v", "k_rope", "k_scale", "v_scale"), ("q", "grad_out", "k_new", "v_new")
+_BY_KEY, _BY_QUERY = (
+    ("k", "v", "k_rope", "k_scale", "v_scale", "index_k"),
+    ("q", "grad_out", "k_new", "v_new", "index_q"),
+)
 
 
 def place_operands(

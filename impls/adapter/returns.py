@@ -79,6 +79,8 @@ def _by_name(returned: Any, case: Case, pair: Pair) -> dict[str, Any]:
     for name in returned:
         require_choice("a key of the returned dict", name, names)
     tensors = {name: returned[name] for name in case.results if returned.get(name) is not None}
+    if case.op == "dsa" and (missing := [n for n in names[:-1] if n not in tensors]):
+        raise InputError(f"the kernel returned no {missing[0]}; expected a dict of every stage")
     is_a_stage = names[0] != main and tensors.keys() - set(GRADIENTS)
     if main not in tensors and not is_a_stage:
         raise invalid(f"the returned {main}", None, "a tensor")

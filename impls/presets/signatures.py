@@ -176,6 +176,26 @@ class TopkArguments(NamedTuple):
     top_k: int
 
 
+class DsaArguments(NamedTuple):
+    """Our functions return a dict of every stage.
+
+    q_scales: [query tokens, index heads]; k_scales: [key tokens, 1]; q_fp8, k_fp8: as their inputs;
+    logits: [query tokens, 1, key tokens]; indices: [query tokens, 1, top_k], which count from their
+    sequence's first key; out and LSE as in sparse MLA.
+    """
+
+    q: Tensor  # [query tokens, Hq, D]
+    kv: Tensor  # [key tokens, 1, D]
+    index_q: Tensor  # [query tokens, index heads, index channels]
+    index_k: Tensor  # [key tokens, 1, index channels]
+    index_weights: Tensor  # [query tokens, index heads], float32
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    value_dim: int
+    top_k: int
+    scale: float
+
+
 OURS = {
     preset.op: preset
     for preset in (
@@ -204,5 +224,6 @@ OURS = {
             passes=tuple(FEATURES),
         ),
         PRESETS["merge"],
+        PRESETS["dsa"],
     )
 }

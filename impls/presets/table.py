@@ -178,6 +178,12 @@ PRESETS = {
         domain={"group": "1", "value_dim": "same", "scale": "default"},
     ),
     "indexer": Preset("indexer", "thd", ("q", "k", "k_scale", "weights", "starts", "ends")),
+    "dsa": Preset(
+        "dsa",
+        "thd",
+        ("q", "kv", "index_q", "index_k", "index_weights", "cu_seqlens_q", "cu_seqlens_k"),
+        ("value_dim", "top_k", "scale"),
+    ),
     "merge": Preset("merge", "thd", ("partial_out", "partial_lse")),
     "topk": Preset("topk", "thd", ("scores", "starts", "ends", "top_k")),
 }

@@ -3,6 +3,7 @@
 from sparsecheck.impls.tilelang.attention import tilelang_attention
 from sparsecheck.impls.tilelang.decode import tilelang_decode
 from sparsecheck.impls.tilelang.dense import tilelang_dense
+from sparsecheck.impls.tilelang.dsa import tilelang_dsa
 from sparsecheck.impls.tilelang.function import tilelang_nsa
 from sparsecheck.impls.tilelang.indexer import tilelang_indexer
 from sparsecheck.impls.tilelang.masks import tilelang_mask1d, tilelang_mask2d, tilelang_simulate
@@ -17,6 +18,7 @@ __all__ = [
     "tilelang_attention",
     "tilelang_decode",
     "tilelang_dense",
+    "tilelang_dsa",
     "tilelang_indexer",
     "tilelang_mask1d",
     "tilelang_mask2d",

@@ -11,6 +11,7 @@ if not torch.cuda.is_available() and "triton" not in sys.modules:
 
 from sparsecheck.impls.triton.decode import triton_decode
 from sparsecheck.impls.triton.dense import triton_dense
+from sparsecheck.impls.triton.dsa import triton_dsa
 from sparsecheck.impls.triton.function import triton_nsa
 from sparsecheck.impls.triton.general import triton_attention
 from sparsecheck.impls.triton.indexer import triton_indexer
@@ -26,6 +27,7 @@ __all__ = [
     "triton_attention",
     "triton_decode",
     "triton_dense",
+    "triton_dsa",
     "triton_indexer",
     "triton_mask1d",
     "triton_mask2d",

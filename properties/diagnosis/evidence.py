@@ -38,9 +38,11 @@ class Evidence:
         if "indices" in case.operator.tensors:  # a wrong stage spoils the later
             names = self.failing = self.failing[:1]
         self.got = {name: result.tensors[name] for name in names}
-        chosen = {name: result.tensors[name] for name in result.tensors.keys() & {"indices"}}
-        self.result = replace(result, tensors=self.got | chosen)
         truth = evaluate(self.case)
+        earlier = case.results[: case.results.index(names[0])] if truth.on_stages else ["indices"]
+        chosen = {name: result.tensors[name] for name in earlier if name in result.tensors}
+        self.result = replace(result, tensors=self.got | chosen)
+        truth = truth.given(chosen) if truth.on_stages else truth
         self._ranking = truth.ranking
         self.shares, self.expected, self.tolerance = (
             dict(zip(names, parts, strict=True))

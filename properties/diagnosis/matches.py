@@ -42,6 +42,12 @@ _CONVENTIONS = (
     ("float32_matmul", "tf32", Cause("tf32", "TF32 matrix products")),
     ("alibi_zero", "first-key", Cause("alibi-from-first-key", "ALiBi adds slope × j")),
     ("alibi_zero", "first-query", Cause("alibi-from-first-query", "ALiBi is 0 at the first query")),
+    (
+        "fp8_scale",
+        "power-of-two",
+        Cause("rounded-scales", "scales are rounded up to a power of two"),
+    ),
+    ("fp8_scale", "exact", Cause("exact-scales", "scales are not rounded to a power of two")),
     ("slashes", "literal", FAULTS["literal-diagonals"].cause),
     ("slashes", "tiled", Cause("tiled-diagonals", "a diagonal shows whole tiles")),
     ("out_of_range", "any", Cause("range-unfilled", "logits outside a row's range are not -inf")),

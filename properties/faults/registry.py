@@ -24,6 +24,7 @@ _TRAITS = {
     "topk": {"ranges", "choice"},
     "attention": {"softmax"},
     "merge": {"merging"},
+    "dsa": {"chain"},
 }
 _COMMON = ("softmax",)
 

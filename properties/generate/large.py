@@ -36,7 +36,9 @@ def is_large_case(recipe: Recipe) -> bool:
 def large_recipes(capabilities: Capabilities) -> Iterator[Recipe]:
     """A small case, copied along the batch. The oracle judges one copy, and the device the rest."""
     domain, effort = capabilities.forward, EFFORT["cuda"]
-    if OPERATORS[domain.op].has_ranges:  # copies would lie along both of its axes
+    if (
+        OPERATORS[domain.op].has_ranges or domain.op == "dsa"
+    ):  # copies would lie along both of its axes
         return
     specialisation = plan_specialisations(domain, effort, seed=0)[0]
     plainest = draw_recipes(capabilities, specialisation, effort, count=1, random_seed=0)[0]

@@ -22,6 +22,7 @@ from sparsecheck.spec.result_copy import read_result
 from sparsecheck.spec.tensors import GRADIENTS, OUTPUTS
 from sparsecheck.spec.verdict import Comparison, Result, SampleSize, Status, Verdict
 
+_UNGATED = "logits", "indices", "top_scores"  # fp8 products are cut one way; the rest are exact
 _BY_CONVENTION = "out", "lse", "logits"  # where these are exact, a kernel may declare any value
 
 
@@ -67,7 +68,7 @@ def compare(case: Case, result: Result, truth: Truth | None = None) -> dict[str,
     with one_blas_thread(), np.errstate(over="ignore", under="ignore", invalid="ignore"):
         comparisons = {name: _compare_tensor(case, name, truth, result) for name in names}
         if not any(comparison.failed for comparison in comparisons.values()):
-            for name in (n for n in names if OUTPUTS[n].columns and not case.operator.has_ranges):
+            for name in (n for n in names if OUTPUTS[n].columns and n not in _UNGATED):
                 gate = systematic_error(name, result.tensors[name], truth, case.problem.precision)
                 comparisons[name] = replace(
                     comparisons[name],
@@ -115,6 +116,7 @@ def expectation(case: Case, name: str, truth: Truth, result: Result) -> tuple[Fl
 def measure(case: Case, name: str, truth: Truth, result: Result) -> tuple[Floats, Floats, Floats]:
     """Each element's error as a share of its tolerance, its expected value, and that tolerance."""
     expected, tolerance = expectation(case, name, truth, result)
+    truth = truth.given(result.tensors) if truth.on_stages else truth
     if name == "indices" and truth.ranking:
         return truth.ranking.shares(result.tensors[name].astype(np.int64)), expected, tolerance
     errors = errors_of(result.tensors[name], expected, tolerance, _largest(case, name))
@@ -125,7 +127,9 @@ def _as_declared(case: Case, name: str, truth: Truth, result: Result) -> tuple[F
     expected, sigma = truth.values[name], truth.sigmas[name]
     if name == "logits" and case.conventions.out_of_range == "any":
         return np.where(expected == -np.inf, result.tensors[name], expected), sigma
-    if truth.ranking:  # an unbounded element has no error to report
+    if truth.ranking and (
+        name == "indices" or not truth.on_stages
+    ):  # an unbounded element has no error to report
         is_free = np.isinf(sigma) & np.isfinite(result.tensors[name])
         return np.where(is_free, result.tensors[name], expected), sigma
     if name not in ("out", "lse"):

@@ -4,6 +4,7 @@ from sparsecheck.properties.operators import (
     attention,
     decode,
     dense,
+    dsa,
     indexer,
     masks,
     merge,
@@ -18,17 +19,7 @@ from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.spec.operators import OPERATORS
 
 _MODULES = (
-    attention,
-    decode,
-    dense,
-    indexer,
-    masks,
-    merge,
-    mla,
-    nsa,
-    nsa_full,
-    pooling,
-    topk,
+    *(attention, decode, dense, dsa, indexer, masks, merge, mla, nsa, nsa_full, pooling, topk),
     vertical_slash,
 )
 _UNORDERED = {op: hints for module in _MODULES for op, hints in module.HINTS.items()}

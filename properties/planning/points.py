@@ -175,7 +175,9 @@ def _keys_needed(point: Point, domain: Domain) -> int:
     needs = (
         size * (2 if is_crowded else 4 if size < 64 else 3),
         (point["width"] + 1) * (1 if operator.by_token else size) * point[FULL_LISTS],
-        2 * size_of("top_k") if operator.has_ranges else (size_of("top_k") + 2) * size,
+        2 * size_of("top_k")
+        if operator.has_ranges or operator.is_latent
+        else (size_of("top_k") + 2) * size,
         max(size_of("window"), size_of("lookahead"), size_of("chunk")) + size,
         2 * max(size_of("columns"), size_of("diagonals")),
         2 * size_of("page_size") + size if point.get("cache") == "paged" else 0,

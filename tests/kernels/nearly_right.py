@@ -6,7 +6,7 @@ import torch
 from torch import empty, empty_strided
 
 import sparsecheck
-from sparsecheck.impls.torch import torch_decode
+from sparsecheck.impls.torch import torch_attention
 
 LOG2_E = math.log2(math.e)
 
@@ -234,6 +234,6 @@ def page_stride_from_the_shape(
 
     scale = q.shape[2] ** -0.5
     caches = pages(k_cache), pages(v_cache)
-    return torch_decode(
-        q, *caches, cache_seqlens, block_size, scale, block_indices, block_table=block_table
-    )
+    cached = {"cache_seqlens": cache_seqlens, "block_table": block_table}
+    lists = {"block_size": block_size, "block_indices": block_indices}
+    return torch_attention(q, *caches, torch.arange(len(q) + 1), scale, **cached, **lists)

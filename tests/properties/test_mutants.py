@@ -9,6 +9,7 @@ import pytest
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS
+from sparsecheck.properties.faults.registry import traits_of
 from sparsecheck.properties.generate.sizes import EFFORT
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.properties.judge.pass_rule import compare
@@ -17,6 +18,7 @@ from sparsecheck.properties.mutants.patched import patched_sources
 from sparsecheck.properties.mutants.patches import PATCHES
 from sparsecheck.properties.mutants.scoring import score
 from sparsecheck.recipes.build import build_case
+from sparsecheck.recipes.catalogue import OUR_MODS
 from sparsecheck.recipes.operator_domains import varies
 from sparsecheck.spec.verdict import Result
 from support import python
@@ -26,7 +28,8 @@ from support.tally import is_installed
 @pytest.mark.parametrize("op", CAPABILITIES_OF)
 def test_generated_cases_catch_every_fault_of_the_model_and_pass_the_model_itself(op):
     specialisation = {"head_dim": 24} if varies(op, "head_dim") else {}
-    recipes = draw_recipes(CAPABILITIES_OF[op], specialisation, EFFORT["cpu"], 400, random_seed=0)
+    capabilities = CAPABILITIES_OF[op].override(OUR_MODS if op == "attention" else {}, {})
+    recipes = draw_recipes(capabilities, specialisation, EFFORT["cpu"], 400, random_seed=0)
     recipes.sort(key=lambda r: sum(r.q_lens) * max(r.k_lens) * r.group * r.kv_heads)
 
     @functools.cache
@@ -40,8 +43,14 @@ def test_generated_cases_catch_every_fault_of_the_model_and_pass_the_model_itsel
             c.is_wrong for c in compare(case, Result(run_model(case, fault)), truth).values()
         )
 
+    @functools.cache
+    def traits(recipe):
+        return traits_of(build_case(recipe))
+
     def can_show(name, recipe):
         """Saves time only: the rarest triggers come with the largest cases."""
+        if op == "attention":
+            return traits(recipe).issuperset(FAULTS[name].needs)
         needs = {"eight-slots-only": recipe.picks > 8 < recipe.blocks_spanned}
         return (needs | {"first-heads-repeat": recipe.group > 16}).get(name, True)
 

@@ -14,6 +14,7 @@ from sparsecheck.files.case_file import read_case
 from sparsecheck.impls import torch as ours
 from sparsecheck.impls.adapter.launching import DirectRunner
 from sparsecheck.impls.builtin import load_builtin
+from sparsecheck.impls.presets.mods import dilated
 from sparsecheck.properties.search.trial import run_saved
 from sparsecheck.recipes.build import build_case
 from sparsecheck.spec.operators import OPERATORS
@@ -45,15 +46,20 @@ def attended(pair):
     return dict(zip(("out", "lse"), pair, strict=True))
 
 
+def general(q, k, v, cu_seqlens, **features):
+    of_keys = None if "cache_seqlens" in features else cu_seqlens
+    return attended(ours.torch_attention(q, k, v, cu_seqlens, SCALE, of_keys, **features))
+
+
 def nsa():
     a = qkv(2, 40) | {"block_indices": torch.tensor([1, 0]).expand(2, 40, 2, 2), "block_size": 16}
     return with_gradients(a, attended(sparsecheck.torch_nsa(**a)))
 
 
-def masked(function, heads, rows):
+def masked(heads, rows, step):
     mask = torch.rand(3, heads, rows, 4) < 0.5  # one block wider than any sequence needs
     a = qkv(70)
-    results = attended(function(*a.values(), CU, CU, 40, SCALE, mask, 16))
+    results = general(*a.values(), CU, block_mask=mask, block_size=16, query_block=step)
     settings = {"block_mask": mask, "block_size": 16, "cu_seqlens": CU, "scale": SCALE}
     return with_gradients(a | settings, results)
 
@@ -69,16 +75,16 @@ def paged():
 
 def decode():
     a, table = paged()
-    more = {"block_size": 16, "scale": SCALE, "block_indices": torch.tensor([1, 0]).expand(2, 2, 2)}
+    more = {"block_size": 16, "block_indices": torch.tensor([1, 0]).expand(2, 2, 2)}
     v = a["k"].flip(3)
-    pair = ours.torch_decode(a["q"], a["k"], v, a["cache_seqlens"], **more, **table)
-    return a | more | table | {"v": v}, attended(pair)
+    results = general(v=v, cu_seqlens=torch.arange(3), **a, **more, **table)
+    return a | more | table | {"v": v, "scale": SCALE}, results
 
 
 def mla_decode():
     a, table = paged()
-    more = {"value_dim": 24, "scale": SCALE}
-    return a | more | table, attended(ours.torch_mla_decode(*a.values(), **more, **table))
+    results = general(v=a["k"][..., :24], cu_seqlens=torch.arange(3), **a, **table)
+    return a | table | {"value_dim": 24, "scale": SCALE}, results
 
 
 def pooling():
@@ -97,23 +103,22 @@ def nsa_full():
 
 def dense():
     a = qkv(70) | {"sinks": torch.randn(4, requires_grad=True)}  # float32, as models keep them
-    pair = ours.torch_dense(
-        a["q"], a["k"], a["v"], CU, CU, 40, 40, SCALE, window=9, sinks=a["sinks"]
-    )
-    return with_gradients(a | {"cu_seqlens": CU, "scale": SCALE, "window": 9}, attended(pair))
+    results = general(cu_seqlens=CU, window=9, **a)
+    return with_gradients(a | {"cu_seqlens": CU, "scale": SCALE, "window": 9}, results)
 
 
 def sparse_mla():
     a = {"q": normal(70, 4, 32).requires_grad_(), "k": normal(70, 1, 32).requires_grad_()}
     a["block_indices"] = torch.rand(70, 1, 30).argsort()[..., :20]
-    results = attended(ours.torch_sparse_mla(*a.values(), CU, CU, 24, SCALE))
+    results = general(v=a["k"][..., :24], cu_seqlens=CU, block_size=1, is_latent=True, **a)
     return with_gradients(a | {"cu_seqlens": CU, "value_dim": 24, "scale": SCALE}, results, k="dkv")
 
 
 def vertical_slash():
     a = qkv(2, 70) | {"columns": torch.rand(2, 4, 70).argsort()[..., :5]}
-    a |= {"diagonals": torch.tensor([40, 0]).expand(2, 4, 2), "block_size": 16, "scale": SCALE}
-    return a, attended(ours.torch_vertical_slash(**a))
+    a |= {"diagonals": torch.tensor([40, 0]).expand(2, 4, 2), "block_size": 16}
+    packed = {name: a[name].flatten(0, 1) for name in "qkv"}
+    return a | {"scale": SCALE}, general(cu_seqlens=torch.tensor([0, 70, 140]), **a | packed)
 
 
 def ranges():
@@ -133,10 +138,47 @@ def topk():
     return a, {"indices": ours.torch_topk(**a)}
 
 
+def attention():
+    a = qkv(70) | {"sinks": torch.randn(4), "bias": normal(70, 4, 40)}
+    a["sinks"].requires_grad_(), a["bias"].requires_grad_()
+    a |= {"softcap": 3.0, "alibi_slopes": torch.rand(3, 4) / 8, "chunk": 24, "window": 20}
+    a |= {"key_mask": torch.rand(3, 2, 64) < 0.8, "mask_mod": dilated}
+    return with_gradients(a | {"cu_seqlens": CU, "scale": SCALE}, general(cu_seqlens=CU, **a))
+
+
+def speculation():
+    """Three tokens for each sequence join a paged fp8 cache."""
+    (a, table), fp8 = paged(), torch.float8_e4m3fn
+    a |= {"q": normal(2, 3, 4, 32), "k": a["k"].to(fp8), "v": a["k"].flip(3).to(fp8)}
+    new = {name: normal(2, 3, 2, 32, dtype=fp8) for name in ("k_new", "v_new")}
+    more = {"k_scale": torch.tensor([0.3]), "v_scale": torch.rand(2), "num_splits": 2}
+    more["tree_mask"] = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]]).expand(2, 3, 3)
+    packed = {name: x.flatten(0, 1) for name, x in (new | {"q": a["q"]}).items()}
+    caches = {name: a[name].clone() for name in "kv"}
+    results = general(cu_seqlens=torch.tensor([0, 3, 6]), **a | caches | packed | more | table)
+    for name, cache in caches.items():
+        results[f"{name}_appended"] = torch.stack([cache[7, 4:7], cache[55, 13:]]).float()
+    return a | new | more | table | {"scale": SCALE}, results
+
+
+def merge():
+    a = {"partial_out": normal(2, 9, 4, 3, 32), "partial_lse": torch.randn(2, 9, 4, 3)}
+    return a, attended(ours.torch_merge(*(x.flatten(0, 1) for x in a.values())))
+
+
+def dsa():
+    a = {"q": normal(70, 4, 32), "k": normal(70, 1, 32), "index_q": normal(70, 3, 32)}
+    a |= {"index_k": normal(70, 1, 32), "index_weights": torch.randn(70, 3)}
+    sizes = {"value_dim": 24, "top_k": 8, "scale": SCALE}
+    stages = ours.torch_dsa(*a.values(), CU, CU, **sizes)
+    widened = {name: stages[name].float() for name in ("q_fp8", "k_fp8")}
+    return a | sizes | {"cu_seqlens": CU}, stages | widened
+
+
 CALLS = {
     "nsa": nsa,
-    "mask1d": lambda: masked(ours.torch_mask1d, 2, 40),
-    "mask2d": lambda: masked(ours.torch_mask2d, 4, 3),
+    "mask1d": lambda: masked(2, 40, 1),
+    "mask2d": lambda: masked(4, 3, 16),
     "decode": decode,
     "pooling": pooling,
     "nsa-full": nsa_full,
@@ -146,6 +188,9 @@ CALLS = {
     "vertical-slash": vertical_slash,
     "indexer": indexer,
     "topk": topk,
+    "attention": attention,
+    "merge": merge,
+    "dsa": dsa,
 }
 
 
@@ -161,11 +206,13 @@ def spoilt(result):
 
 
 @pytest.mark.filterwarnings("error:not judged")
-@pytest.mark.parametrize("op", OPERATORS)
-def test_a_right_result_passes_and_each_wrong_one_fails_also_after_saving(op, tmp_path):
-    arguments, results = CALLS[op]()
-    assert results.keys() >= set(OPERATORS[op].tensors) - {"top_scores"}
+@pytest.mark.parametrize(
+    ("op", "call"), [*((op, CALLS[op]) for op in OPERATORS), ("attention", speculation)]
+)
+def test_a_right_result_passes_and_each_wrong_one_fails_also_after_saving(op, call, tmp_path):
+    arguments, results = call()
     case = Case.of(op, **arguments)
+    assert results.keys() >= set(case.results) - {"top_scores"}
     save_case(case, tmp_path / "mine.json")
     saved = read_case(tmp_path / "mine.json")
     for each in (case, build_case(saved.recipe)):
@@ -195,7 +242,32 @@ def test_pytorch_s_own_functions_need_only_a_transpose():
     ("op", "changes", "message"),
     [
         ("dense", {"windw": 3}, "(did you mean window?)"),
-        ("dense", {"softcap": None}, "an argument of dense is 'softcap'"),
+        ("dense", {"dropout_p": None}, "an argument of dense is 'dropout_p'"),
+        ("dense", {"softcap": 0.0}, "softcap is 0.0; expected a finite number above 0"),
+        ("dense", {"k_scale": 0.5}, "k_scale is given and k is not in fp8"),
+        ("attention", {"bias": normal(70, 4, 70)}, "the number of keys in bias is 70; expected 40"),
+        (
+            "attention",
+            {"key_mask": torch.ones(3, 2, 39) > 0},
+            "key_mask is 39; expected at least 40",
+        ),
+        ("attention", {"mask_mod": "dilated"}, "mask_mod is 'dilated'; expected a function"),
+        (
+            "attention",
+            {"block_table": torch.ones(3, 1).int()},
+            "block_table is given without cache_seqlens",
+        ),
+        ("attention", {"cache_seqlens": CU[1:]}, "grad_out and cache_seqlens are both given"),
+        (
+            "attention",
+            {"tree_mask": torch.ones(3, 40, 40) > 0, "key_stride": 2},
+            "tree_mask and key_stride are both given",
+        ),
+        (
+            "dsa",
+            {"k": normal(70, 2, 32), "index_k": normal(70, 2, 32)},
+            "k's head count is 2; expected 1",
+        ),
         ("dense", {"window": -1}, "window is -1; expected an integer of at least 1"),
         ("dense", {"window": 10**6}, "window is 1000000; expected at most 131072"),
         ("dense", {"lookahead": 4}, "lookahead is given and the case is causal"),
@@ -229,6 +301,11 @@ def test_a_call_without_a_meaning_names_its_cause(op, changes, message):
     ("op", "results", "message"),
     [
         ("decode", {"dq": torch.ones(1)}, "is 'dq'; expected one of out, lse"),
+        (
+            "dsa",
+            {"out": torch.ones(70, 4, 24)},
+            "q_scales is missing; expected every stage before out",
+        ),
         ("topk", {"indices": torch.ones(30, 4)}, "indices.dtype is 'float32'"),
         ("indexer", {"logits": torch.ones(50, 30)}, "is (50, 30); expected (30, 50)"),
         ("pooling", {"pool2d": torch.ones(3, 4, 3, 4)}, "is (3, 4, 3, 4); expected (3, 4, 3, 3)"),

@@ -112,7 +112,7 @@ class Domain:
         """Every key that the operator lets vary, or only those in which another domain differs."""
         keys = [key for key in (*CASE_KEYS, *MULTIPLES) if varies(self.op, key)] + knob_keys(self)
         if unlike:
-            keys = [key for key in keys if self[key] != unlike[key]]
+            keys = [key for key in keys if self[key] != unlike[key] and not self._is_idle(key)]
         else:
             keys = [key for key in keys if self.shows(key) and not self._is_idle(key)]
         return " ".join(f"{key}={_in_brief(key, self[key])}" for key in keys)

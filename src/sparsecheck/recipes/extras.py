@@ -6,7 +6,7 @@ from sparsecheck.recipes.extra_families import GATES, LSES, SCORES
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.recipes.selection_patterns import PATTERNS
 from sparsecheck.recipes.values import DEAD_FILL
-from sparsecheck.spec.arrays import Integers
+from sparsecheck.spec.arrays import Floats, Integers
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.precision import PRECISIONS
 from sparsecheck.spec.problem import Inputs
@@ -80,6 +80,22 @@ def _scoring(recipe: Recipe) -> Inputs:
     return _packed_ranges(recipe) | floats
 
 
+def _indexing(recipe: Recipe) -> Inputs:
+    """Vectors differ in size by a thousand times, and a few are 0, so each needs its own scale."""
+    noise, heads = Noise(recipe.seed, "indexer"), recipe.option("index_heads")
+
+    def vectors(*shape: int) -> Floats:
+        sizes = np.ldexp(1.0 * (noise.uniform(*shape, 1) > 0.02), noise.below(11, *shape, 1) - 7)
+        values = noise.normal(*shape, recipe.option("index_dim"))
+        return PRECISIONS[recipe.dtype].round(sizes * values)
+
+    return {
+        "index_q": vectors(sum(recipe.q_lens), heads),
+        "index_k": vectors(sum(recipe.k_lens), 1),
+        "index_weights": noise.normal(sum(recipe.q_lens), heads).astype(np.float32),
+    }
+
+
 def _scores(recipe: Recipe) -> Inputs:
     """scores: [query tokens, key tokens]. Those outside a range are dead memory."""
     ranges, columns = _packed_ranges(recipe), np.arange(sum(recipe.k_lens))
@@ -93,6 +109,7 @@ def _scores(recipe: Recipe) -> Inputs:
 _BUILDERS = {
     "nsa-full": _gates,
     "merge": _parts,
+    "dsa": _indexing,
     "vertical-slash": _lines,
     "indexer": _scoring,
     "topk": _scores,

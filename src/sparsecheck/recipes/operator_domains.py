@@ -58,6 +58,8 @@ OPTIONS = FEATURE_KEYS | by_name(
         extremes=("equal", "signed-zeros", "ascending", "descending"),
         static=True,
     ),
+    counts("index_heads", "heads of the indexer", (1, 2, 3, 4, 8, 16, 32, 64), usual=3),
+    sizes("index_dim", "channels of the indexer", (32, 64, 128)),
     counts("parts", "partial results that are merged", (*range(1, 9), 20), usual=2, paired=True),
     words("lses", "family of their LSEs", LSES, kind="family", extremes=("zero", "very-negative")),
     words("empty_parts", "parts that have seen no key", (False, True)),
@@ -206,6 +208,18 @@ DOMAINS = {
             "splits": "1,2,3,4,7,20",
             "static": "dtype,head_dim,value_dim",
         },
+    ),
+    "dsa": _LATENT._replace(
+        fixed=_NO_SELECTION | {"causal": True, "kv_heads": 1, "layout": "packed"},
+        limits={**_LATENT.limits, "queries": "same,fewer,one"},
+        defaults={
+            **_LATENT.defaults,
+            "top_k": "1,2,3,8,16,33,64,100,256",
+            "block_size": "16,32,64",
+            "length": "1..1100",
+            "static": f"{_LATENT_SHAPES},top_k,index_heads,index_dim",
+        },
+        ours={**_LATENT.ours, "static": "dtype,value_dim,rope_dim,index_dim"},
     ),
     "merge": OperatorDomain(
         fixed=_NO_SELECTION

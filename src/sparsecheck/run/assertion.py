@@ -49,6 +49,10 @@ def assert_correct(
             f"the case is too large: it has up to {pairs:,} query-key pairs, and cannot be "
             f"sampled; expected at most {limit:,}, or a larger max_pairs"
         )
+    if case.op == "dsa":  # a later stage cannot be judged without what it was handed
+        last = max((n for n, name in enumerate(case.results) if name in tensors), default=0)
+        for name in (name for name in case.results[:last] if name not in (*tensors, "out")):
+            raise InputError(f"{name} is missing; expected every stage before {case.results[last]}")
     packed = {name: _packed(case, name, tensor) for name, tensor in tensors.items()}
     needed = sampled_if_large(needed_for(case, tensors), max_pairs)
     device = str(getattr(next(iter(packed.values())), "device", "cpu")).partition(":")[0]

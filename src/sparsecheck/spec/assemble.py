@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsecheck.spec.attention import Attention, GatedNsa, Pooling
+from sparsecheck.spec.attention import Attention, GatedNsa, IndexedMla, Pooling
 from sparsecheck.spec.features import FEATURES, Score
 from sparsecheck.spec.masks import Band, Blocks, Lines, Mask
 from sparsecheck.spec.operators import OPERATORS
@@ -32,6 +32,9 @@ def assemble(op: str, given: Mapping[str, Any], selection: Blocks | None) -> Pro
     common |= fields("q", "k", "grad_out", "scale")
     if operator.problem is Pooling:
         return Pooling(**common, v=given["k"][..., :0])
+    if operator.problem is IndexedMla:
+        own = fields("index_q", "index_k", "top_k") | {"weights": given["index_weights"]}
+        return IndexedMla(**common | _keys_and_values(given, is_latent=True), **own)
     if operator.problem is GatedNsa:
         gates = {name: given[f"g_{name}"] for name in BRANCHES if f"g_{name}" in given}
         return GatedNsa(**common, **fields("v", "top_k"), gates=gates, window=given.get("window"))

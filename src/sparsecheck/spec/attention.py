@@ -1,4 +1,4 @@
-"""Softmax attention, and the two problems that are made of it."""
+"""Softmax attention, and the problems that are made of it."""
 
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, TypeVar
@@ -134,6 +134,12 @@ class Attention(Problem):
         """In place of any mask of that type."""
         return replace(self, masks=(*(m for m in self.masks if type(m) is not type(mask)), mask))
 
+    def branch(self, *masks: Mask, **changes: Any) -> "Attention":
+        """One softmax of a problem that is made of several stages."""
+        shared = {each.name: getattr(self, each.name) for each in fields(Attention)}
+        shared.update(changes, masks=masks)
+        return Attention(**shared)
+
     @property
     def band(self) -> Band:
         return self.mask(Band) or Band()
@@ -194,7 +200,33 @@ class GatedNsa(Attention):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"top_k": self.top_k, "window": self.window}
 
-    def branch(self, *masks: Mask, **changes: Any) -> Attention:
-        shared = {each.name: getattr(self, each.name) for each in fields(Attention)}
-        shared.update(changes, masks=masks)
-        return Attention(**shared)
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IndexedMla(Attention):
+    """DeepSeek V3.2: causal MLA over the keys that an indexer, working in fp8, scores highest."""
+
+    index_q: Floats = field(repr=False)  # [query tokens, index heads, index channels]
+    index_k: Floats = field(repr=False)  # [key tokens, 1, index channels]
+    weights: Floats = field(repr=False)  # [query tokens, index heads]
+    top_k: int
+    rounds_scales: bool = False  # up to a power of two
+
+    def inputs(self) -> Inputs:
+        own = {"index_q": self.index_q, "index_k": self.index_k, "index_weights": self.weights}
+        return super().inputs() | own
+
+    def settings(self) -> dict[str, Any]:
+        own = {"top_k": self.top_k, "index_heads": self.index_heads, "index_dim": self.index_dim}
+        return super().settings() | own
+
+    def under(self, conventions: Conventions) -> Self:
+        rounds_scales = conventions.fp8_scale == "power-of-two"
+        return replace(super().under(conventions), rounds_scales=rounds_scales)
+
+    @property
+    def index_heads(self) -> int:
+        return int(self.index_q.shape[1])
+
+    @property
+    def index_dim(self) -> int:
+        return int(self.index_q.shape[2])

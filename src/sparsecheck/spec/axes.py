@@ -91,6 +91,12 @@ _OWN = {
         (),
         (*_PREFILL, "left_padded", "num_splits", "block_size", "query_block"),
     ),
+    "dsa": Parameters(
+        {"q": "B Tq Hq D", "k": "B Tk Hkv D"}
+        | {"index_q": "B Tq Hi Di", "index_k": "B Tk Hkv Di", "index_weights": "B Tq Hi"},
+        ("value_dim", "top_k"),
+        _VARLEN,
+    ),
     "merge": Parameters(
         {"partial_out": "B Tq Hq parts Dv", "partial_lse": "B Tq Hq parts"}, (), ("cu_seqlens",)
     ),
@@ -99,7 +105,7 @@ PARAMETERS = {op: _OWN[op].having(op) for op in OPERATORS}
 INTEGERS = {*_LISTS, *_PAGES, *_RANGES, "columns", "diagonals", "block_lengths"}
 FLAGS = {"block_mask", "tree_mask", "key_mask"}
 SCALES = "k_scale", "v_scale"
-_NEVER_EMPTY = "Hq", "Hkv", "D", "Dv", "page_size", "columns", "diagonals", "parts"
+_NEVER_EMPTY = "Hq", "Hkv", "D", "Dv", "page_size", "columns", "diagonals", "parts", "Hi", "Di"
 
 
 class Shapes(NamedTuple):

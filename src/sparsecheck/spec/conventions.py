@@ -19,6 +19,7 @@ CONVENTION_CHOICES = {
     "out_of_range": ("-inf", "any"),
     "out_dtype": ("input", "float32"),
     "alibi_zero": ("query", "first-key", "first-query"),
+    "fp8_scale": ("exact", "power-of-two"),
 }
 
 
@@ -36,6 +37,7 @@ class Conventions:
     out_of_range: str = "-inf"  # an indexer's logits outside their row's range
     out_dtype: str = "input"
     alibi_zero: str = "query"  # where causal ALiBi adds 0, which moves the LSE against any sink
+    fp8_scale: str = "exact"  # that a quantiser chooses: its largest value over 448, or rounded up
 
     def __post_init__(self) -> None:
         for name, options in CONVENTION_CHOICES.items():

@@ -58,6 +58,8 @@ def check_sizes(op: str, given: Given, shapes: Shapes) -> None:
             raise invalid(what, sizes[axis], " or ".join(map(str, dict.fromkeys(allowed))))
 
     longest, kv_heads = max(k_lens, default=0), sizes.get("Hkv", 1)
+    if op == "dsa":
+        require("Hkv", "k's head count", 1)
     require("H", "the selection's head count", kv_heads, sizes.get("Hq", 1))
     require("longest", "the number of keys in bias", longest)
     if OPERATORS[op].is_latent and is_in_fp8(op, given):

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from sparsecheck.spec.attention import Attention, GatedNsa, Pooling
+from sparsecheck.spec.attention import Attention, GatedNsa, IndexedMla, Pooling
 from sparsecheck.spec.errors import require_choice
 from sparsecheck.spec.features import FEATURES, MASKS, SCORES
 from sparsecheck.spec.problem import Indexer, Merge, Problem, Ranged, TopK
 from sparsecheck.spec.tensors import APPENDED, GATES, GRADIENTS, MAPS, OUTPUTS, TENSORS
 
-_MOST_COLUMNS = 8
+_MOST_COLUMNS, _MOST_LETTERS = 8, 42  # of a table, in its headings
 
 
 class Operator(NamedTuple):
@@ -166,6 +166,15 @@ OPERATORS = {
         options=("parts", "lses", "empty_parts"),
         inputs=("partial_out", "partial_lse"),
     ),
+    "dsa": Operator(
+        "all of DeepSeek V3.2's attention: quantising, the indexer, top-k and sparse MLA",
+        ("q_scales", "q_fp8", "k_scales", "k_fp8", "logits", "indices", "out", "lse"),
+        IndexedMla,
+        selects="all",
+        is_latent=True,
+        options=("rope_dim", "top_k", "index_heads", "index_dim"),
+        inputs=("index_q", "index_k", "index_weights"),
+    ),
 }
 
 
@@ -186,7 +195,7 @@ def table_columns(ops: Iterable[str]) -> list[tuple[tuple[str, ...], set[str]]]:
     wanted = set(ops)
     groups: list[set[str]] = []
     for op in [*(op for op in OPERATORS if op in wanted), *sorted(wanted - OPERATORS.keys())]:
-        roomy = (group for group in groups if len(tensors_of([*group, op])) <= _MOST_COLUMNS)
+        roomy = (group for group in groups if _fits(tensors_of([*group, op])))
         if group := next(roomy, None):
             group.add(op)
         else:
@@ -194,9 +203,15 @@ def table_columns(ops: Iterable[str]) -> list[tuple[tuple[str, ...], set[str]]]:
     return [(part, group) for group in groups for part in _in_halves(group)]
 
 
+def _fits(names: tuple[str, ...]) -> bool:
+    return len(names) <= _MOST_COLUMNS and len("".join(names)) <= _MOST_LETTERS
+
+
 def _in_halves(ops: set[str]) -> list[tuple[str, ...]]:
-    """A wide table is cut where the gradients begin."""
+    """A wide table is cut where any gradients begin."""
     names = tensors_of(ops)
-    if len(names) <= _MOST_COLUMNS:
+    if _fits(names):
         return [names]
+    if set(names).isdisjoint(GRADIENTS):
+        return [names[: len(names) // 2], names[len(names) // 2 :]]
     return [tuple(n for n in names if (n in GRADIENTS) == later) for later in (False, True)]

@@ -42,7 +42,8 @@ INPUTS = {
     "alibi_slopes": Input("sequences", is_float32=True),
     "v_scale": Input(is_float32=True),
     **dict.fromkeys(("k_new", "v_new"), Input("queries")),
-    "k_rope": Input(),
+    **dict.fromkeys(("k_rope", "index_q", "index_k"), Input()),
+    "index_weights": Input("queries", is_float32=True),
 }
 _POOLED = Output("queries", "heads", "most_blocks", column_word="key block")
 OUTPUTS = {
@@ -66,6 +67,10 @@ OUTPUTS = {
     "k_appended": Output("queries", "kv_heads", "head_dim", needs="k_new"),
     "v_appended": Output("queries", "kv_heads", "value_dim", needs="v_new"),
     "dkv": Output("keys", "kv_heads", "head_dim", gradient_of="k"),
+    "q_scales": Output("queries", "index_heads", is_float32=True),
+    "q_fp8": Output("queries", "index_heads", "index_dim"),
+    "k_scales": Output("keys", "kv_heads", is_float32=True),
+    "k_fp8": Output("keys", "kv_heads", "index_dim"),
     "logits": Output("queries", "kv_heads", "keys", is_float32=True, column_word="key"),
     "top_scores": Output("queries", "kv_heads", "top_k", column_word="rank"),
 }

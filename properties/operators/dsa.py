@@ -1,0 +1,123 @@
+"""DeepSeek V3.2's chain. Its own faults lie in quantising, and in what one stage hands the next."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sparsecheck.oracle.ranking import Ranking
+from sparsecheck.properties import relations
+from sparsecheck.properties.facts import Facts
+from sparsecheck.properties.faults.heads import Run, run_attention
+from sparsecheck.properties.faults.registry import fault
+from sparsecheck.properties.operators.hints import SearchHints
+from sparsecheck.properties.relations import Tensors
+from sparsecheck.properties.triggers import COMMON, Triggers, some_of
+from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.attention import IndexedMla
+from sparsecheck.spec.case import Case
+from sparsecheck.spec.masks import CAUSAL, Blocks
+from sparsecheck.spec.precision import PRECISIONS
+from sparsecheck.spec.quantized import FP8, LEAST_QUANTIZED
+
+QUANTISING, HANDING_ON, _NEEDS = "quantising", "between stages", ("chain",)
+
+
+def _model(case: Case, run: Run) -> Tensors:
+    problem, t = case.problem_as(IndexedMla), {}
+    for name, vectors in (("q", problem.index_q), ("k", problem.index_k)):
+        largest = run.stage("largest", np.abs(vectors).max(axis=2), vectors)
+        scales = np.maximum(largest, run.stage("least", LEAST_QUANTIZED, problem)) / np.float32(448)
+        t[f"{name}_scales"] = 2 ** np.ceil(np.log2(scales)) if problem.rounds_scales else scales
+        quotients = run.stage("quotients", vectors / t[f"{name}_scales"][..., None], problem)
+        t[f"{name}_fp8"] = PRECISIONS[FP8].round(quotients)
+
+    weights = problem.weights * run.stage("q_scales", t["q_scales"], problem)
+    t["logits"] = np.full(problem.shape_of("logits"), -np.inf, np.float32)
+    chosen = np.full(problem.shape_of("indices"), -1)
+    for span in problem.sequences():
+        dots = (t["q_fp8"][span.queries] @ t["k_fp8"][span.keys, 0].T).clip(0)
+        sums = weights[span.queries, None] @ dots * t["k_scales"][span.keys, 0]
+        is_seen = np.arange(span.k_len) <= span.positions[:, None, None]
+        t["logits"][span.queries, :, span.keys] = np.where(is_seen, sums, -np.inf)
+        scores = np.where(is_seen, run.stage("ranked", sums, problem), np.nan)
+        best = Ranking(scores, scores).best(problem.top_k)
+        chosen[span.queries] = run.stage("chosen", best, span.keys.start)
+
+    used = Blocks(run.stage("used", chosen, problem), size=1, duplicates="twice")
+    mla = replace(case, op="sparse-mla", problem=problem.branch(CAUSAL, used))
+    return t | {"indices": chosen.astype(np.float32)} | run_attention(mla, run._replace(fault=None))
+
+
+@fault(
+    QUANTISING, "largest", "a scale follows the largest value, not the largest size", needs=_NEEDS
+)
+def largest_without_abs(largest: Any, vectors: Floats) -> Any:
+    return vectors.max(axis=2)
+
+
+@fault(QUANTISING, "least", "a vector of zeros gets a scale of 0", needs=_NEEDS)
+def scale_has_no_floor(least: Any, problem: IndexedMla) -> Any:
+    return 0.0
+
+
+@fault(QUANTISING, "quotients", "values are rounded to bfloat16 on their way to fp8", needs=_NEEDS)
+def rounded_twice(quotients: Any, problem: IndexedMla) -> Any:
+    return PRECISIONS["bfloat16"].round(quotients)
+
+
+@fault(HANDING_ON, "q_scales", "the queries' scales do not join the weights", needs=_NEEDS)
+def q_scales_left_out(scales: Any, problem: IndexedMla) -> Any:
+    return np.ones_like(scales)
+
+
+@fault(HANDING_ON, "ranked", "the top-k ranks logits that are rounded to bfloat16", needs=_NEEDS)
+def ranks_rounded_logits(logits: Any, problem: IndexedMla) -> Any:
+    return PRECISIONS["bfloat16"].round(logits)
+
+
+@fault(HANDING_ON, "chosen", "the indices count from the first key of all sequences", needs=_NEEDS)
+def indices_count_all_keys(indices: Any, first_key: int) -> Any:
+    return np.where(indices < 0, -1, indices + first_key)
+
+
+@fault(HANDING_ON, "used", "sparse MLA reads the top-k's padding as key 0", needs=_NEEDS)
+def padding_becomes_key_zero(indices: Any, problem: IndexedMla) -> Any:
+    return indices.clip(0)
+
+
+def _chain(facts: Facts) -> IndexedMla:
+    return facts.case.problem_as(IndexedMla)
+
+
+_TRIGGERS: Triggers = {
+    "a vector of zeros": lambda f: not _chain(f).index_k.any(axis=2).all(),
+    "more keys than k": lambda f: f.problem.longest > _chain(f).top_k,
+}
+HINTS = {
+    "dsa": SearchHints(
+        (relations.strides,),
+        some_of(COMMON, "strided", "unequal sequences", "length 1") | _TRIGGERS,
+        model=_model,
+        stage_causes={
+            **dict.fromkeys(
+                ("q_scales", "k_scales"), "a scale is not its vector's largest size over 448"
+            ),
+            **dict.fromkeys(
+                ("q_fp8", "k_fp8"), "the scales are right: a value is divided or rounded wrongly"
+            ),
+            "logits": "the fp8 vectors are right: a product, its weight or a scale is wrong",
+            "indices": "the logits are right, and the choice among them is not",
+            **dict.fromkeys(
+                ("out", "lse"), "the indices are right, and the attention over them is not"
+            ),
+        },
+        keys_each=0.5,
+        usual={"top_k": 16},
+        openers=(
+            {"value_dim": 64, "rope_dim": 32, "index_dim": 64, "top_k": 16},
+            {"value_dim": 512, "rope_dim": 64, "index_dim": 128, "top_k": 64},
+        ),
+        mutant_sizes={"value_dim": "24", "rope_dim": "8", "index_dim": "32"},
+    )
+}
