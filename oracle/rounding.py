@@ -201,6 +201,8 @@ class _Model:
         dbias, ds, p2 = None, self._y.chained(z.ds), self._p2
         if scored := self._y.scored:
             dbias = ds_variance + p2 * delta_variance
+            if x.sinks is not None:  # where they join afterwards, autograd rounds dO × their share
+                dbias += p2 * ((u**2 * grad_out2) @ self._v2.T)
             of_slope = scored.slope_variance + scored.curvature**2 * self._plain_variance
             ds_variance = ds_variance * scored.slope**2 + z.ds**2 * np.minimum(of_slope, 1.0)
             ds_variance += _rounding(np.abs(ds), u, self._tiny / min(1.0, abs(x.scale))) ** 2

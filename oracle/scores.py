@@ -16,6 +16,7 @@ from sparsecheck.spec.precision import HALF_TYPES
 from sparsecheck.spec.span import Span
 
 _FAST_TANH = 2.0**-16  # the relative error of the GPU's own instruction, which half precision uses
+_NO_WEIGHT = -1e15  # stands for -inf, whose arithmetic would give NaN
 _ADDITION = 2.0**-23
 
 
@@ -73,11 +74,11 @@ class TileScores(NamedTuple):
                 from sparsecheck.oracle.mods import scored_by  # here, since it imports torch
 
                 pairs = self.span.number, self.heads, self.queries, self.keys
-                values, slope, curvature = (
-                    np.nan_to_num(each, nan=0.0, neginf=0.0, posinf=0.0)  # at hidden keys
-                    for each in scored_by(mod, pairs, logits)
-                )
+                found = scored_by(mod, pairs, logits)
+                is_hidden = ~np.isfinite(found[0])
+                values, slope, curvature = (np.where(is_hidden, 0.0, each) for each in found)
                 variance = FLOAT32_ERROR**2 * (1 + values**2 + (slope * logits) ** 2)
+                values[is_hidden] = _NO_WEIGHT
                 return Scored(values, slope, curvature, variance, FLOAT32_ERROR**2 * (1 + slope**2))
             case Alibi(slopes):
                 own = (slopes[self.span.number] if slopes.ndim == 2 else slopes)[self.heads, None]

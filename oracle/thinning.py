@@ -6,7 +6,8 @@ import numpy as np
 
 from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.attention import Attention
-from sparsecheck.spec.features import Bias, ScoreFn
+from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.features import Bias, ScoreFn, SoftCap
 from sparsecheck.spec.masks import BlockLengths, KeyMask, MaskFn, Tree
 from sparsecheck.spec.span import Span
 
@@ -33,6 +34,8 @@ def thinned(problem: Attention, span: Span, head: int, slots: Slots) -> Slots:
         times = _times_shown(slots[0][queries], slots[1][queries], span.k_len)
         for flags in _flags(problem, span, head, queries):
             times *= flags
+        if score := problem.score(ScoreFn):
+            times *= _kept_by(score, problem, span, head, queries, is_seen=times > 0)
         for level in range(times.max()):
             rows, edges = np.nonzero(np.diff(times > level, prepend=False, append=False))
             found.append(np.stack([queries[rows[::2]], edges[::2], edges[1::2]]))
@@ -66,13 +69,29 @@ def _flags(problem: Attention, span: Span, head: int, queries: Integers) -> Iter
         yield within < sized.lengths[span.number, blocks]
     if bias := problem.score(Bias):
         yield bias.table[span.queries.start + queries, head, : span.k_len] != -np.inf
-    mask, score = problem.mask(MaskFn), problem.score(ScoreFn)
-    if mask or score:
-        from sparsecheck.oracle.mods import scored_by, shown_by  # here, since it imports torch
+    if mask := problem.mask(MaskFn):
+        from sparsecheck.oracle.mods import shown_by  # here, since it imports torch
 
-        pairs = span.number, np.full(len(queries), head), queries, keys
-        if mask:
-            yield shown_by(mask.mod, pairs)
-        if score:
-            zeros = np.zeros((len(queries), len(keys)))
-            yield scored_by(score.mod, pairs, zeros, derivatives=0)[0] != -np.inf
+        yield shown_by(mask.mod, (span.number, np.full(len(queries), head), queries, keys))
+
+
+def _kept_by(
+    score: ScoreFn, problem: Attention, span: Span, head: int, queries: Integers, is_seen: Flags
+) -> Flags:
+    """[n, Tk]. It hides a key by giving -inf, which may depend on the logit."""
+    from sparsecheck.oracle.mods import scored_by
+
+    q, k = (
+        problem.q[span.queries.start + queries, head],
+        problem.k[span.keys, head // problem.group],
+    )
+    logits = problem.scale * (np.nan_to_num(q).astype(np.float64) @ np.nan_to_num(k).T)
+    if capping := problem.score(SoftCap):
+        logits = capping.cap * np.tanh(logits / capping.cap)
+    pairs = span.number, np.full(len(queries), head), queries, np.arange(span.k_len)
+    (scored,) = scored_by(score.mod, pairs, logits, derivatives=0)
+    if (is_undefined := is_seen & ~(scored < np.inf)).any():
+        field = f"score_mod of the logit {logits[is_undefined][0]:.6g}"
+        raise invalid(field, float(scored[is_undefined][0]), "a finite number or -inf")
+    kept: Flags = scored != -np.inf
+    return kept

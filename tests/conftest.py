@@ -12,6 +12,7 @@ from support.tally import CrossCheck
 # Our own kernels lead: their failures matter most, and their compiles take longest.
 SLOW_FILES = (
     "test_implementations",
+    "test_features",
     "test_operators",
     "test_fla",
     "test_float32",

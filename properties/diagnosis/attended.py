@@ -60,7 +60,7 @@ def wrong_pairs(
         kind, among = min(
             (kind for kind in places.unwanted_keys() if not (extra & ~kind[1]).any()),
             key=lambda kind: int((kind[1] & (due == 0)).sum()),
-            default=("keys outside its selection", due == 0),
+            default=("keys that it should not see", due == 0),
         )
         text = f"{subject} {verb} {described(extra, among & (due == 0), [], kind)}"
         return Cause("extra-keys", text)

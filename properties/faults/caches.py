@@ -81,7 +81,8 @@ def lse_of_one_split(lse: Any, at: HeadModel) -> Any:
 @fault(SPLITS, "out", "a split that only later queries see gives the first NaN", needs=_SPLIT)
 def hidden_split_is_nan(out: Any, at: HeadModel) -> Any:
     is_empty = np.isinf(_parts(at)[1])
-    return np.where((is_empty & ~is_empty.all(axis=2, keepdims=True)).any(axis=0), np.nan, out)
+    is_hidden = (is_empty & ~is_empty.all(axis=2, keepdims=True)).any(axis=0)
+    return np.where(is_hidden & ~at.empty, np.nan, out)
 
 
 @fault(SPLITS, "out", "every query's splits are weighted by the last query's LSEs", needs=_SPLIT)

@@ -6,7 +6,7 @@ import numpy as np
 
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import fault
-from sparsecheck.spec.masks import Chunks
+from sparsecheck.spec.masks import BlockLengths, Chunks
 
 CHUNKS, TREES, KEY_MASKS = "chunks", "tree masks", "key masks"
 VARIABLE, STRIDES, MASK_MODS = "variable blocks", "strided keys", "mask_mod"
@@ -117,6 +117,8 @@ def block_lengths_round_up(lengths: Any, at: HeadModel) -> Any:
     needs=("variable_blocks",),
 )
 def backward_uses_another_length(p: Any, at: HeadModel) -> Any:
+    if not at.problem.mask(BlockLengths):
+        return p
     of_query = at.lengths.take(at.position // at.size, mode="clip")[:, None]
     return p * (at.keys % at.size < of_query)
 

@@ -1,6 +1,5 @@
 """DeepSeek V3.2's chain. Its own faults lie in quantising, and in what one stage hands the next."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from sparsecheck.properties.triggers import COMMON, Triggers, some_of
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.attention import IndexedMla
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.masks import CAUSAL, Blocks
 from sparsecheck.spec.precision import PRECISIONS
 from sparsecheck.spec.quantized import FP8, LEAST_QUANTIZED
@@ -44,8 +44,11 @@ def _model(case: Case, run: Run) -> Tensors:
         best = Ranking(scores, scores).best(problem.top_k)
         chosen[span.queries] = run.stage("chosen", best, span.keys.start)
 
-    used = Blocks(run.stage("used", chosen, problem), size=1, duplicates="twice")
-    mla = replace(case, op="sparse-mla", problem=problem.branch(CAUSAL, used))
+    used = Blocks(run.stage("used", chosen, problem), size=1)
+    twice = Conventions(duplicates="twice")
+    mla = Case(
+        "sparse-mla", problem.branch(CAUSAL, used), conventions=twice, rounding=case.rounding
+    )
     return t | {"indices": chosen.astype(np.float32)} | run_attention(mla, run._replace(fault=None))
 
 

@@ -32,13 +32,19 @@ from sparsecheck.properties.planning.points import (
     values_of,
 )
 from sparsecheck.recipes.domain import Domain, violations
-from sparsecheck.recipes.features import GRADIENTS, conflicts_in
+from sparsecheck.recipes.features import GRADIENTS, conflicts_in, is_on
 from sparsecheck.recipes.kernel import Capabilities
 from sparsecheck.recipes.keys import CASE_KEYS
 from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.spec.features import MASKS
 
 _FOR_A_COMPILE = {"cpu": 4, "cuda": 24}  # times the usual cost that a case may have, to save one
 _LONG_BLOCK = 64  # as in models, and an interpreter has fewer to visit
+# With more of these at once, too few keys are left for any other fault to show.
+_MASKS, _MOST_MASKS = (
+    (*(key for key in MASKS if key != "lookahead"), "blocks", "variable_blocks"),
+    3,
+)
 _OF_LENGTHS = "length", "ragged", "empty_sequences", "layout", "selection"
 
 
@@ -237,6 +243,11 @@ class _Packer:
         free = [key for key in keys if key not in point and key != "length"]
         for key in sorted(free, key=lambda key: key not in self._static):
             gains = self._gains(key, point, wanted[key])
+            if (
+                key in _MASKS
+                and sum(is_on(point.get(mask, False)) for mask in _MASKS) >= _MOST_MASKS
+            ):
+                gains = {self._usual[key]: 0.0}
             limit = max(self._room if key in self._static else 1, 1.3 * least, self._cost(point))
             ranked = sorted(gains, key=gains.__getitem__, reverse=True)
             point[key] = next(v for v in ranked if self._cost(point | {key: v}) <= limit)

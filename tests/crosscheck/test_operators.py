@@ -30,6 +30,7 @@ DEPTHS = {
     op: {"cuda": (320, 4), "cpu": (10, 1)} if op in FAMILY else {"cuda": (504, 6), "cpu": (16, 2)}
     for op in OTHER_OPS
 }
+DEPTHS["merge"] = DEPTHS["dsa"] = DEPTHS["dense"]
 PLANS = {
     op: plan_specialisations(OUR_DOMAINS[op], EFFORT["cuda"], seed=0)[: DEPTHS[op]["cuda"][1]]
     for op in OTHER_OPS
@@ -40,7 +41,10 @@ LANGUAGES = [
 ]
 VISITS = [
     pytest.param(suffix, op, position, id=f"{op}{suffix}-{name_of(specialisation)}")
-    for suffix, op in (("-simulate", "mask1d"), *(("", op) for op in OTHER_OPS))
+    for suffix, op in (
+        ("-simulate", "mask1d"),
+        *(("", op) for op in OTHER_OPS if op != "attention"),
+    )
     for position, specialisation in enumerate(PLANS[op])
 ]
 

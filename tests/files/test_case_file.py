@@ -45,7 +45,7 @@ def test_version_1_keeps_stored_tensors():
 def test_version_1_keeps_a_cache_and_its_pages():
     saved = read_case(SAMPLE.with_stem("case-v1-decode"))
     case = build_case(saved.recipe)
-    assert (saved.kernel.label, case.layout.cache.splits, case.layout.cache.capacity) == (
+    assert (saved.kernel.label, case.layout.splits, case.layout.cache.capacity) == (
         "triton decode",
         3,
         144,
@@ -138,10 +138,10 @@ def test_version_2_keeps_the_kernel_s_style_and_the_storage():
 @pytest.mark.parametrize(
     ("op", "changes", "message"),
     [
-        ("dense", {"softcap": 1.0}, "an argument of dense is 'softcap'"),
+        ("dense", {"dropout_p": 0.1}, "an argument of dense is 'dropout_p'"),
         ("dense", {"window": -1}, "window is -1"),
-        ("dense", {"bias": None}, "an argument of dense is 'bias'"),
-        ("nsa", {}, "an argument of nsa is 'sinks'"),
+        ("dense", {"k_new": None}, "an argument of dense is 'k_new'"),
+        ("pooling", {}, "an argument of pooling is 'v'"),
     ],
 )
 def test_an_option_or_input_that_would_be_ignored_is_an_error(op, changes, message):

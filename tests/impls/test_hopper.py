@@ -7,7 +7,7 @@ import pytest
 from sparsecheck.files.case_file import SavedCase, format_case
 from sparsecheck.recipes.kernel import KernelRef
 from support import python
-from support.frozen import VARIANTS
+from support.frozen import ATTENTION, VARIANTS
 from support.tally import is_installed
 
 SPECIALISATIONS = [("float16", 64, 64, 64), ("bfloat16", 100, 24, 48)]
@@ -41,13 +41,17 @@ def test_tilelang_compiles():
     ] * 3
 
 
-@pytest.mark.parametrize("variant", ["op=mask2d", "cache=paged", "op=pooling"])
+OTHERS = {name: VARIANTS[name] for name in ("op=mask2d", "cache=paged", "op=pooling")}
+OTHERS["op=attention"] = ATTENTION
+
+
+@pytest.mark.parametrize("variant", OTHERS)
 @pytest.mark.parametrize("language", ["triton", "tilelang"])
 def test_the_other_operators_compile(tmp_path, language, variant):
     """mask1d's kernels are NSA's and mask2d's."""
     if not is_installed(language) or (language == "tilelang" and not shutil.which("nvcc")):
         pytest.skip(f"needs {language} and its compiler")
     path = tmp_path / "case.json"
-    path.write_text(format_case(SavedCase(KernelRef(language), VARIANTS[variant])))
+    path.write_text(format_case(SavedCase(KernelRef(language), OTHERS[variant])))
     run = python("-m", "sparsecheck", "replay", path, "--compile-only")
     assert run.returncode == 0, run.stdout + run.stderr

@@ -3,12 +3,14 @@
 import ast
 import functools
 import itertools
+from collections import Counter
 
 import pytest
 
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS
+from sparsecheck.properties.faults.meetings import TWO
 from sparsecheck.properties.faults.registry import traits_of
 from sparsecheck.properties.generate.sizes import EFFORT
 from sparsecheck.properties.generate.strategies import draw_recipes
@@ -17,6 +19,7 @@ from sparsecheck.properties.mutants.catalogue import CAPABILITIES_OF, MUTANTS
 from sparsecheck.properties.mutants.patched import patched_sources
 from sparsecheck.properties.mutants.patches import PATCHES
 from sparsecheck.properties.mutants.scoring import score
+from sparsecheck.properties.planning.schedule import HEAVY, whole_plan
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.catalogue import OUR_MODS
 from sparsecheck.recipes.operator_domains import varies
@@ -25,32 +28,35 @@ from support import python
 from support.tally import is_installed
 
 
-@pytest.mark.parametrize("op", CAPABILITIES_OF)
+@functools.lru_cache(maxsize=512)
+def case_and_truth(recipe):
+    case = build_case(recipe)
+    return case, evaluate(case)
+
+
+@pytest.fixture(autouse=True)
+def no_truth_is_kept():
+    yield
+    case_and_truth.cache_clear()
+
+
+def fails(fault, recipe):
+    case, truth = case_and_truth(recipe)
+    return any(c.is_wrong for c in compare(case, Result(run_model(case, fault)), truth).values())
+
+
+def size_of(recipe):
+    return sum(recipe.q_lens) * max(recipe.k_lens) * recipe.group * recipe.kv_heads
+
+
+@pytest.mark.parametrize("op", [op for op in CAPABILITIES_OF if op != "attention"])
 def test_generated_cases_catch_every_fault_of_the_model_and_pass_the_model_itself(op):
     specialisation = {"head_dim": 24} if varies(op, "head_dim") else {}
-    capabilities = CAPABILITIES_OF[op].override(OUR_MODS if op == "attention" else {}, {})
-    recipes = draw_recipes(capabilities, specialisation, EFFORT["cpu"], 400, random_seed=0)
-    recipes.sort(key=lambda r: sum(r.q_lens) * max(r.k_lens) * r.group * r.kv_heads)
-
-    @functools.cache
-    def case_and_truth(recipe):
-        case = build_case(recipe)
-        return case, evaluate(case)
-
-    def fails(fault, recipe):
-        case, truth = case_and_truth(recipe)
-        return any(
-            c.is_wrong for c in compare(case, Result(run_model(case, fault)), truth).values()
-        )
-
-    @functools.cache
-    def traits(recipe):
-        return traits_of(build_case(recipe))
+    recipes = draw_recipes(CAPABILITIES_OF[op], specialisation, EFFORT["cpu"], 400, random_seed=0)
+    recipes.sort(key=size_of)
 
     def can_show(name, recipe):
         """Saves time only: the rarest triggers come with the largest cases."""
-        if op == "attention":
-            return traits(recipe).issuperset(FAULTS[name].needs)
         needs = {"eight-slots-only": recipe.picks > 8 < recipe.blocks_spanned}
         return (needs | {"first-heads-repeat": recipe.group > 16}).get(name, True)
 
@@ -62,6 +68,35 @@ def test_generated_cases_catch_every_fault_of_the_model_and_pass_the_model_itsel
     ]
     assert missed == []
     assert not any(fails(None, recipe) for recipe in itertools.islice(recipes, 100))
+
+
+def test_the_plan_alone_catches_every_fault_of_a_feature_and_of_two():
+    capabilities = CAPABILITIES_OF["attention"].override(OUR_MODS, {})
+    plan = sorted(
+        (p.recipe for p in whole_plan(capabilities, "cpu") if p.cost < HEAVY), key=size_of
+    )
+    traits = {recipe: traits_of(build_case(recipe)) for recipe in plan}
+    faults = [f for f in FAULTS.values() if f.ops == ["attention"]]
+    missed = [
+        fault.name
+        for fault in faults
+        if not any(traits[r].issuperset(fault.needs) and fails(fault, r) for r in plan)
+    ]
+    assert missed == []
+    assert not any(fails(None, recipe) for recipe in plan[:100])
+
+    kinds = Counter(
+        mutant.kind
+        for mutant in MUTANTS
+        if mutant.op == "attention" and mutant.where in ("model", "wrapper")
+    )
+    assert min(kinds.values()) >= 3
+    assert kinds[TWO] >= 10
+    for fault in (fault for fault in faults if fault.kind == TWO):
+        for alone, other in itertools.permutations(fault.needs):
+            with_one = [r for r in plan if alone in traits[r] and other not in traits[r]]
+            assert with_one
+            assert not any(fails(fault, recipe) for recipe in with_one[:3]), fault.name
 
 
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)

@@ -59,6 +59,11 @@ FAMILY = {
     "indexer": replace(_RANGES, op="indexer", dtype="float8_e4m3fn").opting(window=33),
     "topk": replace(_RANGES, op="topk", dtype="float32", group=1, head_dim=1).opting(top_k=8),
 }
+ATTENTION = (
+    replace(BASE, op="attention")
+    .stored(cache="none", splits=2)
+    .opting(blocks="tokens", softcap=2, alibi="heads", bias="masking", grad_lse=True)
+)
 _FAMILIES = {"gates": "nsa-full", "sinks": "dense", "scores": "topk"}
 VARIANTS = {
     **{f"op={op}": recipe for op, recipe in FAMILY.items()},

@@ -20,6 +20,7 @@ from sparsecheck.impls.presets.binding import adapt
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.judge.pass_rule import compare
 from sparsecheck.recipes.build import build_case
+from sparsecheck.spec.features import FEATURES
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.verdict import Result
 from support import ROOT
@@ -27,7 +28,7 @@ from support import ROOT
 FILE = ROOT / "tests" / "samples" / "pinned.jsonl"
 _SIZES = "sequences q_len k_len heads kv_heads group head_dim value_dim scale causal packed"
 _TENSORS = "q k v grad_out cu_seqlens cu_seqlens_k block_mask cache_seqlens block_table"
-_LACKED = {"pooling": "v", "indexer": "v", "topk": "q k v"}
+_LACKED = {"pooling": "v", "indexer": "v", "topk": "q k v", "merge": "q k v"}
 _MASKED = "q k v cu_seqlens_k cu_seqlens_q max_seqlen scale block_mask block_size causal="
 _FLASH = "softmax_scale= causal= window_size= sinks="
 # Each preset's operator, and all the parameters that it knows. Those with = have a default.
@@ -63,6 +64,12 @@ PRESETS = {
     ),
     "indexer": ("indexer", "q k k_scale weights starts ends"),
     "topk": ("topk", "scores starts ends top_k"),
+    "merge": ("merge", "partial_out partial_lse"),
+    "flash_attn_with_kvcache": (
+        "attention",
+        f"q k_cache v_cache k= v= cache_seqlens= cache_leftpad= block_table= {_FLASH} softcap= "
+        "alibi_slopes= num_splits= return_softmax_lse=",
+    ),
 }
 
 
@@ -79,6 +86,8 @@ def arguments_of(recipe):
 
         def spy(view, layout=layout):
             t, names = view.tensors(layout), [*_TENSORS.split(), *recipe.operator.inputs]
+            on = (key for key, _ in recipe.options if key not in recipe.operator.options)
+            names += [name for key in on for name in FEATURES[key].tensors]
             names += ["block_indices", "block_counts"] * recipe.has_lists
             names = [name for name in names if name not in _LACKED.get(recipe.op, "").split()]
             sizes = [getattr(view, name) for name in (*_SIZES.split(), *recipe.operator.options)]

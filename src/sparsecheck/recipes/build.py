@@ -16,6 +16,7 @@ from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.layout import Layout
 from sparsecheck.spec.masks import Blocks
 from sparsecheck.spec.memory import memory_shortfall
+from sparsecheck.spec.problem import Inputs
 from sparsecheck.spec.sample import MAX_PAIRS, PAIRS_PER_CHANNEL
 from sparsecheck.spec.styles import Rounding
 
@@ -48,7 +49,7 @@ def build_case(recipe: Recipe) -> Case:
     )
     return Case(
         recipe.op,
-        assemble(recipe.op, settings | tensors, selection),
+        assemble(recipe.op, settings | with_features(recipe, tensors), selection),
         layout,
         recipe.conventions,
         knobs=dict(recipe.knobs),
@@ -57,13 +58,13 @@ def build_case(recipe: Recipe) -> Case:
     )
 
 
-def draw_tensors(recipe: Recipe) -> tuple[dict[str, Any], Blocks | None]:
+def draw_tensors(recipe: Recipe) -> tuple[Inputs, Blocks | None]:
     """There are always a q, k and v, although some operators leave them unused."""
     selection, dead = build_selection(recipe)
     values = build_values(recipe, dead)
     if not recipe.grad_values:
         del values["grad_out"]
-    return with_features(recipe, values) | build_extras(recipe), selection
+    return values | build_extras(recipe), selection
 
 
 def _drawn_with(recipe: Recipe) -> dict[str, Any]:

@@ -32,8 +32,8 @@ FEATURE_KEYS = by_name(
     _function("score_mod", "FlexAttention's, as path.py:name"),
     _choice("alibi", "who has ALiBi slopes of its own", "none", "heads", "sequences"),
     _choice("bias", "family of the bias", "none", "normal", "masking"),
-    _size("chunk", "keys in a chunk, outside which its queries see none", 40),
-    _size("key_stride", "tokens that a key stands for", 2),
+    _size("chunk", "keys in a chunk, outside which its queries see none", 40, extremes=(1,)),
+    _size("key_stride", "tokens that a key stands for", 2, extremes=(16,)),
     _size("query_offset", "the first query's token, in place of the alignment", 37, least=0),
     _choice("tree", "a query sees only its ancestors among the queries' own keys"),
     _choice("key_mask", "a mask of keys, for all or each KV head", "none", "shared", "heads"),
@@ -71,7 +71,7 @@ class Conflict(NamedTuple):
         return InputError(f"{' and '.join(named)} have no meaning together: {self.reason}")
 
 
-def _is_on(value: Any) -> bool:
+def is_on(value: Any) -> bool:
     return value is not False and value != "none"
 
 
@@ -80,20 +80,20 @@ def _is(*words: str) -> Callable[[Any], bool]:
 
 
 CONFLICTS = (
-    Conflict({"append": _is_on, "cache": _is("none", "left")}, "new keys need room after the old"),
-    Conflict({"append": _is_on, "queries": _is("more")}, "each query brings a key"),
+    Conflict({"append": is_on, "cache": _is("none", "left")}, "new keys need room after the old"),
+    Conflict({"append": is_on, "queries": _is("more")}, "each query brings a key"),
     *(
-        Conflict({own: _is_on, other: _is_on}, "the last keys would not be the queries' own")
+        Conflict({own: is_on, other: is_on}, "the last keys would not be the queries' own")
         for own in ("append", "tree")
         for other in ("key_stride", "query_offset")
     ),
     Conflict({"queries": _is("mixed"), "layout": _is("batched")}, "a batch has equal queries"),
     *(
-        Conflict({"filled": _is_on, other: _is_on}, "a top-k fills each list with distinct blocks")
+        Conflict({"filled": is_on, other: is_on}, "a top-k fills each list with distinct blocks")
         for other in ("empty_rows", "duplicates")
     ),
-    Conflict({GRADIENTS: _is_on, "fp8": _is_on}, "fp8 keys have no gradient"),
-    Conflict({GRADIENTS: _is_on, "cache": _is_on}, "a cache has no gradient"),
+    Conflict({GRADIENTS: is_on, "fp8": is_on}, "fp8 keys have no gradient"),
+    Conflict({GRADIENTS: is_on, "cache": is_on}, "a cache has no gradient"),
 )
 
 

@@ -129,7 +129,7 @@ _CACHE = by_name(
         paired=True,
         phrase="{} splits",
     ),
-    sizes("page_size", "keys in a page", (16, 64, 256), needs=_PAGED),
+    sizes("page_size", "keys in a page", (16, 64, 256), usual=16, paired=True, needs=_PAGED),
     words("page_order", "order of the pages in memory", PAGE_ORDERS, needs=_PAGED),
     words("slack", "the cache is longer than any sequence", _BOTH, needs={"cache": "right"}),
 )

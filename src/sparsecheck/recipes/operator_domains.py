@@ -20,7 +20,15 @@ WINDOWS = "1,2,7,15,16,17,31,32,33,48,63,64,65,100,128,129"
 LOOKAHEADS = "1,15,16,17,64,100"
 # The keys that only some operators have.
 OPTIONS = FEATURE_KEYS | by_name(
-    sizes("window", "keys that a query sees, up to its own", (), "none", usual=17, paired=True),
+    sizes(
+        "window",
+        "keys that a query sees, up to its own",
+        (),
+        "none",
+        usual=17,
+        paired=True,
+        extremes=(1, 2),
+    ),
     counts("top_k", "how many of the best are chosen", (1, 2, 3, 4, 5, 8, 16), usual=4),
     words("gates", "family of the gates", GATES, kind="family", static=True),
     sizes(
@@ -223,7 +231,7 @@ DOMAINS = {
     ),
     "merge": OperatorDomain(
         fixed=_NO_SELECTION
-        | {"queries": "same", "causal": True, "scale": "default", "values": "normal"}
+        | {"queries": "same", "causal": False, "scale": "default", "values": "normal"}
         | {"head_dim": 1, "kv_heads": 1, "block_size": 16},
         defaults={
             "value_dim": "16..256:8,512",

@@ -21,10 +21,14 @@ from sparsecheck.spec.mods import Mod, name_of
 from sparsecheck.spec.quantized import FP8
 from sparsecheck.spec.styles import Rounding
 
+_UNNAMED = "unnamed:function"
+
 
 def recipe_holding(case: Case) -> Recipe:
     """The recipe has the case's settings, and an archive has its tensors, without a batch axis."""
     arguments = lay_out(case.laid_out(tokens="packed") if _may_be_packed(case.op) else case)
+    for mod in (each for each in arguments.values() if isinstance(each, Mod)):
+        name_of(mod.argument, mod.given)  # a file cannot hold a function that has none
     tensors = {name: a for name, a in arguments.items() if name in PARAMETERS[case.op].tensors}
     np.savez_compressed(archive := io.BytesIO(), **tensors)
     return replace(recipe_describing(case), tensors=base64.b64encode(archive.getvalue()).decode())
@@ -47,7 +51,7 @@ def recipe_describing(case: Case) -> Recipe:
             page_size=layout.cache.page_size if layout.cache else encoding.page_size,
         )
     values = {name: keys.pop(name) for name in case.operator.keys}
-    values |= {n: name_of(n, x.given) for n, x in values.items() if isinstance(x, Mod)}
+    values |= {name: x.name or _UNNAMED for name, x in values.items() if isinstance(x, Mod)}
     options = tuple((name, value) for name, value in values.items() if value is not None)
     if not case.operator.has_logits:
         keys["scale"] = None

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.errors import InputError, invalid
 from sparsecheck.spec.importing import import_source
 
 Function = Callable[..., Any]
-_NAMED = 'a function at the top level of a file, or "path.py:name" of a variable that holds one'
+_NAMED = 'a function at the top level of an imported file, or "path.py:name" of a variable that holds one'
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,28 @@ class Mod:
         if not isinstance(self.given, str):
             return self.given
         source, _, name = self.given.rpartition(":")
-        if not callable(found := getattr(import_source(source), name, None)):
-            raise invalid(self.argument, self.given, _NAMED)
+        try:
+            found = getattr(import_source(source), name, None)
+        except InputError as error:
+            raise InputError(f"{self.argument}: {error}") from None
+        if not callable(found):
+            raise invalid(self.argument, self.given, f"a function that {source} has")
         function: Function = found
         return function
+
+    @property
+    def name(self) -> str:
+        """Empty if importing cannot find it again. Importing a running script would rerun it."""
+        if isinstance(given := self.given, str):
+            source, _, name = given.strip().rpartition(":")
+        elif inspect.isfunction(given) and given.__module__ != "__main__":
+            name, file = given.__qualname__, Path(given.__code__.co_filename)
+            file = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
+            is_in_a_package = getattr(sys.modules.get(given.__module__), "__package__", "")
+            source = given.__module__ if is_in_a_package else str(file) * (file.suffix == ".py")
+        else:
+            return ""
+        return f"{source}:{name}" if source and name.isidentifier() else ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mod, (self.argument, self.given)
@@ -41,14 +60,6 @@ def read_mod(argument: str, given: Any) -> Mod:
 
 
 def name_of(argument: str, given: Any) -> str:
-    if isinstance(given, str):
-        source, _, name = given.strip().rpartition(":")
-        if source and name.isidentifier():
-            return f"{source}:{name}"
-    elif inspect.isfunction(given) and given.__qualname__.isidentifier():
-        module = sys.modules.get(given.__module__)
-        is_in_a_package = module is not None and bool(module.__package__)
-        source = given.__module__ if is_in_a_package else given.__code__.co_filename
-        if is_in_a_package or source.endswith(".py"):
-            return f"{source}:{given.__name__}"
+    if name := Mod(argument, given).name:
+        return name
     raise invalid(argument, given, _NAMED)
