@@ -12,7 +12,7 @@ from sparsecheck.spec.errors import InputError, invalid
 from sparsecheck.spec.importing import import_source
 
 Function = Callable[..., Any]
-_NAMED = 'a function at the top level of an imported file, or "path.py:name" of a variable that holds one'
+_NAMED = 'a function at the top level of an imported file, or a variable as "path.py:name"'
 
 
 @dataclass(frozen=True)
