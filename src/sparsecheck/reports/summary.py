@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from sparsecheck.reports import markdown
+from sparsecheck.reports.columns import table_columns
 from sparsecheck.reports.grid import Cell, build_grid
 from sparsecheck.reports.report import Report, count, coverage_text, diagnosis_text, format_share
 from sparsecheck.reports.tally import ASSERTIONS, Group
 from sparsecheck.spec.coverage import KNOWN, PARTIAL
-from sparsecheck.spec.operators import table_columns
 from sparsecheck.spec.verdict import UNDECIDED, Status
 
 _MOST_ROWS, _MOST_FINDINGS, _MOST_TEXT = 200, 20, 4000
@@ -26,7 +26,8 @@ def share_tables(report: Report) -> list[list[tuple[str, ...]]]:
             for (op, dtype), group in sorted(kernel.groups.items())
             if group.judged and kernel.is_a_test == is_a_test
         ]
-        for tensors, ops in table_columns({op for _, op, _, _ in groups}):
+        judged = {name for *_, group in groups for name in group.tensors}
+        for tensors, ops in table_columns({op for _, op, _, _ in groups}, judged):
             headers = heading, "op", "dtype", "cases", "3+ blocks", *tensors, "ran on"
             rows = [(name, op, dtype, *_shares(g, tensors)) for name, op, dtype, g in groups]
             tables.append([headers, *(row for row in rows if row[1] in ops)])

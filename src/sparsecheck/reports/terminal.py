@@ -14,12 +14,12 @@ from sparsecheck.properties.describe import describe_recipe
 from sparsecheck.properties.diagnosis import Diagnosis
 from sparsecheck.properties.diagnosis.findings import Finding
 from sparsecheck.properties.search.trial import Trial
+from sparsecheck.reports.columns import table_columns
 from sparsecheck.reports.printable import printable
 from sparsecheck.reports.report import Report, count, format_share
 from sparsecheck.run.folders import PAGE
 from sparsecheck.run.summary import Summary
 from sparsecheck.spec.coverage import PARTIAL
-from sparsecheck.spec.operators import table_columns
 from sparsecheck.spec.styles import PLAIN
 from sparsecheck.spec.verdict import UNDECIDED, Status, in_brief
 
@@ -78,7 +78,8 @@ def print_finding(console: Console, kernel: str, finding: Finding) -> None:
 
 
 def print_summaries(console: Console, summaries: list[Summary]) -> None:
-    tables = table_columns({op for summary in summaries for op in summary.ops} or {"nsa"})
+    judged = {name for summary in summaries for name in summary.worst}
+    tables = table_columns({op for summary in summaries for op in summary.ops} or {"nsa"}, judged)
     for number, (tensors, ops) in enumerate(tables):
         shown = [s for s in summaries if s.ops & ops or not (s.ops or number)]
         if number:

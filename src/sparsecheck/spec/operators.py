@@ -1,15 +1,12 @@
 """The operators: each is a type of problem, with the features and results that it has."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from sparsecheck.spec.attention import Attention, GatedNsa, IndexedMla, Pooling
 from sparsecheck.spec.errors import require_choice
 from sparsecheck.spec.features import FEATURES, MASKS, SCORES
 from sparsecheck.spec.problem import Indexer, Merge, Problem, Ranged, TopK
-from sparsecheck.spec.tensors import APPENDED, GATES, GRADIENTS, MAPS, OUTPUTS, TENSORS
-
-_MOST_COLUMNS, _MOST_LETTERS = 8, 42  # of a table, in its headings
+from sparsecheck.spec.tensors import GATES, GRADIENTS, MAPS, OUTPUTS, TENSORS
 
 
 class Operator(NamedTuple):
@@ -155,7 +152,6 @@ OPERATORS = {
     ),
     "attention": Operator(
         "every mask, score, cache and format, in any combination",
-        ("out", "lse", *APPENDED, "dq", "dk", "dv", "dsinks", "dbias"),
         features=tuple(FEATURES),
     ),
     "merge": Operator(
@@ -182,36 +178,3 @@ def read_op(field: str, name: Any) -> str:
     word = str(name).strip().lower()
     require_choice(field, word, OPERATORS)
     return word
-
-
-def tensors_of(ops: Iterable[str]) -> tuple[str, ...]:
-    """The results that any of the operators has. A name from a newer release has all."""
-    had = [OPERATORS[op].tensors if op in OPERATORS else OUTPUTS for op in ops]
-    return tuple(name for name in OUTPUTS if any(name in tensors for tensors in had))
-
-
-def table_columns(ops: Iterable[str]) -> list[tuple[tuple[str, ...], set[str]]]:
-    """The results and the operators of each table, so that none is too wide to read."""
-    wanted = set(ops)
-    groups: list[set[str]] = []
-    for op in [*(op for op in OPERATORS if op in wanted), *sorted(wanted - OPERATORS.keys())]:
-        roomy = (group for group in groups if _fits(tensors_of([*group, op])))
-        if group := next(roomy, None):
-            group.add(op)
-        else:
-            groups.append({op})
-    return [(part, group) for group in groups for part in _in_halves(group)]
-
-
-def _fits(names: tuple[str, ...]) -> bool:
-    return len(names) <= _MOST_COLUMNS and len("".join(names)) <= _MOST_LETTERS
-
-
-def _in_halves(ops: set[str]) -> list[tuple[str, ...]]:
-    """A wide table is cut where any gradients begin."""
-    names = tensors_of(ops)
-    if _fits(names):
-        return [names]
-    if set(names).isdisjoint(GRADIENTS):
-        return [names[: len(names) // 2], names[len(names) // 2 :]]
-    return [tuple(n for n in names if (n in GRADIENTS) == later) for later in (False, True)]
