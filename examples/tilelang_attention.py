@@ -3,7 +3,7 @@
 export SPARSECHECK_UPSTREAM_2026=path/to/tilelang/examples
 sparsecheck check examples/tilelang_attention.py:masked_decode
 
-The variable is not that of the other adapters, whose examples are from October 2025.
+The other adapters have examples from October 2025, in SPARSECHECK_UPSTREAM.
 """
 
 import os
@@ -27,7 +27,8 @@ FP8_MLA = Domain(
     rope_dim=64,
     group=(64, 128),
     length="64..1024:64",
-    sequences=1,  # a batch has one length, which a domain with a cache cannot ask for
+    sequences="1..4",
+    equal_lengths=True,
     slack=False,
     splits=1,
     static="value_dim,group,sequences,length",

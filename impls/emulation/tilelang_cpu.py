@@ -1,6 +1,7 @@
 """TileLang's CPU target, for our kernels and for unedited ones written for a GPU."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,16 @@ def redirect(tilelang: Any) -> None:
     language.alloc_shared = language.alloc_fragment = local
     language.Parallel = serial_loops
     tilelang.jit, tilelang.compile = _jit, compile_here
+    tilelang.autotune = tilelang.autotuner.autotune = _with_first_config
+
+
+def _with_first_config(*, configs: Any, **timing: Any) -> Callable[..., Any]:
+    def tuned(factory: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        first = (configs(*args, **kwargs) if callable(configs) else configs)[0]
+        given = inspect.signature(factory).bind_partial(*args, **kwargs).arguments
+        return factory(*args, **kwargs, **{n: x for n, x in first.items() if n not in given})
+
+    return lambda factory: functools.partial(tuned, factory)
 
 
 def _jit(factory: Callable[..., Any] | None = None, out_idx: Any = None, **gpu_options: Any) -> Any:
@@ -55,6 +66,7 @@ def _jit(factory: Callable[..., Any] | None = None, out_idx: Any = None, **gpu_o
         return functools.partial(_jit, out_idx=out_idx)
 
     @functools.cache
+    @functools.wraps(factory)
     def build(*args: Any, **kwargs: Any) -> Any:
         if any(hasattr(argument, "data_ptr") for argument in (*args, *kwargs.values())):
             raise UnavailableError("without a GPU, @tilelang.jit must wrap a kernel factory")

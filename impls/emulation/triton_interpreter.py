@@ -11,6 +11,7 @@ import torch
 from packaging.version import Version
 
 from sparsecheck.impls.emulation.provenance import INTERPRETER, NoBfloat16Error, note_emulator
+from sparsecheck.impls.emulation.triton_semantics import follow_the_compiler
 
 
 def redirect(triton: Any) -> None:
@@ -19,6 +20,7 @@ def redirect(triton: Any) -> None:
     from triton.runtime import autotuner, driver, interpreter
 
     allow_run_time_ranges()
+    follow_the_compiler()
     execute, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
     patched: set[frozenset[str]] = set()
 

@@ -31,7 +31,11 @@ def is_in_conflict(values: MutableMapping[str, Any], key: str, value: Any) -> bo
 
 
 def with_fitting_lengths(recipe: Recipe, domain: Domain) -> Recipe:
-    """The nearest that are the declared multiples, and that have enough blocks to fill a list."""
+    """The nearest that keep the declared ties, and that have enough blocks to fill a list."""
+    if domain["equal_lengths"][0]:
+        k_len, q_len = max(zip(recipe.k_lens, recipe.q_lens, strict=True))
+        count = len(recipe.k_lens)
+        recipe = replace(recipe, q_lens=(q_len,) * count, k_lens=(k_len,) * count)
     is_filled = recipe.option("filled") and recipe.has_lists
     least = (recipe.encoding.width - 1) * recipe.grain + 1 if is_filled else 1
     pairs: Iterable[Pair] = zip(recipe.q_lens, recipe.k_lens, strict=True)

@@ -28,6 +28,7 @@ from support.tally import is_installed
 
 BLOCK_SPARSE = "tilelang_blocksparse.py"
 FINDINGS = sorted((ROOT / "examples" / "findings").glob("*.json"))
+FINDINGS = [path for path in FINDINGS if not path.stem.startswith("gqa")]  # of the later examples
 pytestmark = [
     pytest.mark.upstream,
     pytest.mark.skipif(

@@ -93,12 +93,12 @@ SHARED |= dict.fromkeys(("alibi", "bias", "sinks", "tree", "key_mask"), "all")
 IN_PREFILL = {"grad_lse": "all", "key_stride": "none,4", "query_offset": "none,0,37"}
 OWN = {
     "nsa": IN_PREFILL | {"variable_blocks": "all", "filled": "all"},
-    "mask1d": IN_PREFILL,
+    "mask1d": IN_PREFILL | {"window": "1,17", "lookahead": "window"},
     "mask2d": IN_PREFILL | {"variable_blocks": "all"},
     "dense": IN_PREFILL | {"query_multiple": "4", "offset_multiple": "8", "scale": "0.125,default"},
     "sparse-mla": IN_PREFILL | {"filled": "all"},
     "decode": {"append": "all", "page_layout": "all"},
-    "mla-decode": {"queries": "one,few", "page_layout": "all"},
+    "mla-decode": {"queries": "one,few", "page_layout": "all", "equal_lengths": "true"},
 }
 
 

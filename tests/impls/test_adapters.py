@@ -198,6 +198,22 @@ def test_a_user_s_triton_kernel_gets_a_labelled_stand_in_for_bfloat16():
     assert str(brain.backend) == "cpu, Triton interpreter, float32 fallback"
 
 
+@pytest.mark.parametrize(
+    ("language", "kernel"),
+    [
+        ("triton", "interpreted.py:copies_q_in_idioms"),
+        ("tilelang", "tuned.py:copies_q_in_tilelang"),
+    ],
+)
+def test_what_only_a_compiler_understands_is_not_blamed_on_the_kernel(language, kernel):
+    if not is_installed(language):
+        pytest.skip(f"{language} is not installed")
+    with Sandbox("cpu") as sandbox:
+        runner = sandbox.runner(KernelRef(str(KERNELS / kernel), like="nsa"))
+        verdict = run_trial(runner, replace(RECIPE, dtype="fp16")).verdict
+    assert (verdict.status, verdict.detail) == (Status.PASS, "")
+
+
 def test_a_domain_flag_does_not_widen_a_narrower_backward():
     forward = Domain(queries="same,one", group=16)
     capabilities = adapter(forward, backward=Domain(queries="same"))(attend).capabilities

@@ -31,3 +31,21 @@ def reads_past_q(q, k, v, block_indices, block_size, scale):
     copy = torch.empty_like(q)
     _copy_unmasked[(1,)](q, copy, q.numel())
     return right(copy, k, v, block_indices, block_size, scale)
+
+
+@triton.jit
+def _copy_in_idioms(source, target, size, TILE: tl.constexpr):
+    """An interpreter that misreads `and` or `or` leaves half of each tile out."""
+    for start in range(0, size, TILE):
+        lanes = tl.arange(0, TILE)
+        offsets = start.to(tl.int64) + lanes
+        is_inside = (lanes % 2 == 0 or lanes % 2 == 1) & (offsets < size and lanes >= 0)
+        quarters = tl.full([16, 16], 0.25, tl.float32).to(tl.bfloat16)
+        one = tl.dot(quarters, quarters)
+        tl.store(target + offsets, tl.load(source + offsets, is_inside) * tl.max(one), is_inside)
+
+
+def copies_q_in_idioms(q, k, v, block_indices, block_size, scale):
+    copy = torch.empty_like(q)
+    _copy_in_idioms[(1,)](q, copy, q.numel(), 1024)
+    return right(copy, k.detach(), v.detach(), block_indices, block_size, scale)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from sparsecheck.recipes.domain import Domain
-from sparsecheck.recipes.keys import KEYS, RELATIONS
+from sparsecheck.recipes.keys import CASE_KEYS, RELATIONS
 from sparsecheck.recipes.operator_domains import DOMAINS, varies
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.features import FEATURES
@@ -56,7 +56,7 @@ BUILT_IN = {
 DEFAULT_KERNELS = ("torch", "triton", "tilelang")
 
 _OUR_CHOICES: dict[str, Any] = {
-    name: key.words for name, key in KEYS.items() if not (key.has_sizes or name in FEATURES)
+    name: key.words for name, key in CASE_KEYS.items() if not (key.has_sizes or name in FEATURES)
 } | {
     "dtype": "float16,bfloat16",
     "selection": "sparse",

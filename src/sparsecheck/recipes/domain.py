@@ -9,7 +9,7 @@ from sparsecheck.recipes.declarations import DeclarationError, postponed
 from sparsecheck.recipes.encoding import Encoding
 from sparsecheck.recipes.features import CONFLICTS, GRADIENTS, Conflict, conflicts_in
 from sparsecheck.recipes.key import Options, format_options, read_knob
-from sparsecheck.recipes.keys import CASE_KEYS, KEYS, MULTIPLES
+from sparsecheck.recipes.keys import CASE_KEYS, KEYS, MULTIPLES, TIES
 from sparsecheck.recipes.operator_domains import (
     CACHE_KEYS,
     DOMAINS,
@@ -66,8 +66,8 @@ class Domain:
         for key, options in self._declared.items():
             if key in operator.limits and key != "dtype" and options == KEYS[key].words:  # "all"
                 options = self._declared[key] = _bounds(self.op)[key]
-            if key in MULTIPLES and len(options) > 1:
-                raise invalid(key, format_options(options), "one size")
+            if key in TIES and len(options) > 1:
+                raise invalid(key, format_options(options), "one value")
             if key in operator.fixed and options != defaults[key]:
                 expected = f"{format_options(defaults[key])}, as always in {self.op}"
                 raise invalid(key, format_options(options), expected)
@@ -104,13 +104,13 @@ class Domain:
     def shows(self, key: str) -> bool:
         """Whether the key matters here. A feature that is off does not."""
         operator = OPERATORS[self.op]
-        is_optional = key in MULTIPLES or (key in operator.features and key not in operator.options)
+        is_optional = key in TIES or (key in operator.features and key not in operator.options)
         is_off = is_optional and self[key] == KEYS[key].default
         return has_key(self.op, key) and not is_off
 
     def describe(self, unlike: "Domain | None" = None) -> str:
         """Every key that the operator lets vary, or only those in which another domain differs."""
-        keys = [key for key in (*CASE_KEYS, *MULTIPLES) if varies(self.op, key)] + knob_keys(self)
+        keys = [key for key in (*CASE_KEYS, *TIES) if varies(self.op, key)] + knob_keys(self)
         if unlike:
             keys = [key for key in keys if self[key] != unlike[key] and not self._is_idle(key)]
         else:
@@ -178,6 +178,8 @@ def violations(domain: Domain, recipe: Recipe) -> list[str]:
     for q_len, k_len in zip(recipe.q_lens, recipe.k_lens, strict=True):
         sizes = zip(MULTIPLES, (q_len, k_len - q_len), strict=True)
         keys += [key for key, size in sizes if size % domain[key][0] and key not in keys]
+    if domain["equal_lengths"][0] and len(set(zip(recipe.q_lens, recipe.k_lens, strict=True))) > 1:
+        keys.append("equal_lengths")
     if has_key(domain.op, "cache") and not _is_stackable(recipe):
         keys.append("layout")
     return keys or [key for conflict in _conflicts(recipe) for key in conflict.tests]

@@ -29,7 +29,7 @@ def with_features(recipe: Recipe, operands: Inputs) -> dict[str, Any]:
         if key in _TENSORS:
             given[feature.arguments[0]] = _TENSORS[key](recipe, Noise(recipe.seed, key))
         elif key in feature.settings:
-            given[key] = feature.settings[key](key, value)
+            given[key] = value and feature.settings[key](key, value)
     if recipe.option("fp8"):
         given |= _in_fp8(recipe, operands)
     if recipe.option("append"):

@@ -1,7 +1,6 @@
 """The domain keys of attention's features, and the pairs of them that have no meaning."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sparsecheck.recipes.key import Key, by_name, format_options, sizes, words
@@ -13,8 +12,8 @@ GRADIENTS = "gradients"  # it stands beside the keys, for whether a case has a d
 FP8_SCALES = "unscaled", "tensor", "head", "token"
 
 
-def _size(name: str, meaning: str, usual: int, **traits: Any) -> Key:
-    return sizes(name, meaning, (), "none", usual=usual, paired=True, **traits)
+def _size(name: str, meaning: str, usual: int, *names: str, **traits: Any) -> Key:
+    return sizes(name, meaning, (), "none", *names, usual=usual, paired=True, **traits)
 
 
 def _choice(name: str, meaning: str, *names: Any, **traits: Any) -> Key:
@@ -44,10 +43,7 @@ FEATURE_KEYS = by_name(
         needs={"blocks": "tokens", "blocks_as": "indices", "width": 2, "empty_rows": False},
     ),
     _choice("variable_blocks", "only the first so many keys of each block count"),
-    replace(
-        _size("fp8", "K and V in fp8: what has a scale, or so many channels", 16),
-        words=("none", *FP8_SCALES),
-    ),
+    _size("fp8", "K and V in fp8: what has a scale, or so many channels", 16, *FP8_SCALES),
     _choice("append", "the kernel stores the queries' own keys", needs={"cache": "paged"}),
     _choice("page_layout", "order of a cache's axes", *PAGE_LAYOUTS, needs={"cache": "paged"}),
     _choice("grad_lse", "a gradient flows into the LSE too"),

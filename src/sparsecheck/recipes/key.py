@@ -88,7 +88,7 @@ class Key:
 
 def sizes(name: str, meaning: str, default: Iterable[Any], *names: str, **traits: Any) -> Key:
     traits.setdefault("kind", "size")
-    return Key(name, meaning, (*names, *default), names, static=True, **traits)
+    return Key(name, meaning, (*names[:1], *default), names, static=True, **traits)
 
 
 def counts(name: str, meaning: str, default: Iterable[Any], **traits: Any) -> Key:

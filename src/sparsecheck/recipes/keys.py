@@ -139,5 +139,9 @@ MULTIPLES = by_name(
     sizes("query_multiple", "each Tq is a multiple of it", (1,)),
     sizes("offset_multiple", "each Tk - Tq is a multiple of it", (1,)),
 )
-KEYS = CASE_KEYS | MULTIPLES
+# They tie a case's lengths together, and so are no values of its own.
+TIES = MULTIPLES | by_name(
+    words("equal_lengths", "all sequences have one Tq and one Tk", _BOTH, _OFF)
+)
+KEYS = CASE_KEYS | TIES
 KEYS["static"] = words("static", "keys that make the kernel recompile", _STATIC, tuple(_SHAPES))

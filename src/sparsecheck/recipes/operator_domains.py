@@ -35,7 +35,7 @@ OPTIONS = FEATURE_KEYS | by_name(
         "lookahead",
         "keys that a query sees after its own, unless causal",
         (),
-        "none",
+        *("none", "window"),  # the latter is as many as before its own
         usual=15,
         paired=True,
         needs={"causal": False},

@@ -119,6 +119,8 @@ class Recipe:
     def option(self, name: str) -> Any:
         """None if it is off, or not the operator's."""
         value = dict(self.options).get(name)
+        if value == "window":  # a window of 1 looks no further either way
+            return (window := self.option("window")) and window - 1
         return None if value == "none" else value
 
     def value_of(self, key: str) -> Any:
