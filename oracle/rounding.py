@@ -121,6 +121,10 @@ class _Model:
         self._rounded = shared * self._p_rounding2
         self._logit_variance += _of_a_rounded_scale(x, self._response, self._mean_logit)
         self._inherited = _inherited_variance(y.p, self._logit_variance)
+        if self._logit_variance.max() > (_EXPONENT_LIMIT / _CURVATURE) ** 2:
+            np.maximum(
+                self._inherited, _of_an_upset(x, y, self._logit_variance), out=self._inherited
+            )
         self._inherited.clip(0.0, 1.0, out=self._inherited)
         self._inherited *= shared
         self._both = self._inherited + self._rounded
@@ -318,6 +322,16 @@ def _inherited_variance(p: Floats, of_logit: Floats) -> Floats:
     deviation *= p
     deviation *= 1 / _CURVATURE
     return np.square(deviation, out=deviation)
+
+
+def _of_an_upset(x: Operands, y: Forward, of_logit: Floats) -> Floats:
+    """As `_inherited_variance`, for logits so uncertain that a key whose p underflows may win."""
+    reached = np.exp(np.minimum(y.gap + _CURVATURE * np.sqrt(of_logit), 1.0)) / _CURVATURE
+    is_open = (x.copies > 0).repeat(len(y.p) // len(x.copies), axis=0) & (
+        y.gap < -_EXPONENT_LIMIT / 2
+    )
+    variance: Floats = reached**2 * is_open
+    return variance
 
 
 def _rounding(sizes: Floats, roundoff: float, underflow: float) -> Floats:

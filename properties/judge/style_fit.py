@@ -24,6 +24,7 @@ from sparsecheck.spec.styles import ANY, HALF_STYLES, PLAIN, STYLES, TF32_STYLES
 # A distance is log(1 + a row's squared error, in roundings). A kernel's own style has about 0.2.
 _FAR = math.log(30)  # all larger ones count alike, so a wrong row favours no style
 _TIE, _CLEAR, _POOR = 0.05, 0.7, 1.0
+_DEAREST = 0.9  # an eager style allows more error in the scores, and would else fit any kernel
 _PAIRS_LOOKED_AT, _PAIRS_KEPT, _FEWEST_ROWS = 2**17, 2**12, 4
 
 
@@ -158,11 +159,14 @@ def _distances(case: Case, rows: _Rows, styles: list[Style]) -> Floats:
     k2, v2 = row_dots(x.k, x.k), row_dots(x.v, x.v)
     in_float32 = (FLOAT32_ERROR * x.scale) ** 2 * row_dots(x.q, x.q) * k2.max()
     lse_unit = math.log(2) if case.conventions.lse_base == "2" else 1.0
-    found = []
+    found, plain = [], attention.forward(x._replace(style=Style())).scored
     for style in styles:
         y = attention.forward(x._replace(style=style))
         of_p = (u**2 + in_float32)[:, None] + (0 if y.doubt is None else y.chained(y.doubt) ** 2)
-        of_p = (of_p + (y.scored.variance if y.scored else 0)) * y.p**2
+        of_p, price = of_p * y.p**2, np.zeros(len(y.p))
+        if y.scored and plain:
+            of_p, tight = (of_p + each.variance * y.p**2 for each in (y.scored, plain))
+            price = np.fmin(np.log(of_p.sum(axis=1) / tight.sum(axis=1)) / 2, _DEAREST)
         expected = {"out": (y.out, of_p @ v2), "lse": (y.lse, of_p.sum(axis=1))}
         if rows.grad_out is not None:
             z = attention.backward(x, y, rows.grad_out, rows.grad_lse)
@@ -175,7 +179,7 @@ def _distances(case: Case, rows: _Rows, styles: list[Style]) -> Floats:
                 stored = (u * values) ** 2 + x.precision.underflow**2
                 error, variance = np.linalg.norm(error, axis=1), variance + stored.sum(axis=1)
             squares.append(error**2 / variance)
-        found.append(_distance(np.concatenate(squares)))
+        found.append(np.concatenate([_distance(each) + price for each in squares]))
     return np.stack(found)
 
 

@@ -17,6 +17,7 @@ from sparsecheck.properties.operators.nsa_full import branch_case
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.attention import GatedNsa
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.features import SoftCap
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.styles import Rounding, tells_styles_apart
 from sparsecheck.spec.tensors import GRADIENTS
@@ -40,6 +41,7 @@ class StyleBook:
             return Fit()
         problem = case.attention
         path: tuple[Hashable, ...] = specialisation, max(problem.q_lens) == 1
+        path += bool(problem.scores), bool(problem.quantized)  # either blurs the styles
         if tells_styles_apart(problem.scale):
             self._told.add(path)
         path += (path in self._told,)  # what a power of two has shown holds for no other scale
@@ -100,17 +102,15 @@ def _telling(case: Case) -> Case:
     lengths = 0.6 + 0.6 * noise.uniform(*problem.q.shape[:2], 1)
     q = direction * (lengths + noise.normal(*problem.q.shape) / size)
     k = element * noise.normal(*problem.k.shape)
-    k += (1.5 * size / problem.scale - k @ direction)[..., None] * along
+    # Rounding shows best in large logits, but a cap would flatten those.
+    level = min(1.5 * size, capping.cap / 2 if (capping := problem.score(SoftCap)) else math.inf)
+    k += (level / problem.scale - k @ direction)[..., None] * along
     q, k, v = map(problem.precision.round, (q, k, noise.normal(*problem.v.shape)))
     v = k[..., : problem.value_dim] if problem.v_in_k else v
     if fp8 := problem.quantized:  # the case's own scales would not suit these values
-        steps = {
-            "k": np.abs(k).max(initial=1.0),
-            "v": np.abs(k if problem.v_in_k else v).max(initial=1.0),
-        }
-        scales = {
-            n: np.full_like(x, 2 ** np.ceil(np.log2(steps[n] / 256))) for n, x in fp8.scales.items()
-        }
+        largest = {"k": np.abs(k).max(initial=1.0), "v": np.abs(v).max(initial=1.0)}
+        powers = {name: 2 ** np.ceil(np.log2(each / 256)) for name, each in largest.items()}
+        scales = {name: np.full_like(own, powers[name]) for name, own in fp8.scales.items()}
         case = case.having(quantized=replace(fp8, scales=scales))
     sinks = None if problem.sinks is None else np.zeros_like(problem.sinks)
     return case.having(q=q, k=k, v=v, sinks=sinks)
