@@ -41,7 +41,8 @@ def describe_recipe(recipe: Recipe) -> str:
 def _phrases(recipe: Recipe) -> Iterator[str]:
     for name in STORED_KEYS:
         key, value = KEYS[name], recipe.value_of(name)
-        if key.phrase and value != (key.words or key.default)[0] and recipe.heeds(name):
+        is_notable = key.phrase and value != (key.words or key.default)[0]
+        if is_notable and recipe.heeds(name) and name not in DOMAINS[recipe.op].fixed:
             yield key.phrase.format(format_options((value,)))
 
 

@@ -14,11 +14,12 @@ from sparsecheck.properties.planning.points import (
     values_of,
 )
 from sparsecheck.recipes.domain import KNOB, Domain
-from sparsecheck.recipes.features import GRADIENTS, conflicts_in
+from sparsecheck.recipes.features import GRADIENTS, conflicts_in, is_on
 from sparsecheck.recipes.key import Key, format_options
 from sparsecheck.recipes.keys import CASE_KEYS
 from sparsecheck.recipes.operator_domains import varies
 from sparsecheck.recipes.recipe import Recipe
+from sparsecheck.spec.features import FEATURES
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.styles import tells_styles_apart
 
@@ -26,6 +27,7 @@ Shown = dict[str, set[Any]]
 _RANGE = 6  # evenly spaced sizes that make a range; fewer count as named
 _SHORTEST_OCTAVE = 128  # of keys. Every other case lies below it
 _SPLIT_FROM = 512  # keys
+_SEVERAL_TILES = 192  # keys
 _PATHS = "layout", "cache"  # each has its own arithmetic of offsets
 # At the greatest lengths these are left off: they hide far keys, or grow with Tq × Tk.
 _COSTLY_OR_HIDING = "chunk", "query_offset", "bias", "tree", "key_mask", "mask_mod", "score_mod"
@@ -78,12 +80,25 @@ def goals_of(domain: Domain, gradients: bool) -> list[Goal]:
     for family in _families(domain, keys):
         setting = _inexact_scale(domain) if family == Trait("values", ("sharp",)) else ()
         goals += [Goal((family, dtype), setting) for dtype in dtypes]
-    goals += _saturating(domain)
+    goals += [*_saturating(domain), *_really_split(domain, gradients)]
+    if True in domain["variable_blocks"]:  # a block may be several of the kernel's tiles
+        sizes = _own_traits(domain, "block_size", gradients)
+        goals += [Goal((Trait("variable_blocks", (True,)), size)) for size in sizes]
     return [goal for goal in dict.fromkeys(goals) if _has_meaning(goal)]
 
 
 def _has_meaning(goal: Goal) -> bool:
     return not any(conflicts_in({trait.key: trait.values[0] for trait in goal.traits}))
+
+
+def _really_split(domain: Domain, gradients: bool) -> Iterator[Goal]:
+    """A split takes whole tiles, so in a short row the first would have all keys."""
+    splits = [size for size in domain["splits"] if size > 1] if domain.has("splits") else []
+    lengths = [size for size in domain["length"] if size >= _SEVERAL_TILES]
+    if splits and lengths:
+        split = Trait("splits", tuple(splits)), Trait("length", tuple(lengths))
+        features = (trait for trait in _features(domain, gradients) if trait.key in FEATURES)
+        yield from (Goal((trait,), split) for trait in features if is_on(trait.values[0]))
 
 
 def _saturating(domain: Domain) -> Iterator[Goal]:

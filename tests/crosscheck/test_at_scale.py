@@ -40,7 +40,7 @@ def test_our_kernels_repeat_bit_for_bit_on_a_full_gpu(kernel, sandbox):
         assert verdict.status is Status.PASS, verdict.detail
 
 
-@pytest.mark.parametrize("op", FAMILY)
+@pytest.mark.parametrize("op", [*FAMILY, "attention", "merge", "dsa"])
 @pytest.mark.parametrize("kernel", ["triton", "tilelang"])
 def test_the_other_operators_repeat_on_a_full_gpu(kernel, op, sandbox):
     runner = ours(sandbox, kernel, op)

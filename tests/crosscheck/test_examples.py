@@ -28,7 +28,7 @@ from support.tally import is_installed
 
 BLOCK_SPARSE = "tilelang_blocksparse.py"
 FINDINGS = sorted((ROOT / "examples" / "findings").glob("*.json"))
-FINDINGS = [path for path in FINDINGS if not path.stem.startswith("gqa")]  # of the later examples
+FINDINGS = [path for path in FINDINGS if "tilelang_attention.py" not in path.read_text()]
 pytestmark = [
     pytest.mark.upstream,
     pytest.mark.skipif(

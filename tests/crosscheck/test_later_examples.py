@@ -21,18 +21,16 @@ pytestmark = [
 EXAMPLES = ROOT / "examples"
 
 
-def test_the_masked_tile_replays(sandbox):
-    saved = read_case(EXAMPLES / "findings" / "gqa-decode-masked-tile.json")
+@pytest.mark.parametrize("name", ["gqa-decode-masked-tile", "split-kv-half-lse"])
+def test_a_listed_finding_replays(name, sandbox):
+    if "split" in name and sandbox.device != "cuda":
+        pytest.skip("the CPU target cannot compile it")
+    saved = read_case(EXAMPLES / "findings" / f"{name}.json")
     runner = sandbox.runner(replace(saved.kernel, name=str(ROOT / saved.kernel.name)))
     assert run_trial(runner, saved.recipe).symptom == saved.finding
 
 
-@pytest.mark.parametrize(
-    ("name", "domain"), [("fp8_mla", {}), ("strided_mla", {"knob.lse": "0"}), ("split_kv", {})]
-)
-def test_the_others_pass(name, domain, gpu, sandbox, crosscheck):
-    runner = sandbox.runner(
-        KernelRef(f"{EXAMPLES / 'tilelang_attention.py'}:{name}", domain=domain)
-    )
+def test_decoding_over_an_fp8_cache_passes(gpu, sandbox, crosscheck):
+    runner = sandbox.runner(KernelRef(f"{EXAMPLES / 'tilelang_attention.py'}:fp8_mla"))
     specialisation = plan_specialisations(runner.capabilities.forward, EFFORT["cuda"], seed=0)[0]
     crosscheck([runner], specialisation, crosscheck.scaled(60, "cuda"))

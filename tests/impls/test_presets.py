@@ -8,7 +8,6 @@ from sparsecheck.impls.presets import table
 from sparsecheck.recipes.operator_domains import varies
 from support import KERNELS, python
 from support.cli import results, run
-from support.frozen import FAMILY
 
 pytestmark = pytest.mark.usefixtures("shared_worker")
 PRESETS = {name: preset.op for name, preset in table.PRESETS.items() if name != "nsa"}
@@ -17,7 +16,7 @@ SMALL |= {"sequences": "1..3", "values": "normal,rising,negative", "width": "1..
 OTHERWISE = {
     "vertical-slash": ("--domain", "group=1", "--convention", "slashes=literal"),
     "nsa-full": ("--domain", "block_size=8"),
-    **dict.fromkeys(("sparse-mla", "mla-decode"), ("--domain", "value_dim=16")),
+    **dict.fromkeys(("sparse-mla", "mla-decode", "dsa"), ("--domain", "value_dim=16")),
 }
 
 
@@ -28,7 +27,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 def check(preset, *arguments, function=None):
     name, op = function or preset, PRESETS[preset]
-    file = "family.py" if PRESETS[name] in FAMILY else "seer.py"
+    file = "seer.py" if PRESETS[name] in ("mask1d", "mask2d", "decode", "pooling") else "family.py"
     small = [f"--domain={key}={value}" for key, value in SMALL.items() if varies(op, key)]
     small += ["--domain=kv_heads=1,2"] * (varies(op, "kv_heads") and "mla" not in op)
     flags = "--like", preset, *small, *OTHERWISE.get(op, ()), "--budget", "500", *arguments
@@ -84,6 +83,8 @@ def test_a_wrong_kernel_gets_a_cause_a_case_and_a_script(tmp_path, preset):
     script = tmp_path / re.search(r"script +(\S+)", outcome.output)[1]
     failing = python(script)
     assert (failing.returncode, failing.stderr) == (1, "")
+    if preset == "dsa":  # its script replays the case
+        return
     script.write_text(script.read_text().replace("'wrong': True", "'wrong': False"))
     assert "0 of 1 launches are wrong" in python(script).stdout
 
@@ -97,7 +98,8 @@ def test_a_wrong_kernel_gets_a_cause_a_case_and_a_script(tmp_path, preset):
         ("decode", "decode", ("--domain", "cache=left"), "the domain needs left_padded"),
         ("pooling", "pooling", ("--domain", "causal=false"), "as always in pooling"),
         ("mask1d", "mask1d", ("--domain", "splits=2"), "which has no cache"),
-        ("mask1d", "mask1d", ("--domain", "window=8"), "which has no window to choose"),
+        ("mask1d", "mask1d", ("--domain", "window=8"), "has window; expected none"),
+        ("mask1d", "mask1d", ("--domain", "top_k=8"), "which has no top_k to choose"),
         (
             "mask1d",
             "mask1d",

@@ -3,6 +3,8 @@
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from sparsecheck.impls.torch import torch_dsa
+
 
 def _attend(q, k, v, mask, scale, sinks=None):
     """[B, T, heads, channels], with a mask that broadcasts to [B, Hq, Tq, Tk]. Gives out, LSE."""
@@ -129,3 +131,22 @@ def nsa_full(q, k, v, g_cmp, g_slc, block_counts, block_size, scale, wrong=False
 
 def nsa_full_without_indices(q, k, v, g_cmp, g_slc, block_counts, block_size, scale):
     return nsa_full(q, k, v, g_cmp, g_slc, block_counts, block_size, scale)[0]
+
+
+def flash_attn_with_kvcache(q, k_cache, v_cache, cache_seqlens, softmax_scale, causal, wrong=False):
+    sequences = zip(q[:, None], k_cache[:, None], v_cache[:, None], cache_seqlens, strict=True)
+    outs = [
+        flash_attn_func(q, k[:, :n], v[:, :n], 0.0, softmax_scale, causal, wrong=wrong)[0]
+        for q, k, v, n in sequences
+    ]
+    return torch.cat(outs)
+
+
+def merge(partial_out, partial_lse, wrong=False):
+    """`wrong` halves out."""
+    weights = partial_lse.softmax(dim=2).nan_to_num()[..., None]
+    return ((weights * partial_out).sum(dim=2) / (1 + wrong)).to(partial_out.dtype)
+
+
+def dsa(*tensors, value_dim, top_k, scale, wrong=False):
+    return torch_dsa(*tensors, value_dim, top_k, scale / (1 + wrong))

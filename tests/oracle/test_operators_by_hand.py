@@ -29,7 +29,7 @@ def case_of(op, q, k, indices, v=None, cache=None, fill=0.0, **fields):
 
 
 def cache_of(kind, capacity, page_seed=None):
-    return Cache(kind=kind, capacity=capacity, splits=1, page_size=2, page_seed=page_seed)
+    return Cache(kind=kind, capacity=capacity, page_size=2, page_seed=page_seed)
 
 
 def test_each_head_of_a_group_has_its_own_tiles_and_both_reach_dv():

@@ -23,6 +23,15 @@ from support import CAPABILITIES_BY_OP, OUR_CAPABILITIES
 
 # Pairs that no case can have, or in which one value has nothing to act on.
 IMPOSSIBLE = ("empty_sequences=true", "blocks_as=mask", "page_order=shuffled", "lookahead=")
+IMPOSSIBLE += (
+    *(f"cache={kind} with page_size" for kind in ("none", "right", "left")),
+    "blocks=none",
+)
+IMPOSSIBLE += (
+    "cache=none with slack",
+    "cache=none with page_layout",
+    "sequences=1 with queries=mixed",
+)
 TINY = {"head_dim": 16, "value_dim": "same", "group": "1,2", "kv_heads": 1, "block_size": 16}
 TINY |= {"width": 4, "sequences": 1, "length": "1..70", "values": "normal", "grad_values": "normal"}
 
@@ -41,10 +50,12 @@ def test_the_plan_has_every_named_value_in_few_cases_and_compiles(op):
         named -= set() if capabilities.backward else {"grad"}
         if key != "grad_values" or capabilities.backward:
             assert named <= {recipe.value_of(key) for recipe in recipes}, key
-    assert len(recipes) <= 80
+    assert len(recipes) <= (300 if op == "attention" else 80)
     assert len({compile_key(domain, recipe) for recipe in recipes}) <= 7
     met = {owed for planned in whole_plan(capabilities, "cpu") for owed in planned.owed}
     left = [str(owed) for owed in owed_by(capabilities) if owed not in met]
+    if op == "attention":  # a cache and fp8 have no gradients; test_features has those pairs
+        left = [text for text in left if "grad_lse=true" not in text and text != "page_size=1"]
     assert [text for text in left if not any(words in text for words in IMPOSSIBLE)] == []
 
 

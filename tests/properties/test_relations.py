@@ -56,6 +56,15 @@ for op, recipe in FAMILY.items():
 RECIPES["sparse-mla"] = replace(RECIPES["sparse-mla"], kv_heads=1)
 RECIPES["dense"] = RECIPES["dense"].opting(window="none")
 RECIPES["mla-decode"] = RECIPES["mla-decode"].stored(width=1)
+RECIPES["attention"] = (
+    replace(FULL, op="attention", grad_values=None)
+    .stored(cache="paged", page_size=16)
+    .opting(blocks="tokens", softcap=2, window=33, sinks="normal")
+)
+RECIPES["merge"] = replace(
+    RECIPES["pooling"], op="merge", causal=False, head_dim=1, kv_heads=1
+).opting(parts=3, empty_parts=True)
+RECIPES["dsa"] = replace(RECIPES["pooling"], op="dsa", kv_heads=1).opting(top_k=8, rope_dim=8)
 PROPERTIES = [(op, name) for op, names in RELATIONS_OF.items() for name in names]
 
 
