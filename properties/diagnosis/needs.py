@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from sparsecheck.properties.diagnosis.experiments import Experiments
 from sparsecheck.properties.search.trial import Trial
+from sparsecheck.recipes.key import format_options
 from sparsecheck.recipes.operator_domains import OPTIONS
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.verdict import Status
@@ -46,7 +47,10 @@ def _ordinary(recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
     yield SEVERAL_BLOCKS, replace(recipe, picks=1)
     for key, value in recipe.options:
         if key != "sinks":  # the study has tried without them
-            yield f"{key}={value}", recipe.opting(**{key: OPTIONS[key].default[0]})
+            yield (
+                f"{key}={format_options((value,))}",
+                recipe.opting(**{key: OPTIONS[key].default[0]}),
+            )
 
     q_len, k_len = max(zip(recipe.q_lens, recipe.k_lens, strict=True), key=min)
     yield "several sequences", replace(recipe, q_lens=(q_len,), k_lens=(k_len,))
