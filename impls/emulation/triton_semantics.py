@@ -2,9 +2,11 @@
 
 import ast
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from sparsecheck.impls.emulation.provenance import INTERPRETER, note_fallback
+
+Node = TypeVar("Node", bound=ast.AST)
 
 
 def follow_the_compiler() -> None:
@@ -48,7 +50,7 @@ class _AsCompiled(ast.NodeTransformer):
         return node
 
 
-def _in_place_of(old: ast.AST, new: Any) -> Any:
+def _in_place_of(old: ast.AST, new: Node) -> Node:
     for node in ast.walk(new):
         ast.copy_location(node, old)
     return new
