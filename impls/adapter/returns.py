@@ -112,7 +112,10 @@ def _check_dtype(out: Tensor, view: CaseView, case: Case) -> None:
 
 
 def _packed(name: str, tensor: Tensor, case: Case, layout: str) -> Tensor:
-    tensor = tensor if tensor.is_floating_point() else tensor.double()
+    if not tensor.is_floating_point():
+        tensor = tensor.double()
+    elif tensor.itemsize == 1:  # torch has next to no arithmetic on fp8
+        tensor = tensor.float()
     if case.problem.fixed_shape_of(name):
         return tensor.reshape(case.problem.shape_of(name))
     return repack(tensor, layout)
