@@ -79,7 +79,7 @@ class _Watched:
         return first.outcome.tensors if first and isinstance(first.outcome, Result) else None
 
 
-def _fixed(op: str) -> Recipe:
+def fixed_recipe(op: str) -> Recipe:
     operator, domain = OPERATORS[op], CAPABILITIES_OF[op].forward
     sizes = {key: nearest(domain[key], getattr(FIXED, key)) for key in _FIXED_KEYS}
     sizes["value_dim"] = 1 if operator.has_ranges else FIXED.value_dim
@@ -90,6 +90,7 @@ def _fixed(op: str) -> Recipe:
         FIXED,
         **sizes,
         op=op,
+        causal=True in domain["causal"],
         q_lens=(1,) if operator.is_cached else FIXED.q_lens,
         picks=width,
         grad_values=FIXED.grad_values if operator.has_gradients else None,
@@ -120,7 +121,7 @@ def score(mutant: Mutant, runner: Runner, budget: float, seed: int) -> Score:
     if found:
         result.symptom = found.symptom
         result.causes = investigate(runner, found, _SHRINK_SECONDS)[1].explanations
-    fixed = run_trial(watched, _fixed(mutant.op))
+    fixed = run_trial(watched, fixed_recipe(mutant.op))
     result.caught_on_fixed = fixed.is_finding(runner.capabilities)
     result.peers_on_fixed = rules_that_catch(fixed, watched.take())
     return result

@@ -18,7 +18,7 @@ from sparsecheck.properties.judge.pass_rule import compare
 from sparsecheck.properties.mutants.catalogue import CAPABILITIES_OF, MUTANTS
 from sparsecheck.properties.mutants.patched import patched_sources
 from sparsecheck.properties.mutants.patches import PATCHES
-from sparsecheck.properties.mutants.scoring import score
+from sparsecheck.properties.mutants.scoring import fixed_recipe, score
 from sparsecheck.properties.planning.schedule import HEAVY, whole_plan
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.catalogue import OUR_MODS
@@ -68,6 +68,11 @@ def test_generated_cases_catch_every_fault_of_the_model_and_pass_the_model_itsel
     ]
     assert missed == []
     assert not any(fails(None, recipe) for recipe in itertools.islice(recipes, 100))
+
+
+@pytest.mark.parametrize("op", CAPABILITIES_OF)
+def test_the_fixed_input_of_the_scoreboard_is_a_case_that_a_right_kernel_passes(op):
+    assert not fails(None, fixed_recipe(op))
 
 
 def test_the_plan_alone_catches_every_fault_of_a_feature_and_of_two():
