@@ -80,7 +80,7 @@ def goals_of(domain: Domain, gradients: bool) -> list[Goal]:
     for family in _families(domain, keys):
         setting = _inexact_scale(domain) if family == Trait("values", ("sharp",)) else ()
         goals += [Goal((family, dtype), setting) for dtype in dtypes]
-    goals += [*_saturating(domain), *_really_split(domain, gradients)]
+    goals += [*_saturating(domain), *_really_split(domain, gradients), *_beside_new_keys(domain)]
     if True in domain["variable_blocks"]:  # a block may be several of the kernel's tiles
         sizes = _own_traits(domain, "block_size", gradients)
         goals += [Goal((Trait("variable_blocks", (True,)), size)) for size in sizes]
@@ -99,6 +99,16 @@ def _really_split(domain: Domain, gradients: bool) -> Iterator[Goal]:
         split = Trait("splits", tuple(splits)), Trait("length", tuple(lengths))
         features = (trait for trait in _features(domain, gradients) if trait.key in FEATURES)
         yield from (Goal((trait,), split) for trait in features if is_on(trait.values[0]))
+
+
+def _beside_new_keys(domain: Domain) -> Iterator[Goal]:
+    """A store that overruns shows only on a page with room, whose dead places hold no zeros."""
+    if True in domain["append"] and "paged" in domain["cache"]:
+        pages = Trait("page_size", tuple(size for size in domain["page_size"] if size > 1))
+        dead = Trait("dead_memory", tuple(d for d in domain["dead_memory"] if d != "plain"))
+        ragged = Trait("ragged", (True,) * (True in domain["ragged"]))
+        setting = tuple(trait for trait in (pages, dead, ragged) if trait.values)
+        yield Goal((Trait("append", (True,)), Trait("cache", ("paged",))), setting)
 
 
 def _saturating(domain: Domain) -> Iterator[Goal]:

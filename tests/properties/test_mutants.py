@@ -7,6 +7,8 @@ from collections import Counter
 
 import pytest
 
+from sparsecheck.impls.adapter.launching import DirectRunner
+from sparsecheck.impls.loading import load_kernel
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS
@@ -20,10 +22,11 @@ from sparsecheck.properties.mutants.patched import patched_sources
 from sparsecheck.properties.mutants.patches import PATCHES
 from sparsecheck.properties.mutants.scoring import fixed_recipe, score
 from sparsecheck.properties.planning.schedule import HEAVY, whole_plan
+from sparsecheck.properties.search.trial import run_trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.catalogue import OUR_MODS
 from sparsecheck.recipes.operator_domains import varies
-from sparsecheck.spec.verdict import Result
+from sparsecheck.spec.verdict import Result, Status
 from support import python
 from support.tally import is_installed
 
@@ -102,6 +105,19 @@ def test_the_plan_alone_catches_every_fault_of_a_feature_and_of_two():
             with_one = [r for r in plan if alone in traits[r] and other not in traits[r]]
             assert with_one
             assert not any(fails(fault, recipe) for recipe in with_one[:3]), fault.name
+
+
+@pytest.mark.parametrize(
+    "mutant",
+    [m for m in MUTANTS if (m.op, m.where) == ("attention", "wrapper")],
+    ids=lambda m: m.name,
+)
+def test_the_plan_alone_catches_every_fault_in_how_a_cache_is_held(mutant):
+    kernel, capabilities = load_kernel(mutant.ref)
+    runner = DirectRunner(kernel, capabilities, "cpu")
+    plan = (p.recipe for p in whole_plan(capabilities, "cpu") if p.cost < HEAVY)
+    cached = sorted((recipe for recipe in plan if recipe.has_cache), key=size_of)
+    assert any(run_trial(runner, recipe).verdict.status is Status.WRONG for recipe in cached)
 
 
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
