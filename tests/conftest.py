@@ -1,3 +1,4 @@
+import importlib
 import subprocess
 import tracemalloc
 from contextlib import nullcontext
@@ -7,7 +8,7 @@ import pytest
 
 from sparsecheck.plugin.run import RUN
 from sparsecheck.run.session import Settings
-from support.tally import CrossCheck
+from support.tally import CrossCheck, is_installed
 
 # Our own kernels lead: their failures matter most, and their compiles take longest.
 SLOW_FILES = (
@@ -46,6 +47,12 @@ def pytest_addoption(parser):
         "--require-index", action="store_true", help="fail, not skip, without the package index"
     )
     parser.addoption("--case-seed", type=int, dest="sparsecheck_seed", help="--sparsecheck-seed")
+
+
+def pytest_collection():
+    """Triton picks its interpreter as it is imported, which any test module might do first."""
+    if is_installed("triton"):
+        importlib.import_module("sparsecheck.impls.triton")
 
 
 def pytest_itemcollected(item):

@@ -11,7 +11,6 @@ from sparsecheck.impls.presets.packed import dense, pack
 from support.tally import is_installed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# Resolved now, since Triton must be imported for the interpreter before anything else imports it.
 FUNCTIONS = {
     name: getattr(sparsecheck, f"{name}_nsa")
     for name in ("torch", "triton", "tilelang")
