@@ -3,6 +3,7 @@
 n counts rows and m counts keys.
 """
 
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +59,12 @@ class TileScores(NamedTuple):
                 + (step.slope_variance + step.curvature**2 * so_far.variance) * so_far.slope**2,
             )
         return so_far
+
+    def given_to(self, score: Score, logits: Floats) -> Floats:
+        """What the scores before this one make of the logits."""
+        for earlier in takewhile(lambda each: each is not score, self.problem.scores):
+            logits = self._step(earlier, logits).values
+        return logits
 
     def _step(self, score: Score, logits: Floats) -> Scored:
         match score:

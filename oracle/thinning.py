@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sparsecheck.oracle.scores import TileScores
 from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.errors import invalid
-from sparsecheck.spec.features import Bias, ScoreFn, SoftCap
+from sparsecheck.spec.features import Bias, ScoreFn
 from sparsecheck.spec.masks import BlockLengths, KeyMask, MaskFn, Tree
 from sparsecheck.spec.span import Span
 
@@ -86,10 +87,9 @@ def _kept_by(
         problem.k[span.keys, head // problem.group],
     )
     logits = problem.scale * (np.nan_to_num(q).astype(np.float64) @ np.nan_to_num(k).T)
-    if capping := problem.score(SoftCap):
-        logits = capping.cap * np.tanh(logits / capping.cap)
-    pairs = span.number, np.full(len(queries), head), queries, np.arange(span.k_len)
-    (scored,) = scored_by(score.mod, pairs, logits, derivatives=0)
+    heads, keys = np.full(len(queries), head), np.arange(span.k_len)
+    logits = TileScores(problem, span, queries, heads, keys).given_to(score, logits)
+    (scored,) = scored_by(score.mod, (span.number, heads, queries, keys), logits, derivatives=0)
     if (is_undefined := is_seen & ~(scored < np.inf)).any():
         field = f"score_mod of the logit {logits[is_undefined][0]:.6g}"
         raise invalid(field, float(scored[is_undefined][0]), "a finite number or -inf")

@@ -31,6 +31,15 @@ def test_a_score_mod_may_hide_a_key_by_its_logit(score_mod, keys, out):
     assert truth.sigmas["out"].item() < 1e-4
 
 
+def test_a_score_mod_hides_keys_by_their_capped_logits():
+    def below_two(s, *_):
+        return torch.where(s < 2, 0 * s, -math.inf)
+
+    for softcap, out in (None, 1), (2.0, 1.5):
+        case = two_keys([1.0, 3.0], score_mod=below_two, softcap=softcap)
+        assert evaluate(case).values["out"].item() == pytest.approx(out)
+
+
 def test_a_score_that_is_undefined_is_an_error():
     with pytest.raises(InputError, match="score_mod of the logit -5 is nan"):
         evaluate(two_keys([-5.0, 3.0], score_mod=lambda s, *_: (s + 1).log()))
