@@ -25,6 +25,7 @@ class Preset(NamedTuple):
     domain: Mapping[str, str] = {}  # of a function that names no optional keyword
     conventions: Mapping[str, str] = {}
     meanings: Mapping[str, str] = {}  # of the names that do not have their usual one here
+    when_off: Mapping[str, float] = {}  # what these names take in place of None
     passes: tuple[str, ...] = ()  # features that it does, beside those of its optional keywords
     repeats_kv: bool = False  # each query head gets its own K, V and mask
     has_lse_by_head: bool = False  # it returns the LSE as [..., Hq, tokens]
@@ -60,7 +61,7 @@ _FLASH = Preset(
         Keyword(("attention_chunk",), {"chunk": "16,40,64,100"}),
     ),
     domain=_ANY_LENGTHS | {"layout": "batched"},
-    meanings={"softcap": "softcap_or_0"},
+    when_off={"softcap": 0.0, "attention_chunk": 0},
     conventions={"empty_lse": "any"},  # the releases of FlashAttention differ in it
     has_lse_by_head=True,
 )
@@ -138,7 +139,7 @@ PRESETS = {
             "cache": "right",
             "page_size": "256",
         },
-        meanings={**_FLASH.meanings, "k": "k_new", "v": "v_new", "cache_seqlens": "cache_ends"},
+        meanings={"k": "k_new", "v": "v_new", "cache_seqlens": "cache_ends"},
     ),
     "sdpa": Preset(
         "dense",

@@ -21,7 +21,7 @@ _SYNONYMS = {
     "sinks": ("s_aux", "learnable_sink"),
     "bias": ("attn_mask",),
     "block_table": ("page_table",),
-    "chunk_or_0": ("attention_chunk",),
+    "chunk": ("attention_chunk",),
     "scale": ("sm_scale", "softmax_scale"),
     "causal": ("is_causal",),
     "block_size": ("block_size_M", "block_size_N"),
@@ -61,8 +61,6 @@ _DERIVED: dict[str, Callable[[CaseView, Any], Any]] = {
     ),
     # Under ALiBi, FlashAttention's LSE is shifted on some paths and not on others.
     "return_softmax_lse": lambda case, t: not case.alibi,
-    "softcap_or_0": lambda case, t: case.softcap or 0.0,
-    "chunk_or_0": lambda case, t: case.chunk or 0,
     "enable_gqa": lambda case, t: case.group > 1,
     "lookahead": lambda case, t: None if case.causal else case.lookahead,
     "window_size": lambda case, t: (
@@ -76,8 +74,6 @@ _IS_NEEDED: dict[str, Callable[[CaseView], Any]] = {
     "scale": lambda case: not math.isclose(case.scale, case.head_dim**-0.5),
     "block_size": lambda case: case.block_size != 64,
     "window_size": lambda case: case.window or case.lookahead,
-    "softcap_or_0": lambda case: case.softcap,
-    "chunk_or_0": lambda case: case.chunk,
     **dict.fromkeys(("splits", "capacity", "width", "return_softmax_lse"), lambda case: False),
 }
 
@@ -87,6 +83,11 @@ def meaning_of(name: str, preset: Preset) -> str:
 
 
 def value_of(name: str, preset: Preset, case: CaseView) -> Any:
+    value = _own_value(name, preset, case)
+    return preset.when_off.get(name) if value is None else value
+
+
+def _own_value(name: str, preset: Preset, case: CaseView) -> Any:
     meaning, t = meaning_of(name, preset), case.tensors(preset.layout)
     if meaning in _DERIVED:
         return _DERIVED[meaning](case, t)
@@ -100,5 +101,5 @@ def is_needed(name: str, preset: Preset, case: CaseView) -> bool:
     """Whether a kernel that is not told this would answer another question."""
     if test := _IS_NEEDED.get(meaning_of(name, preset)):
         return bool(test(case))
-    value = value_of(name, preset, case)
+    value = _own_value(name, preset, case)
     return value is not None and value is not False

@@ -3,8 +3,13 @@
 import re
 
 import pytest
+import torch
 
+from sparsecheck import Case
+from sparsecheck.impls.adapter.guards import Guards
+from sparsecheck.impls.adapter.view import CaseView
 from sparsecheck.impls.presets import table
+from sparsecheck.impls.presets.binding import bound
 from sparsecheck.recipes.operator_domains import varies
 from support import KERNELS, python
 from support.cli import results, run
@@ -47,6 +52,19 @@ def test_pytorch_s_own_function_needs_no_adapter():
     )
     outcome = run("check", "torch.nn.functional:scaled_dot_product_attention", *flags)
     assert outcome.exit_code == 0, outcome.output
+
+
+@pytest.mark.parametrize(
+    ("settings", "passed"), [({}, "0.0 0"), ({"softcap": 2.0, "chunk": 3}, "2.0 3")]
+)
+def test_flash_attention_takes_0_for_a_setting_that_is_off(settings, passed):
+    def kernel(q, k, v, softmax_scale, causal, softcap, attention_chunk):
+        return f"{softcap} {attention_chunk}"
+
+    q = torch.ones(1, 4, 1, 16)
+    case = Case.of("dense", q=q, k=q, v=q, **settings)
+    view = CaseView(case, "cpu", "float32", Guards(torch.device("cpu"), False), requires_grad=False)
+    assert bound(table.PRESETS["flash_attn_func"], kernel)(view) == passed
 
 
 @pytest.mark.parametrize("preset", PRESETS)
