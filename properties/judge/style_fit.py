@@ -159,7 +159,8 @@ def _distances(case: Case, rows: _Rows, styles: list[Style]) -> Floats:
     k2, v2 = row_dots(x.k, x.k), row_dots(x.v, x.v)
     in_float32 = (FLOAT32_ERROR * x.scale) ** 2 * row_dots(x.q, x.q) * k2.max()
     lse_unit = math.log(2) if case.conventions.lse_base == "2" else 1.0
-    found, plain = [], attention.forward(x._replace(style=Style())).scored
+    plain = attention.forward(x._replace(style=Style())).scored if x.scores else None
+    found = []
     for style in styles:
         y = attention.forward(x._replace(style=style))
         of_p = (u**2 + in_float32)[:, None] + (0 if y.doubt is None else y.chained(y.doubt) ** 2)

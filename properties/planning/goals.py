@@ -106,7 +106,7 @@ def _beside_new_keys(domain: Domain) -> Iterator[Goal]:
     if True in domain["append"] and "paged" in domain["cache"]:
         pages = Trait("page_size", tuple(size for size in domain["page_size"] if size > 1))
         dead = Trait("dead_memory", tuple(d for d in domain["dead_memory"] if d != "plain"))
-        ragged = Trait("ragged", (True,) * (True in domain["ragged"]))
+        ragged = Trait("ragged", (True,) if True in domain["ragged"] else ())
         setting = tuple(trait for trait in (pages, dead, ragged) if trait.values)
         yield Goal((Trait("append", (True,)), Trait("cache", ("paged",))), setting)
 

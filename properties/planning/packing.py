@@ -40,11 +40,8 @@ from sparsecheck.spec.features import MASKS
 
 _FOR_A_COMPILE = {"cpu": 4, "cuda": 24}  # times the usual cost that a case may have, to save one
 _LONG_BLOCK = 64  # as in models, and an interpreter has fewer to visit
-# With more of these at once, too few keys are left for any other fault to show.
-_MASKS, _MOST_MASKS = (
-    (*(key for key in MASKS if key != "lookahead"), "blocks", "variable_blocks"),
-    3,
-)
+_MASKS = *(key for key in MASKS if key != "lookahead"), "blocks", "variable_blocks"
+_MOST_MASKS = 3  # with more at once, too few keys are left for any other fault to show
 _OF_LENGTHS = "length", "ragged", "empty_sequences", "layout", "selection"
 
 

@@ -22,12 +22,13 @@ from sparsecheck.spec.verdict import Backend, Result, Status
 from support import CAPABILITIES_BY_OP, OUR_CAPABILITIES
 
 # Pairs that no case can have, or in which one value has nothing to act on.
-IMPOSSIBLE = ("empty_sequences=true", "blocks_as=mask", "page_order=shuffled", "lookahead=")
-IMPOSSIBLE += (
-    *(f"cache={kind} with page_size" for kind in ("none", "right", "left")),
+IMPOSSIBLE = (
+    "empty_sequences=true",
+    "blocks_as=mask",
+    "page_order=shuffled",
+    "lookahead=",
     "blocks=none",
-)
-IMPOSSIBLE += (
+    *(f"cache={kind} with page_size" for kind in ("none", "right", "left")),
     "cache=none with slack",
     "cache=none with page_layout",
     "sequences=1 with queries=mixed",

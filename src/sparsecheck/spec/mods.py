@@ -44,7 +44,9 @@ class Mod:
             name, file = given.__qualname__, Path(given.__code__.co_filename)
             file = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
             is_in_a_package = getattr(sys.modules.get(given.__module__), "__package__", "")
-            source = given.__module__ if is_in_a_package else str(file) * (file.suffix == ".py")
+            if not is_in_a_package and file.suffix != ".py":
+                return ""
+            source = given.__module__ if is_in_a_package else str(file)
         else:
             return ""
         return f"{source}:{name}" if source and name.isidentifier() else ""
