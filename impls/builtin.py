@@ -39,7 +39,7 @@ def load_builtin(name: str, op: str | None) -> Kernel:
     if isinstance(found, Adapter):
         return found
     domain = OUR_DOMAINS[op]
-    if op == "attention" and name in ("torch", "oracle"):
+    if op == "attention":
         domain = override(domain, OUR_MODS)
     capabilities = Capabilities(domain, domain, our_conventions(op))
     if found is Oracle:

@@ -57,9 +57,10 @@ class AttentionArguments(NamedTuple):
     bias: Tensor | None = None  # [query tokens, Hq, Tk]; -inf hides a key
     sinks: Tensor | None = None  # [Hq]: logits without a value, unscaled
 
-    # Only dense torch takes the rest.
     mask_mod: Callable[..., Tensor] | None = None  # FlexAttention's, with b as the sequence
     score_mod: Callable[..., Tensor] | None = None
+
+    # Only dense torch takes the rest.
     columns: Tensor | None = None  # [sequences, Hq, count], as in vertical-slash
     diagonals: Tensor | None = None
     is_latent: bool = False  # v is the first channels of k

@@ -1,4 +1,4 @@
-"""A `mask_mod` and a `score_mod` for the built-in kernels that take any. Each uses every index."""
+"""A `mask_mod` and a `score_mod` for the built-in kernels. Each uses every index."""
 
 import torch
 from torch import Tensor

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sparsecheck.impls.presets.general import AttentionArguments
+from sparsecheck.impls.presets.mod_tables import fold_mask_mod, fold_score_mod
 from sparsecheck.impls.presets.packed import MAX_CHANNELS, dense, require_tileable
 from sparsecheck.impls.presets.signatures import takes
 from sparsecheck.impls.tilelang.compiler import compiled
@@ -21,9 +22,10 @@ from sparsecheck.impls.tilelang.range_kernels import (
     range_query_gradient_kernel,
 )
 from sparsecheck.impls.tilelang.ranges import tiles_of
+from sparsecheck.impls.tilelang.score_kernels import DERIVATIVES, RECORD
 from sparsecheck.impls.tilelang.storage import append_new_keys, locate_keys
 
-_ONLY_IN_TORCH = AttentionArguments._fields[AttentionArguments._fields.index("mask_mod") :]
+_ONLY_IN_TORCH = AttentionArguments._fields[AttentionArguments._fields.index("columns") :]
 
 
 @takes(AttentionArguments)
@@ -39,10 +41,22 @@ def attend(x: AttentionArguments, position: Tensor | None = None) -> tuple[Tenso
     has_work = len(x.q) > 0 and len(storage.slot) > 0  # TileLang rejects empty tensors
     plan = plan_attention(x, storage, position) if has_work else None
     (q,), (k, v) = unchecked_operands(x.q), unchecked_operands(x.k, x.v)
-    bias, sinks = (None if each is None else dense(each.float()) for each in (x.bias, x.sinks))
-    with torch.cuda.device_of(q):
-        out, lse = _Attention.apply(q, k, v, bias, sinks, x, plan)  # type: ignore[no-untyped-call]
-    return out.to(x.q.dtype), lse
+
+    def launch(x: AttentionArguments, plan: Plan | None) -> tuple[Tensor, Tensor]:
+        bias, sinks = (None if each is None else dense(each.float()) for each in (x.bias, x.sinks))
+        with torch.cuda.device_of(q):
+            out, lse = _Attention.apply(q, k, v, bias, sinks, x, plan)  # type: ignore[no-untyped-call]
+        return out.to(x.q.dtype), lse
+
+    if plan is None:
+        return launch(x, plan)
+    x = fold_mask_mod(x, plan.queries)
+    if not x.score_mod:
+        return launch(x, plan)
+    rescored, derivatives = fold_score_mod(
+        x, plan.queries, lambda table: launch(x, plan.with_mod_table(RECORD, table))
+    )
+    return launch(rescored, plan.with_mod_table(DERIVATIVES, derivatives))
 
 
 def _require_supported(x: AttentionArguments) -> None:
@@ -107,12 +121,13 @@ def _inputs(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> list[Tensor
     return [tensor.detach() for tensor in (q, k.flatten(0, -2), v.flatten(0, -2), bias)]
 
 
-def _scalars(x: AttentionArguments) -> tuple[float, float, int, int]:
-    """What every kernel takes: scale, softcap or 0, whether there is a bias, and the group."""
+def _scalars(x: AttentionArguments, plan: Plan) -> tuple[float, float, int, int, int]:
+    """What every kernel takes: scale, softcap or 0, has_bias, mod_use and the group."""
     return (
         float(x.scale),
         float(x.softcap or 0),
         int(x.bias is not None),
+        plan.mod_use,
         x.q.shape[1] // x.k.shape[-2],
     )
 
@@ -136,7 +151,7 @@ def _forward(
         *(_scale_table(x.k_scale, q), _scale_table(x.v_scale, q)),
         part_lse.new_full(q.shape[1:2], LOWEST) if sinks is None else sinks.detach(),
         *(part_out.flatten(1, 2), part_lse.flatten(1, 2)),
-        *(*_scalars(x), x.scale_group or MAX_CHANNELS, x.num_splits),
+        *(*_scalars(x, plan), x.scale_group or MAX_CHANNELS, x.num_splits),
     )
     if x.num_splits == 1:  # copies, since autograd forbids writes to a result that is a view
         return part_out[:, :, 0].to(q.dtype, copy=True), part_lse[:, :, 0].clone()
@@ -151,11 +166,11 @@ def _backward(
     q, _, v, bias = inputs
     config, shared = config_for(q, v), (*inputs, *plan.tables)
     grad_q, grad_k, grad_v = (q.new_empty(tensor.shape) for tensor in (x.q, x.k, x.v))
-    grad_bias = torch.zeros_like(bias)
+    grad_bias, scalars = torch.zeros_like(bias), _scalars(x, plan)
     compiled(range_query_gradient_kernel, config)(
-        *shared, tiles_of(x.cu_seqlens_q, plan.ranges), *of_rows, grad_q, grad_bias, *_scalars(x)
+        *shared, tiles_of(x.cu_seqlens_q, plan.ranges), *of_rows, grad_q, grad_bias, *scalars
     )
     compiled(range_key_gradient_kernel, config)(
-        *shared, tiles_of(plan.k_starts, plan.readers), *of_rows, grad_k, grad_v, *_scalars(x)
+        *shared, tiles_of(plan.k_starts, plan.readers), *of_rows, grad_k, grad_v, *scalars
     )
     return grad_q, grad_k, grad_v, grad_bias

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from sparsecheck.impls.presets.general import AttentionArguments
+from sparsecheck.impls.presets.mod_tables import Queries
 from sparsecheck.impls.presets.packed import dense
 from sparsecheck.impls.tilelang.ranges import band_ranges, inverted, locate_tokens
+from sparsecheck.impls.tilelang.score_kernels import NO_SCORE_MOD
 from sparsecheck.impls.tilelang.storage import Storage
 
 
@@ -26,6 +28,7 @@ class Tables(NamedTuple):
     tree: Tensor  # [queries, Tq], uint8
     blocks: Tensor  # [rows, Hkv or Hq, blocks], uint8
     slopes: Tensor  # [sequences, Hq], float32, and 0 without ALiBi
+    mod: Tensor  # shaped as the bias is, float32
 
 
 class Plan(NamedTuple):
@@ -33,6 +36,11 @@ class Plan(NamedTuple):
     ranges: Tensor  # [queries, 2], as `ranges` explains
     readers: Tensor  # [keys, 2], their inverse
     k_starts: Tensor  # [sequences + 1]
+    queries: Queries
+    mod_use: int = NO_SCORE_MOD
+
+    def with_mod_table(self, use: int, table: Tensor) -> "Plan":
+        return self._replace(tables=self.tables._replace(mod=table), mod_use=use)
 
 
 def plan_attention(x: AttentionArguments, storage: Storage, position: Tensor | None) -> Plan:
@@ -53,8 +61,10 @@ def plan_attention(x: AttentionArguments, storage: Storage, position: Tensor | N
         tree.bool().view(torch.uint8),
         blocks.bool().view(torch.uint8),
         slopes.float().expand(len(storage.starts) - 1, x.q.shape[1]),
+        x.q.new_zeros(1, 1, 1, dtype=torch.float32),
     )
-    return Plan(Tables(*map(dense, tables)), ranges, readers, storage.starts)
+    queries = Queries(sequence, number, storage.starts.diff()[sequence])
+    return Plan(Tables(*map(dense, tables)), ranges, readers, storage.starts, queries)
 
 
 def _positions(x: AttentionArguments, storage: Storage, sequence: Tensor, number: Tensor) -> Tensor:

@@ -39,6 +39,7 @@ def _parameters(config: Config) -> SimpleNamespace:
         Tree=T.Tensor(_symbols("tree_rows", "drafts"), "uint8"),
         Blocks=T.Tensor(_symbols("block_rows", "planes", "blocks"), "uint8"),
         Slopes=T.Tensor((T.dynamic("sequences"), heads), "float32"),
+        Mod=T.Tensor(_symbols("mod_rows", "mod_heads", "mod_columns"), "float32"),
         Tiles=T.Tensor((tiles, 4), "int32"),
         KScales=T.Tensor(_symbols("k_scale_rows", "k_scale_groups"), "float32"),
         VScales=T.Tensor(_symbols("v_scale_rows", "v_scale_groups"), "float32"),
@@ -103,6 +104,7 @@ def range_forward_kernel(config: Config):
         Tree: types.Tree,
         Blocks: types.Blocks,
         Slopes: types.Slopes,
+        Mod: types.Mod,
         Tiles: types.Tiles,
         KScales: types.KScales,
         VScales: types.VScales,
@@ -112,13 +114,16 @@ def range_forward_kernel(config: Config):
         scale: T.float32,
         softcap: T.float32,
         has_bias: T.int32,
+        mod_use: T.int32,
         group: T.int32,
         scale_group: T.int32,
         splits: T.int32,
     ):
         find_seen = mask_macro(config, Cells, Keys, Queries, Tree, Blocks, Bias, has_bias, heads)
         score, _ = score_macros(
-            config, Keys, Queries, Slopes, Bias, scale, softcap, has_bias, by_keys=False
+            *(config, Keys, Queries, Slopes, Bias, Mod),
+            *(scale, softcap, has_bias, mod_use),
+            by_keys=False,
         )
         with T.Kernel(tiles, heads, splits, threads=2 * TILE) as (t, head, split):
             q = shared((TILE, D_TILE), dtype)
@@ -195,6 +200,7 @@ def range_query_gradient_kernel(config: Config):
         Tree: types.Tree,
         Blocks: types.Blocks,
         Slopes: types.Slopes,
+        Mod: types.Mod,
         Tiles: types.Tiles,
         GradOut: types.GradOut,
         Lse: types.Lse,
@@ -204,11 +210,14 @@ def range_query_gradient_kernel(config: Config):
         scale: T.float32,
         softcap: T.float32,
         has_bias: T.int32,
+        mod_use: T.int32,
         group: T.int32,
     ):
         find_seen = mask_macro(config, Cells, Keys, Queries, Tree, Blocks, Bias, has_bias, heads)
         _, differentiate = score_macros(
-            config, Keys, Queries, Slopes, Bias, scale, softcap, has_bias, by_keys=False
+            *(config, Keys, Queries, Slopes, Bias, Mod),
+            *(scale, softcap, has_bias, mod_use),
+            by_keys=False,
         )
         with T.Kernel(tiles, heads, threads=2 * TILE) as (t, head):
             q = shared((TILE, D_TILE), dtype)
@@ -279,6 +288,7 @@ def range_key_gradient_kernel(config: Config):
         Tree: types.Tree,
         Blocks: types.Blocks,
         Slopes: types.Slopes,
+        Mod: types.Mod,
         Tiles: types.Tiles,  # of keys
         GradOut: types.GradOut,
         Lse: types.Lse,
@@ -288,11 +298,14 @@ def range_key_gradient_kernel(config: Config):
         scale: T.float32,
         softcap: T.float32,
         has_bias: T.int32,
+        mod_use: T.int32,
         group: T.int32,
     ):
         find_seen = mask_macro(config, Cells, Keys, Queries, Tree, Blocks, Bias, has_bias, heads)
         _, differentiate = score_macros(
-            config, Keys, Queries, Slopes, Bias, scale, softcap, has_bias, by_keys=True
+            *(config, Keys, Queries, Slopes, Bias, Mod),
+            *(scale, softcap, has_bias, mod_use),
+            by_keys=True,
         )
         with T.Kernel(tiles, kv_heads, threads=2 * TILE) as (t, kv):
             k = shared((TILE, D_TILE), dtype)

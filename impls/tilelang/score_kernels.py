@@ -11,6 +11,8 @@ from sparsecheck.impls.tilelang.config import LOG2_E, LOWEST, TILE, Config
 # The columns of the tables Keys and Queries.
 FIRST_READER, END_OF_READERS, SEQUENCE, NUMBER, BLOCK, DRAFT = range(6)
 POSITION, BLOCK_ROW = range(2)
+# What the table Mod is for. `presets.mod_tables` explains it.
+NO_SCORE_MOD, RECORD, DERIVATIVES = range(3)
 
 
 def mask_macro(config: Config, Cells, Keys, Queries, Tree, Blocks, Bias, has_bias, heads):
@@ -52,7 +54,9 @@ def mask_macro(config: Config, Cells, Keys, Queries, Tree, Blocks, Bias, has_bia
     return find_seen
 
 
-def score_macros(config: Config, Keys, Queries, Slopes, Bias, scale, softcap, has_bias, by_keys):
+def score_macros(
+    config: Config, Keys, Queries, Slopes, Bias, Mod, scale, softcap, has_bias, mod_use, by_keys
+):
     """The fragments have a row for each key if `by_keys`, and otherwise for each query."""
     _, fragment, parallel = config.dialect
 
@@ -72,6 +76,8 @@ def score_macros(config: Config, Keys, Queries, Slopes, Bias, scale, softcap, ha
     def shift_and_mask(logits, seen, first, head, key):
         slope = Slopes[Keys[key, SEQUENCE], head]
         number = Keys[key, NUMBER]
+        if mod_use == DERIVATIVES:  # the bias holds what `score_mod` made of the logits
+            T.clear(logits)
         for r, c in parallel(TILE, TILE):
             i, j = at(r, c)
             position = Queries[T.min(first + i, Queries.shape[0] - 1), POSITION]
@@ -91,6 +97,10 @@ def score_macros(config: Config, Keys, Queries, Slopes, Bias, scale, softcap, ha
     def score(products, seen, first, head, key):
         """Turns q · k into logits, which are LOWEST where hidden."""
         scale_and_cap(products)
+        if mod_use == RECORD:
+            for i, j in parallel(TILE, TILE):
+                if sees(seen, i, j):
+                    Mod[first + i, head, Keys[key, NUMBER] + j] = products[i, j]
         shift_and_mask(products, seen, first, head, key)
 
     @T.macro
@@ -106,6 +116,12 @@ def score_macros(config: Config, Keys, Queries, Slopes, Bias, scale, softcap, ha
             steepness[r, c] = T.if_then_else(
                 softcap > 0 and sees(seen, i, j), _steepness(p[r, c], softcap), 1
             )
+        if mod_use == DERIVATIVES:
+            for r, c in parallel(TILE, TILE):
+                i, j = at(r, c)
+                steepness[r, c] *= T.if_then_else(
+                    sees(seen, i, j), Mod[first + i, head, Keys[key, NUMBER] + j], 0
+                )
         shift_and_mask(p, seen, first, head, key)
         for r, c in parallel(TILE, TILE):
             # Each is masked: a key that no query sees may hold NaN.

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sparsecheck.impls.presets.general import AttentionArguments
+from sparsecheck.impls.presets.mod_tables import Queries, fold_mask_mod, fold_score_mod
 from sparsecheck.impls.presets.packed import dense, require_tileable
 from sparsecheck.impls.presets.signatures import takes
 from sparsecheck.impls.triton.operands import runnable
@@ -13,10 +14,7 @@ from sparsecheck.impls.triton.range_attention import Grid, range_attention
 from sparsecheck.impls.triton.ranges import Sequences, locate_queries
 from sparsecheck.impls.triton.storage import append_to_cache, fp8_as_bytes
 
-_TORCH_ONLY = (
-    *("mask_mod", "score_mod", "columns", "diagonals"),
-    *("is_latent", "k_rope", "counts_repeats"),
-)
+_TORCH_ONLY = "columns", "diagonals", "is_latent", "k_rope", "counts_repeats"
 
 
 @takes(AttentionArguments)
@@ -37,10 +35,19 @@ def attend_from(sequences: Sequences, x: AttentionArguments) -> tuple[Tensor, Te
     sinks = q.new_full(q.shape[1:2], -torch.inf) if x.sinks is None else x.sinks
     lengths = torch.stack([sequences.q_starts, sequences.k_starts]).diff()
     most_queries, most_keys = pad(lengths, (0, 1)).amax(dim=1).tolist()  # 0 for an empty batch
-    plan = make_plan(x._replace(k=k, v=v), sequences, most_keys)
     grid = Grid(most_queries, most_keys, x.num_splits)
-    out, lse = range_attention(q, k, v, dense(sinks.float()), plan, grid)
-    return out.to(x.q.dtype), lse
+
+    def launch(x: AttentionArguments, **mod_tables: Tensor) -> tuple[Tensor, Tensor]:
+        plan = make_plan(x._replace(k=k, v=v), sequences, most_keys, **mod_tables)
+        out, lse = range_attention(q, k, v, dense(sinks.float()), plan, grid)
+        return out.to(x.q.dtype), lse
+
+    queries = Queries(sequences.of_query, sequences.query_numbers(), lengths[1][sequences.of_query])
+    x = fold_mask_mod(x, queries)
+    if not (x.score_mod and len(q)):
+        return launch(x)
+    rescored, derivatives = fold_score_mod(x, queries, lambda table: launch(x, record=table))
+    return launch(rescored, derivatives=derivatives)
 
 
 def _locate(x: AttentionArguments) -> Sequences:

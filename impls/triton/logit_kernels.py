@@ -72,16 +72,23 @@ def tanh(x):
 
 @triton.jit
 def form_logits(plan, sizes, owner, rows, key, q, k, bias):
-    """The logits, -inf where hidden, and the derivative of their cap."""
+    """The logits, -inf where hidden, and the derivative of their cap and `score_mod`."""
     logits = tl.dot(q, tl.trans(k)) * plan.scale
     cap_derivative = tl.full(logits.shape, 1.0, tl.float32)
     if plan.softcap != 0:
         squashed = tanh(logits / plan.softcap)
         logits, cap_derivative = squashed * plan.softcap, 1.0 - squashed * squashed
+    is_seen = bias > float("-inf")
+    if sizes.record_width > 0:
+        tl.store(bias_places(plan.record, sizes, rows, key), logits, mask=is_seen)
+    if sizes.derivatives_width > 0:  # the bias holds what `score_mod` made of the logits
+        logits = tl.zeros_like(logits)
+        places = bias_places(plan.derivatives, sizes, rows, key)
+        cap_derivative *= tl.load(places, mask=is_seen, other=0.0)
     if sizes.slopes_width > 0:
         slope = tl.load(plan.slopes + owner.sequence * sizes.slopes_width + rows.head)
         logits -= slope[:, None] * tl.abs(rows.position[:, None] - key[None, :]).to(tl.float32)
-    return tl.where(bias > float("-inf"), logits + bias, float("-inf")), cap_derivative
+    return tl.where(is_seen, logits + bias, float("-inf")), cap_derivative
 
 
 @triton.jit

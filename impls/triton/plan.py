@@ -30,6 +30,8 @@ class Sizes(NamedTuple):
     tree_mask_width: int
     slopes_width: int
     bias_width: int
+    record_width: int
+    derivatives_width: int
 
 
 class Plan(NamedTuple):
@@ -51,11 +53,19 @@ class Plan(NamedTuple):
     tree_mask: Tensor  # [sequences, Tq, Tq]
     slopes: Tensor  # [sequences, Hq]
     bias: Tensor  # [query tokens, Hq, Tk]
+    record: Tensor  # likewise. `mod_tables` explains these two
+    derivatives: Tensor
     scale: float
     softcap: float  # 0 for none
 
 
-def make_plan(x: AttentionArguments, sequences: Sequences, most_keys: int) -> Plan:
+def make_plan(
+    x: AttentionArguments,
+    sequences: Sequences,
+    most_keys: int,
+    record: Tensor | None = None,
+    derivatives: Tensor | None = None,
+) -> Plan:
     def table(given: Tensor | None, dtype: torch.dtype) -> Tensor:
         return x.q.new_empty(1, 1, 0, dtype=dtype) if given is None else dense(given.to(dtype))
 
@@ -68,6 +78,8 @@ def make_plan(x: AttentionArguments, sequences: Sequences, most_keys: int) -> Pl
         "tree_mask": table(x.tree_mask, torch.bool),
         "slopes": table(slopes, torch.float32),
         "bias": table(x.bias, torch.float32),
+        "record": table(record, torch.float32),
+        "derivatives": table(derivatives, torch.float32),
     }
     sizes = Sizes(
         kv_heads=kv_heads,

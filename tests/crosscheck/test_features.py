@@ -10,7 +10,7 @@ from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.planning.goals import shown_by
 from sparsecheck.properties.planning.schedule import whole_plan
 from sparsecheck.properties.search.trial import cross_check
-from sparsecheck.recipes.catalogue import DEFAULT_KERNELS, OUR_DOMAINS
+from sparsecheck.recipes.catalogue import DEFAULT_KERNELS, OUR_DOMAINS, OUR_MODS
 from sparsecheck.recipes.features import conflicts_in
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.keys import KEYS
@@ -23,7 +23,7 @@ SPECIALISATIONS = plan_specialisations(OUR_DOMAINS["attention"], EFFORT["cuda"],
 BATCHES = list(itertools.product(range(6), range(len(SPECIALISATIONS))))
 # The plan, in one of those specialisations. TileLang takes a minute to compile each.
 ONE_SHAPE = {key: str(value) for key, value in SPECIALISATIONS[0].items()}
-PLANNED = CAPABILITIES_BY_OP["attention"].override(ONE_SHAPE, {})
+PLANNED = CAPABILITIES_BY_OP["attention"].override(ONE_SHAPE | OUR_MODS, {})
 SHARES = 8
 
 
@@ -75,6 +75,7 @@ def test_the_plan_has_every_pair_of_features_that_has_a_meaning():
         if value not in KEYS[key].extremes
     }
     assert len(words) > 30
+    assert OUR_MODS.keys() <= dict(words).keys()
     # A cache and fp8 have no gradients, and so none of the LSE.
     forward_only = {"cache", "fp8", "append", "page_layout"}
     missing = [

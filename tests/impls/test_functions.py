@@ -122,3 +122,24 @@ def test_triton_seats_tokens_with_equal_lists_in_one_tile():
 def test_an_axis_of_one_gets_its_usual_stride(shape):
     gapped = torch.zeros(shape[1], shape[0], 72).transpose(0, 1)[..., :64]
     assert dense(gapped).stride() == torch.zeros(shape).stride()
+
+
+@pytest.mark.skipif("triton" not in FUNCTIONS, reason="triton is not installed")
+def test_a_mod_is_called_only_on_pairs_that_exist():
+    from sparsecheck.impls.triton import triton_attention
+
+    q, k, v, _ = inputs(batch=1, q_len=30, k_len=30)
+    starts = torch.tensor([0, 20, 30], dtype=torch.int32, device=DEVICE)
+    weights = torch.linspace(0.5, 2, 30, device=DEVICE)  # one for each packed key, and no more
+    mods = {
+        "mask_mod": lambda b, h, i, j: weights[starts[b] + j] > 0.6,
+        "score_mod": lambda s, b, h, i, j: s * weights[starts[b] + j],
+    }
+    grad_out = torch.ones_like(q)
+    allow_run_time_ranges()
+    out, lse = triton_attention(q[0], k[0], v[0], starts, 0.125, cu_seqlens_k=starts, **mods)
+    out.backward(grad_out[0])
+    case = sparsecheck.Case.of(
+        "attention", q=q, k=k, v=v, cu_seqlens=starts, grad_out=grad_out, **mods
+    )
+    sparsecheck.assert_correct(case, out=out[None], lse=lse[None], dq=q.grad, dk=k.grad, dv=v.grad)
