@@ -1,8 +1,12 @@
 """Find a kernel by name."""
 
+import contextlib
+
 from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.builtin import load_builtin
-from sparsecheck.impls.presets.binding import adapt
+from sparsecheck.impls.packages import package_presets
+from sparsecheck.impls.presets.binding import adapt, bound
+from sparsecheck.impls.presets.signatures import Function
 from sparsecheck.impls.presets.table import PRESETS
 from sparsecheck.recipes.catalogue import BUILT_IN
 from sparsecheck.recipes.declarations import loading_kernels
@@ -14,8 +18,8 @@ from sparsecheck.spec.importing import import_source
 
 def load_kernel(ref: KernelRef) -> tuple[Kernel, Capabilities]:
     """The kernel, and its claims after the reference's overrides."""
-    if ref.like is not None:
-        require_choice("--like", ref.like, PRESETS)
+    if ref.like is not None and ref.like not in PRESETS:
+        require_choice("--like", ref.like, [*PRESETS, *package_presets()])
     kernel = load_builtin(ref.name, ref.op) if ref.name in BUILT_IN else _load_named(ref)
     if ref.op not in (None, own := kernel.capabilities.forward.op):
         raise UnavailableError(f"{ref.name} has no {ref.op}, only {own}")
@@ -25,9 +29,10 @@ def load_kernel(ref: KernelRef) -> tuple[Kernel, Capabilities]:
 def _load_named(ref: KernelRef) -> Kernel:
     source, _, attribute = ref.name.rpartition(":")
     if not source or not attribute:
-        raise invalid(
-            "kernel", ref.name, f"path.py:name, module:name or {one_of(BUILT_IN, ref.name)}"
-        )
+        if preset := package_presets().get(ref.name):
+            return preset.adapt(preset.installed_function())
+        known = one_of([*BUILT_IN, *package_presets()], ref.name)
+        raise invalid("kernel", ref.name, f"path.py:name, module:name or {known}")
     with loading_kernels():
         module = import_source(source)
     if not hasattr(module, attribute):
@@ -48,7 +53,20 @@ def _load_named(ref: KernelRef) -> Kernel:
     if ref.like is None:
         raise InputError(
             f"{ref.name} is a plain function; expected one decorated with @sparsecheck.adapter, "
-            f"or a preset such as --like nsa"
+            f"or {_advice_on_presets(found)}"
         )
+    if ref.like not in PRESETS:
+        return package_presets()[ref.like].adapt(found)
     knobs = [key.removeprefix(KNOB) for key in ref.domain if key.startswith(KNOB)]
     return adapt(PRESETS[ref.like], found, knobs)
+
+
+def _advice_on_presets(function: Function) -> str:
+    fitting = [name for name, preset in package_presets().items() if not preset.mismatch(function)]
+    for name, preset in PRESETS.items():
+        with contextlib.suppress(InputError):
+            bound(preset, function)
+            fitting.append(name)
+    if not fitting:
+        return "a preset such as --like nsa, though none fits its parameters"
+    return f"a preset that fits its parameters: --like {' or '.join(fitting)}"

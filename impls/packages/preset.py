@@ -1,0 +1,97 @@
+"""A preset for one function of a public package: where it lies, its domain, and how to call it."""
+
+import functools
+import importlib
+import importlib.metadata
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sparsecheck.impls.adapter.adapters import Adapter
+from sparsecheck.impls.adapter.view import CaseView
+from sparsecheck.recipes.domain import Domain, narrow
+from sparsecheck.recipes.kernel import Capabilities
+from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.errors import InputError, UnavailableError
+
+Function = Callable[..., Any]
+Call = Callable[[Function, CaseView], Any]  # it passes every argument by name
+
+
+class Package(NamedTuple):
+    distribution: str
+    releases: tuple[str, ...]  # that its presets were read against and run on
+
+    def installed_release(self) -> str:
+        return importlib.metadata.version(self.distribution)
+
+
+@dataclass(frozen=True)
+class PackagePreset:
+    package: Package
+    source: str  # "module:name"
+    parameters: tuple[str, ...]  # those that every call passes
+    capabilities: Capabilities
+    call: Call
+
+    def installed_function(self) -> Function:
+        module, _, name = self.source.partition(":")
+        try:
+            function: Function = getattr(importlib.import_module(module), name)
+        except Exception as error:
+            raise UnavailableError(
+                f"{self.source} does not import: {error!r}; {self._tried}"
+            ) from error
+        return function
+
+    def mismatch(self, function: Function, names: tuple[str, ...] | None = None) -> str:
+        """Why the function cannot be called with these names, or else nothing."""
+        if inspect.isbuiltin(function):  # it has no signature to read
+            return ""
+        signature, keywords = inspect.signature(function), dict.fromkeys(names or self.parameters)
+        try:
+            signature.bind_partial(
+                **keywords
+            )  # first, so that a renamed one is named as we know it
+            signature.bind(**keywords)
+        except TypeError as error:
+            return str(error)
+        return ""
+
+    def adapt(self, function: Function) -> Adapter:
+        def require_signature(*names: str) -> None:
+            if mismatch := self.mismatch(function, names):
+                raise InputError(f"the signature is not {self.source}'s: {mismatch}; {self._tried}")
+
+        @functools.wraps(function, updated=())
+        def by_name(**arguments: Any) -> Any:
+            require_signature(*arguments)
+            return function(**arguments)
+
+        require_signature()
+        return Adapter(functools.partial(self.call, by_name), self.capabilities)
+
+    @property
+    def _tried(self) -> str:
+        distribution, releases = self.package
+        return f"the preset was tried on {distribution} {', '.join(releases)}"
+
+
+def package_preset(
+    package: Package,
+    source: str,
+    parameters: str,
+    domain: Domain,
+    *,
+    backward: Domain | bool = False,
+    **conventions: Any,
+) -> Callable[[Call], PackagePreset]:
+    """`parameters` has the names that every call passes, with spaces between them."""
+    of_backward = narrow(domain, backward) if isinstance(backward, Domain) else domain
+    capabilities = Capabilities(
+        domain, of_backward if backward else None, Conventions(**conventions), declared=False
+    )
+    return lambda call: PackagePreset(
+        package, source, tuple(parameters.split()), capabilities, call
+    )
