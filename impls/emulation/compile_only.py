@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from sparsecheck.impls.emulation.cuda_queries import triton_driver
 from sparsecheck.impls.emulation.provenance import COMPILE_ONLY, note_emulator
 
 
@@ -59,10 +59,6 @@ def redirect_triton(triton: Any) -> None:
         return [0.0, 0.0, 0.0]
 
     triton.JITFunction.run = compile_without_launch
-    hopper = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_benchmarker=lambda: compile_each_config,
-    )
+    hopper = triton_driver(GPUTarget("cuda", 90, 32))
+    hopper.get_benchmarker = lambda: compile_each_config
     driver.set_active(hopper)

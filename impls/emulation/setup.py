@@ -9,13 +9,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from sparsecheck.impls.emulation import compile_only, tilelang_cpu, triton_interpreter
+from sparsecheck.impls.emulation import compile_only, cuda_queries, tilelang_cpu, triton_interpreter
 from sparsecheck.impls.emulation.provenance import compiles_only
 
 
 def emulate_gpu() -> None:
     """Call before Triton or TileLang is imported. Each is patched only if a kernel imports it."""
     os.environ["TRITON_INTERPRET"] = "0" if compiles_only() else "1"
+    cuda_queries.answer_for_torch()
     patches = {"triton": triton_interpreter.redirect, "tilelang": tilelang_cpu.redirect}
     if compiles_only():
         patches = {

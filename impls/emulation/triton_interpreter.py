@@ -4,13 +4,15 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
 from packaging.version import Version
 
+from sparsecheck.impls.emulation.cuda_queries import triton_driver
 from sparsecheck.impls.emulation.provenance import INTERPRETER, NoBfloat16Error, note_emulator
+from sparsecheck.impls.emulation.triton_externs import supply_externs
 from sparsecheck.impls.emulation.triton_semantics import follow_the_compiler
 
 
@@ -21,6 +23,7 @@ def redirect(triton: Any) -> None:
 
     allow_run_time_ranges()
     follow_the_compiler()
+    supply_externs()
     execute, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
     patched: set[frozenset[str]] = set()
 
@@ -40,6 +43,8 @@ def redirect(triton: Any) -> None:
         if any(getattr(a, "dtype", None) is torch.bfloat16 for a in (*args, *kwargs.values())):
             raise NoBfloat16Error(f"the {INTERPRETER} has no bfloat16")
         patched.clear()  # the end of a launch undoes its patches
+        grid = self.grid  # the compiler takes a list too
+        self.grid = lambda meta: tuple(grid(meta) if callable(grid) else grid)
         return execute(self, *args, **kwargs)
 
     interpreter.GridExecutor.__call__ = checked_execute
@@ -50,8 +55,7 @@ def redirect(triton: Any) -> None:
     # Kernels ask the driver for their target, and the autotuner asks it for a clock.
     autotuner.Autotuner._bench = lambda *args, **kwargs: [0.0, 0.0, 0.0]
     triton.autotune = _without_disk_cache(triton.autotune)
-    target = GPUTarget("cpu", 0, 32)
-    driver.set_active(SimpleNamespace(get_current_target=lambda: target))
+    driver.set_active(triton_driver(GPUTarget("cpu", 0, 32)))
 
 
 def lacks_run_time_ranges() -> bool:

@@ -1,24 +1,65 @@
 """Where Triton's interpreter reads a kernel otherwise than its compiler does."""
 
 import ast
+import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, TypeVar
+
+import numpy as np
+import torch
 
 from sparsecheck.impls.emulation.provenance import INTERPRETER, note_fallback
 
 Node = TypeVar("Node", bound=ast.AST)
+_FLOATS = {
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+}
 
 
 def follow_the_compiler() -> None:
-    import triton.language as tl
-    from triton.language.semantic import TritonSemantic
     from triton.runtime import interpreter
 
-    def by_element(is_and: bool, left: Any, right: Callable[[], Any]) -> Any:
-        """The interpreter takes any block for true."""
-        if isinstance(left, tl.tensor) and left.handle.data.size > 1:
-            return left & right() if is_and else left | right()
-        return (left and right()) if is_and else (left or right())
+    _follow_its_syntax(interpreter)
+    _follow_its_types(interpreter)
+    _follow_its_arithmetic(interpreter)
+
+
+def _follow_its_syntax(interpreter: Any) -> None:
+    """The interpreter leaves these to Python, which takes any block for true."""
+    import triton.language as tl
+
+    def is_block(value: Any) -> bool:
+        return isinstance(value, tl.tensor) and value.handle.data.size > 1
+
+    def both(left: Any, right: Callable[[], Any]) -> Any:
+        return left & right() if is_block(left) else left and right()
+
+    def either(left: Any, right: Callable[[], Any]) -> Any:
+        return left | right() if is_block(left) else left or right()
+
+    def extreme(name: str, *values: Any) -> Any:
+        if any(isinstance(value, tl.tensor) for value in values):
+            return functools.reduce(getattr(tl, f"{name}imum"), values)
+        return min(*values) if name == "min" else max(*values)
+
+    interpreter.as_compiled = SimpleNamespace(  # a kernel sees that module's names
+        And=both,
+        Or=either,
+        Not=lambda value: value == 0 if is_block(value) else not value,
+        min=functools.partial(extreme, "min"),
+        max=functools.partial(extreme, "max"),
+    )
+    transformer = interpreter.ASTTransformer
+    transformer.visit_Module = lambda self, node: self.generic_visit(_AsCompiled().visit(node))
+
+
+def _follow_its_types(interpreter: Any) -> None:
+    import triton.language as tl
+    from triton.language.semantic import TritonSemantic
 
     def cast(self: Any, values: Any, dtype: Any, *args: Any, **kwargs: Any) -> Any:
         if dtype.scalar.is_bf16():
@@ -26,20 +67,54 @@ def follow_the_compiler() -> None:
             dtype = tl.float32
         return cast_as_asked(self, values, dtype, *args, **kwargs)
 
+    def argument(value: Any) -> Any:
+        """A float is a float32 scalar: it has `.to`, and widens what it multiplies."""
+        if isinstance(value, float):
+            handle = interpreter.TensorHandle(np.array([value], np.float32), tl.float32)
+            return tl.tensor(handle, tl.float32)
+        return other_argument(value)
+
     cast_as_asked, TritonSemantic.cast = TritonSemantic.cast, cast
-    interpreter.sparsecheck_by_element = by_element  # a kernel sees that module's names
-    transformer = interpreter.ASTTransformer
-    transformer.visit_Module = lambda self, node: self.generic_visit(_AsCompiled().visit(node))
+    other_argument, interpreter._implicit_cvt = interpreter._implicit_cvt, argument
+
+
+def _follow_its_arithmetic(interpreter: Any) -> None:
+    def convert(values: Any, source: Any, target: Any, rounding: Any) -> Any:
+        """The interpreter's own loses the carry when it rounds up, and reads an fp8 NaN as 480."""
+        if {source.name, target.name} - _FLOATS.keys() or "RTZ" in str(rounding):
+            return convert_by_bits(values, source, target, rounding)
+        wide = torch.from_numpy(np.array(values)).view(_FLOATS[source.name]).float()
+        largest = torch.finfo(_FLOATS[target.name]).max
+        saturated = wide.clamp(-largest, largest) if target.is_fp8() else wide
+        bits = getattr(torch, f"uint{target.primitive_bitwidth}")
+        return saturated.to(_FLOATS[target.name]).view(bits).numpy()
+
+    convert_by_bits, interpreter._convert_float = interpreter._convert_float, convert
+    # On a GPU, tl.maximum and tl.minimum drop a NaN unless they are asked to keep it.
+    builder = interpreter.InterpreterBuilder
+    builder.create_maxnumf = lambda self, left, right: self.binary_op(left, right, np.fmax)
+    builder.create_minnumf = lambda self, left, right: self.binary_op(left, right, np.fmin)
 
 
 class _AsCompiled(ast.NodeTransformer):
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         self.generic_visit(node)
         text, *others = map(ast.unparse, node.values)
-        is_and = isinstance(node.op, ast.And)
         for other in others:
-            text = f"sparsecheck_by_element({is_and}, ({text}), lambda: ({other}))"
-        return _in_place_of(node, ast.parse(text, mode="eval").body)
+            text = f"as_compiled.{type(node.op).__name__}(({text}), lambda: ({other}))"
+        return _expression(text, node)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Not):
+            return _expression(f"as_compiled.Not(({ast.unparse(node.operand)}))", node)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Name) and node.func.id in ("min", "max"):
+            node.func = _expression(f"as_compiled.{node.func.id}", node.func)
+        return node
 
     def visit_For(self, node: ast.For) -> ast.AST:
         """Its variable is a tensor, which the interpreter makes of whatever is assigned."""
@@ -48,6 +123,10 @@ class _AsCompiled(ast.NodeTransformer):
             (assignment,) = ast.parse(f"{node.target.id} = {node.target.id}").body
             node.body.insert(0, _in_place_of(node.target, assignment))
         return node
+
+
+def _expression(text: str, old: ast.AST) -> ast.expr:
+    return _in_place_of(old, ast.parse(text, mode="eval").body)
 
 
 def _in_place_of(old: ast.AST, new: Node) -> Node:

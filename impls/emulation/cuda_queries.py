@@ -1,0 +1,45 @@
+"""What a kernel's wrapper asks of its GPU before a launch. The answers are an H100's."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+_MULTIPROCESSORS, _SHARED_BYTES, _REGISTERS, _WARP = 132, 232_448, 65_536, 32
+
+
+def answer_for_torch() -> None:
+    """`torch.cuda.is_available()` stays false, and no tensor is a CUDA tensor."""
+
+    def select_nothing(self: Any, device: Any) -> None:
+        self.idx = self.prev_idx = -1
+
+    properties = SimpleNamespace(
+        name="CPU",
+        major=9,
+        minor=0,
+        multi_processor_count=_MULTIPROCESSORS,
+        shared_memory_per_block_optin=_SHARED_BYTES,
+        regs_per_multiprocessor=_REGISTERS,
+        warp_size=_WARP,
+    )
+    cuda: Any = torch.cuda
+    cuda.device.__init__ = select_nothing
+    cuda.synchronize = lambda device=None: None
+    cuda.get_device_properties = lambda device=None: properties  # the name and capability too
+
+
+def triton_driver(target: Any) -> SimpleNamespace:
+    properties = {
+        "multiprocessor_count": _MULTIPROCESSORS,
+        "max_shared_mem": _SHARED_BYTES,
+        "max_num_regs": _REGISTERS,
+        "warpSize": _WARP,
+    }
+    return SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device=None: 0,
+        get_active_torch_device=lambda: torch.device("cpu"),
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+    )
