@@ -1,0 +1,3 @@
+"""Stands in for SGLang's settings. Its attention kernels read them only on AMD's GPUs."""
+
+envs = None
