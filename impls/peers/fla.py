@@ -2,15 +2,13 @@
 
 from typing import Any
 
-from fla.ops.nsa.compression import parallel_nsa_compression
-from fla.ops.nsa.parallel import parallel_nsa, parallel_nsa_fwd, parallel_nsa_topk
-from fla.ops.utils import mean_pooling, prepare_token_indices
+from fla.ops.nsa.parallel import parallel_nsa, parallel_nsa_fwd
+from fla.ops.utils import prepare_token_indices
 from fla.utils import check_shared_mem
 
 from sparsecheck.impls.adapter.adapters import adapter
 from sparsecheck.impls.adapter.view import CaseView, cu_seqlens_argument
-from sparsecheck.impls.presets.binding import bound
-from sparsecheck.impls.presets.table import PRESETS
+from sparsecheck.impls.packages.fla import nsa_full, selection_arguments
 from sparsecheck.recipes.domain import Domain
 from sparsecheck.spec.conventions import Conventions
 
@@ -42,16 +40,7 @@ _FULL = Domain(
 
 @adapter(_FORWARD, backward=_BACKWARD, conventions=Conventions(empty_lse="0", repeats="budget"))
 def fla_nsa(case: CaseView) -> Any:
-    t = case.tensors("bthd")
-    arguments = {
-        "q": t.q,
-        "k": t.k,
-        "v": t.v,
-        "block_indices": t.block_indices,
-        "block_counts": case.width if t.block_counts is None else t.block_counts,
-        "block_size": case.block_size,
-        "scale": case.scale,
-    }
+    t, arguments = case.tensors("bthd"), selection_arguments(case)
     out = parallel_nsa(**arguments, cu_seqlens=cu_seqlens_argument(t))
     # The public function keeps the LSE to itself.
     _, lse = parallel_nsa_fwd(
@@ -69,13 +58,4 @@ def fla_nsa(case: CaseView) -> Any:
     conventions=Conventions(repeats="budget"),
 )
 def fla_nsa_full(case: CaseView) -> Any:
-    """The public function keeps its stages to itself, so they are launched once more."""
-    t = case.tensors("bthd")
-    q, size = t.q.detach(), case.block_size
-    k_cmp, v_cmp = (mean_pooling(x.detach(), size, t.cu_seqlens_k) for x in (t.k, t.v))
-    sizes: dict[str, Any] = {"TK": t.k.shape[1], "block_size": size, "scale": case.scale}
-    sizes["cu_seqlens"] = cu_seqlens_argument(t)
-    o_cmp, lse = parallel_nsa_compression(q, k_cmp, v_cmp, **sizes)
-    indices = parallel_nsa_topk(q, k_cmp, lse=lse, block_counts=case.top_k, **sizes)
-    stages = {"k_cmp": k_cmp, "v_cmp": v_cmp, "o_cmp": o_cmp, "indices": indices}
-    return stages | {"out": bound(PRESETS["nsa-full"], parallel_nsa)(case)}
+    return nsa_full.call(parallel_nsa, case)

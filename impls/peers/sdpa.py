@@ -6,15 +6,15 @@ They are right kernels that we did not write, and calibrate the pass rule.
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 from sparsecheck.impls.adapter.adapters import Adapter, adapter
 from sparsecheck.impls.adapter.view import CaseView
+from sparsecheck.impls.packages.torch import only_backend
 from sparsecheck.impls.presets.binding import bound
 from sparsecheck.impls.presets.table import PRESETS
 from sparsecheck.recipes.domain import Domain, override
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.errors import UnavailableError
 
 _SHAPES: dict[str, Any] = {
     "causal": (True, False),
@@ -37,10 +37,7 @@ def _through(backend: SDPBackend, domain: Domain) -> Adapter:
 
     @adapter(domain, backward=has_backward, conventions=conventions)
     def attend(case: CaseView) -> Any:
-        needs_gpu = backend not in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH)
-        if needs_gpu and case.device.type != "cuda":
-            raise UnavailableError(f"{backend.name.partition('_')[0].lower()} needs a GPU")
-        with sdpa_kernel(backend):
+        with only_backend(backend, case):
             return _SDPA(case)
 
     return attend

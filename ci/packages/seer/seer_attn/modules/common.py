@@ -1,0 +1,3 @@
+"""Stands in for the models' helpers. Only the reference in `oracle_sparse.py` calls one."""
+
+repeat_kv = None
