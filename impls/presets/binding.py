@@ -58,7 +58,7 @@ class Bound:
         kwargs = {name: value_of(name, preset, case) for name in self.keywords(case)}
         got = self.function(*args, **kwargs, **self.knobs(case))
         if preset.has_lse_by_head and isinstance(got, tuple | list):
-            return got[0], got[1].transpose(-1, -2)
+            return got[0], None if got[1] is None else got[1].transpose(-1, -2)
         return got
 
 
@@ -68,17 +68,37 @@ def bound(preset: Preset, function: Function, knobs: Sequence[str] = ()) -> Boun
         return Bound(preset, function, dict.fromkeys(optional, False))
     signature = inspect.signature(function)
     parameters = signature.parameters
+    for other, marks in preset.lookalikes.items():
+        if all(name in parameters for name in marks):
+            raise InputError(
+                f"the function has {' and '.join(marks)}, like one that takes its tensors in "
+                f"other shapes; expected --like {other}"
+            )
     named = {
         n: parameters[n].default is inspect.Parameter.empty for n in optional if n in parameters
     }
+    own = _in_the_order_of(signature, preset)
     try:
-        signature.bind(*preset.by_position, **dict.fromkeys((*preset.by_name, *named, *knobs)))
+        signature.bind(*own.by_position, **dict.fromkeys((*own.by_name, *named, *knobs)))
     except TypeError as error:
         taken = ", ".join(parameters)
         raise InputError(
             f"the function's parameters are ({taken}); expected {_described(preset)} ({error})"
         ) from None
-    return Bound(preset, function, named)
+    return Bound(own, function, named)
+
+
+def _in_the_order_of(signature: inspect.Signature, preset: Preset) -> Preset:
+    """A parameter with the name of an argument gets it. The others get the rest, in order."""
+    named = [name for name in preset.by_position if name in signature.parameters]
+    unnamed = [name for name in preset.by_position if name not in named]
+    leading = []
+    for name, parameter in signature.parameters.items():
+        if parameter.kind > parameter.POSITIONAL_OR_KEYWORD or not (name in named or unnamed):
+            break
+        leading.append(name if name in named else unnamed.pop(0))
+    later = (name for name in named if name not in leading)
+    return preset._replace(by_position=(*leading, *unnamed), by_name=(*later, *preset.by_name))
 
 
 def adapt(preset: Preset, function: Function, knobs: Sequence[str] = ()) -> Adapter:

@@ -19,7 +19,7 @@ class Keyword(NamedTuple):
 class Preset(NamedTuple):
     op: str
     layout: str
-    by_position: tuple[str, ...] = ()
+    by_position: tuple[str, ...] = ()  # but by name, where the function has that name
     by_name: tuple[str, ...] = ()
     optional: tuple[Keyword, ...] = ()
     domain: Mapping[str, str] = {}  # of a function that names no optional keyword
@@ -29,6 +29,8 @@ class Preset(NamedTuple):
     passes: tuple[str, ...] = ()  # features that it does, beside those of its optional keywords
     repeats_kv: bool = False  # each query head gets its own K, V and mask
     has_lse_by_head: bool = False  # it returns the LSE as [..., Hq, tokens]
+    # Packages' presets with the same arguments in other shapes, and the parameters that mark each.
+    lookalikes: Mapping[str, tuple[str, ...]] = {}
 
 
 _QKV = "q", "k", "v"
@@ -159,6 +161,7 @@ PRESETS = {
         optional=(_VARLEN, _CAUSAL),
         domain={"layout": "batched"},
         meanings={"cu_seqlens": "cu_seqlens_q"},
+        lookalikes={"flashmla.sparse_prefill": ("attn_sink", "topk_length")},
     ),
     "mla-decode": Preset(
         "mla-decode",

@@ -54,6 +54,13 @@ def test_pytorch_s_own_function_needs_no_adapter():
     assert outcome.exit_code == 0, outcome.output
 
 
+def view_of(**settings):
+    """Of 4 queries and 6 keys."""
+    q, k = torch.ones(1, 4, 1, 16), torch.ones(1, 6, 1, 16)
+    case = Case.of("dense", q=q, k=k, v=k, **settings)
+    return CaseView(case, "cpu", "float32", Guards(torch.device("cpu"), False), requires_grad=False)
+
+
 @pytest.mark.parametrize(
     ("settings", "passed"), [({}, "0.0 0"), ({"softcap": 2.0, "chunk": 3}, "2.0 3")]
 )
@@ -61,10 +68,52 @@ def test_flash_attention_takes_0_for_a_setting_that_is_off(settings, passed):
     def kernel(q, k, v, softmax_scale, causal, softcap, attention_chunk):
         return f"{softcap} {attention_chunk}"
 
-    q = torch.ones(1, 4, 1, 16)
-    case = Case.of("dense", q=q, k=q, v=q, **settings)
-    view = CaseView(case, "cpu", "float32", Guards(torch.device("cpu"), False), requires_grad=False)
-    assert bound(table.PRESETS["flash_attn_func"], kernel)(view) == passed
+    assert bound(table.PRESETS["flash_attn_func"], kernel)(view_of(**settings)) == passed
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        "q, k, v, qv=0, cu_seqlens_q=0, cu_seqlens_k=0, max_seqlen_q=0, max_seqlen_k=0",
+        "q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k",
+        "query, key, value, cu_seqlens_k, cu_seqlens_q, max_seqlen_q, max_seqlen_k",
+        "query, key, value, /, *, max_seqlen_k, max_seqlen_q, cu_seqlens_k, cu_seqlens_q",
+        "max_seqlen_k, /, *tensors, cu_seqlens_q, cu_seqlens_k, max_seqlen_q",
+    ],
+)
+def test_an_argument_goes_to_the_parameter_of_its_name(parameters):
+    lengths = "[*cu_seqlens_q.tolist(), *cu_seqlens_k.tolist(), max_seqlen_q, max_seqlen_k]"
+    kernel = eval(f"lambda {parameters}, softmax_scale=1, causal=False: str({lengths})")
+    assert bound(table.PRESETS["flash_attn_varlen_func"], kernel)(view_of()) == "[0, 4, 0, 6, 4, 6]"
+
+
+def test_a_kernel_with_flash_attention_4_s_parameters_passes(tmp_path):
+    (tmp_path / "four.py").write_text(
+        f"""import runpy
+right = runpy.run_path({str(KERNELS / "family.py")!r})["flash_attn_varlen_func"]
+
+def varlen(q, k, v, qv=None, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None,
+           max_seqlen_k=None, softmax_scale=None, causal=False):
+    assert qv is None
+    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return right(q, k, v, *lengths, softmax_scale, causal)[0], None
+"""
+    )
+    flags = "--like", "flash_attn_varlen_func", "--profile", "smoke", "--domain", "head_dim=16"
+    outcome = run("check", f"{tmp_path}/four.py:varlen", *flags)
+    assert outcome.exit_code == 0, outcome.output
+
+
+@pytest.mark.parametrize("flags", [(), ("--like", "sparse-mla")])
+def test_flashmla_s_sparse_prefill_is_sent_to_its_own_preset(tmp_path, flags):
+    (tmp_path / "fork.py").write_text(
+        "def prefill(q, kv, indices, sm_scale, d_v=512, attn_sink=None, topk_length=None):\n"
+        "    raise RuntimeError('q must have 3 dimensions')\n"
+    )
+    outcome = run("check", f"{tmp_path}/fork.py:prefill", *flags)
+    assert outcome.exit_code == 2
+    assert re.search(r"--like\s+flashmla.sparse_prefill", outcome.output), outcome.output
+    assert "sparse-mla" not in outcome.output
 
 
 @pytest.mark.parametrize("preset", PRESETS)
