@@ -19,7 +19,8 @@ def row_slices(table: Tensor, starts: Tensor | int, ends: Tensor) -> Tensor:
 
 def tree_masks(t: Tensors, causal: bool) -> Tensor:
     """Each sequence's [Tq, Tk], one after another. Such a mask replaces causality."""
-    assert t.cu_seqlens is not None and t.cache_seqlens is not None
+    assert t.cu_seqlens is not None
+    assert t.cache_seqlens is not None
     trees = t.tree_mask.bool().tril() if causal else t.tree_mask.bool()
     sequences = zip(trees, t.cu_seqlens.diff().tolist(), t.cache_seqlens.tolist(), strict=True)
     masks = [

@@ -20,7 +20,7 @@ _POOL: dict[str, Any] = {
     "empty_sequences": False,  # a request has a token, and so has padding
     "dead_memory": "all",  # only listed slots are the request's
 }
-_SERVED = _POOL | {
+_SERVED: dict[str, Any] = _POOL | {
     "op": "attention",
     "layout": "packed",
     "head_dim": "16,64,80,128,192,256",  # 192 has a path of its own
@@ -38,7 +38,7 @@ def _slots(t: Tensors) -> Tensor:
 
 
 def _extending(**keys: Any) -> Callable[[Call], PackagePreset]:
-    features = {
+    features: dict[str, Any] = {
         "queries": "same,fewer,one,few,mixed",
         "causal": "true,false",
         "window": "none,2,32,100",  # it is passed less one, and 0 means none
@@ -58,7 +58,8 @@ def _extending(**keys: Any) -> Callable[[Call], PackagePreset]:
 
 def _extend(function: Function, case: CaseView, **more: Any) -> tuple[Tensor, Tensor]:
     t = case.tensors("thd")
-    assert t.cu_seqlens is not None and t.cache_seqlens is not None
+    assert t.cu_seqlens is not None
+    assert t.cache_seqlens is not None
     q_lens, slots = t.cu_seqlens.diff(), _slots(t)
     prefixes = t.cache_seqlens - q_lens
     k, v, own = t.k.flatten(0, 1), t.v.flatten(0, 1), row_slices(slots, prefixes, t.cache_seqlens)
@@ -144,17 +145,23 @@ def _decode(function: Function, case: CaseView, **more: Any) -> Tensor | tuple[T
     return (out, lse) if t.sinks is None else out  # its LSE is that of the keys alone
 
 
-# Its callers trim the lists to a window. Over an fp8 cache it casts q to fp8, an approximation.
-@_decoding(
-    Domain(
-        **_SERVED,
-        queries="one",
-        splits=_SPLITS,
-        static="dtype,head_dim,value_dim,group,kv_heads,page_size,softcap,sinks,splits",
-    )
-)
+# Its callers trim the lists to a window. An fp8 cache is left out, since q is then cast to fp8.
+_DECODED: dict[str, Any] = _SERVED | {
+    "queries": "one",
+    "splits": _SPLITS,
+    "static": "dtype,head_dim,value_dim,group,kv_heads,page_size,softcap,sinks,splits",
+}
+
+
+@_decoding(Domain(**_DECODED, group="2..32"))
 def decode_attention(function: Function, case: CaseView) -> Tensor | tuple[Tensor, Tensor]:
-    """Decoding in splits."""
+    """Decoding in splits, where several query heads share a KV head."""
+    return _decode(function, case)
+
+
+@_decoding(Domain(**_DECODED, group=1))
+def decode_attention_mha(function: Function, case: CaseView) -> Tensor | tuple[Tensor, Tensor]:
+    """Decoding with a group of 1, which has a kernel and a rounding of its own."""
     return _decode(function, case)
 
 
