@@ -9,6 +9,7 @@ from typing import Any, overload
 
 import torch
 
+from sparsecheck.impls.adapter.blame import Raised
 from sparsecheck.impls.adapter.guards import BadKernelError, Guards
 from sparsecheck.impls.adapter.repeating import (
     compare_copies,
@@ -16,7 +17,7 @@ from sparsecheck.impls.adapter.repeating import (
     repeat,
     tolerances_for,
 )
-from sparsecheck.impls.adapter.returns import BackwardError, collect
+from sparsecheck.impls.adapter.returns import collect
 from sparsecheck.impls.adapter.view import CaseView
 from sparsecheck.impls.emulation.provenance import NoBfloat16Error, note_fallback
 from sparsecheck.recipes.declarations import DeclarationError, postponed
@@ -32,6 +33,8 @@ from sparsecheck.spec.verdict import Result
 Function = Callable[[Any], Any]
 Launcher = Callable[[], dict[str, torch.Tensor]]
 _REJECTS_AUTOGRAD = re.compile(r"(Tensor|tensors) that requires? grad")
+_MET_NONE = re.compile(r"None|does not require grad")
+_ASKS_FOR_A_DTYPE = re.compile(r"bf16|bfloat16|dtype", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -61,16 +64,38 @@ class Adapter:
             raise UnavailableError(shortfall)
         try:
             return self._run_in(case.problem.dtype, case, device, repeats)
-        except NoBfloat16Error as limit:
-            # The inputs are already rounded, so float32 arithmetic answers the same question.
-            note_fallback("emulator")
-            try:
-                return self._run_in("float32", case, device, repeats)
-            except (InputError, BadKernelError, BackwardError):
-                raise
-            except Exception as error:
-                reason = f"{limit}, and the kernel does not take float32 in its place: {error}"
+        except Exception as error:
+            raised = Raised(error)
+            if not case.has_gradients and _misses_grad_out(raised):
+                reason = f"the adapter uses grad_out, which a forward-only case lacks: {raised}"
                 raise UnavailableError(reason) from error
+            if not isinstance(raised.error, NoBfloat16Error):
+                raise
+        return self._run_in_float32(raised.text, case, device, repeats)
+
+    def _run_in_float32(self, limit: str, case: Case, device: str, repeats: Repeats) -> Result:
+        """The inputs are already rounded, so float32 arithmetic answers the same question."""
+        note_fallback("emulator")
+        try:
+            return self._run_in("float32", case, device, repeats)
+        except Exception as error:
+            raised = Raised(error)
+            if isinstance(raised.error, InputError | BadKernelError | UnavailableError):
+                raise
+            if self._fails_whatever_the_dtype(raised, case, device):
+                raise
+            reason = f"{limit}, and the kernel does not take float32 in its place: {raised}"
+            raise UnavailableError(reason) from error
+
+    def _fails_whatever_the_dtype(self, raised: Raised, case: Case, device: str) -> bool:
+        condition = raised.line if isinstance(raised.error, AssertionError) else ""
+        if _ASKS_FOR_A_DTYPE.search(raised.text + condition):
+            return False
+        try:
+            self._run_in("float16", case, device, ONCE)
+        except Exception as error:
+            return str(Raised(error)) == str(raised)
+        return False
 
     def _run_in(self, dtype: str, case: Case, device: str, repeats: Repeats) -> Result:
         # Round the copies of a case, guards would double the memory.
@@ -123,6 +148,10 @@ class Adapter:
             return launch()
 
         return among
+
+
+def _misses_grad_out(raised: Raised) -> bool:
+    return "grad_out" in raised.statement() and bool(_MET_NONE.search(raised.text))
 
 
 @overload

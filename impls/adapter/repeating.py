@@ -38,12 +38,19 @@ def repeat(
     first: Tensors, launch: Callable[[], Tensors], launches: int, tolerances: Tensors
 ) -> tuple[Tensors, int]:
     """One launch's tensors, a deviating one's if there is any, and how many deviated."""
-    jury = [_copy(first), *(_copy(launch()) for _ in range(_JURY - 1))]
+
+    def again() -> Tensors:
+        if (tensors := launch()).keys() != first.keys():
+            names = (", ".join(each) for each in (first, tensors))
+            raise BadKernelError(f"returns differ: {', and then '.join(names)}")
+        return tensors
+
+    jury = [_copy(first), *(_copy(again()) for _ in range(_JURY - 1))]
     # A race strikes other elements each time, so the median is right even if no launch is.
     usual = {name: _median(*(each[name] for each in jury)) for name in first}
     shown, deviating = jury[0], 0
     for number in range(max(_JURY, launches)):
-        tensors = jury[number] if number < _JURY else launch()
+        tensors = jury[number] if number < _JURY else again()
         if any(_deviates(tensors[name], usual[name], tolerances.get(name)) for name in usual):
             shown = shown if deviating else _copy(tensors)
             deviating += 1

@@ -26,6 +26,10 @@ TENSOR_LAYOUTS = ("bthd", "bhtd", "thd")
 _SELECTIONS = "block_indices", "block_mask", "block_table"
 
 
+class UnknownNameError(InputError, AttributeError):
+    """A slip in an adapter, which says nothing of its kernel."""
+
+
 class Tensors:
     """A case's inputs. In "bthd" these are their shapes; "bhtd" and "thd" follow suit.
 
@@ -60,7 +64,7 @@ class Tensors:
         vars(self).update(dict.fromkeys((*Tensors.__annotations__, *INPUTS)), **present)
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"a case has no tensor {name!r}")
+        raise UnknownNameError(f"a case has no tensor {name!r}")
 
 
 class CaseView:
@@ -89,7 +93,7 @@ class CaseView:
         self.before_backward: Callable[[], object] = lambda: None
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"a case has no size {name!r}")
+        raise UnknownNameError(f"a case has no size {name!r}")
 
     def tensors(self, layout: str = "bthd") -> Tensors:
         """The inputs in one layout, which is also the layout of what the adapter returns."""

@@ -8,13 +8,18 @@ import torch
 _MULTIPROCESSORS, _SHARED_BYTES, _REGISTERS, _WARP = 132, 232_448, 65_536, 32
 
 
+class _Answers(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"only a real GPU has {name}")
+
+
 def answer_for_torch() -> None:
     """`torch.cuda.is_available()` stays false, and no tensor is a CUDA tensor."""
 
     def select_nothing(self: Any, device: Any) -> None:
         self.idx = self.prev_idx = -1
 
-    properties = SimpleNamespace(
+    properties = _Answers(
         name="CPU",
         major=9,
         minor=0,
@@ -36,10 +41,10 @@ def triton_driver(target: Any) -> SimpleNamespace:
         "max_num_regs": _REGISTERS,
         "warpSize": _WARP,
     }
-    return SimpleNamespace(
+    return _Answers(
         get_current_target=lambda: target,
         get_current_device=lambda: 0,
         get_current_stream=lambda device=None: 0,
         get_active_torch_device=lambda: torch.device("cpu"),
-        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+        utils=_Answers(get_device_properties=lambda device: properties),
     )

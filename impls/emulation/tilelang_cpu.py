@@ -1,12 +1,29 @@
 """TileLang's CPU target, for our kernels and for unedited ones written for a GPU."""
 
+import contextlib
 import functools
-import inspect
+import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from sparsecheck.impls.emulation.provenance import CPU_TARGET, NoBfloat16Error, note_emulator
+from sparsecheck.impls.emulation.provenance import CPU_TARGET, note_emulator
+from sparsecheck.impls.emulation.tilelang_widening import Widened
 from sparsecheck.spec.errors import UnavailableError
+
+_REDUCTIONS = "reduce_max", "reduce_min", "reduce_sum", "reduce_absmax", "reduce_abssum"
+_HINTS = (
+    *("annotate_layout", "use_swizzle", "sync_threads", "wait_wgmma", "fence_proxy_async"),
+    *("set_max_nreg", "no_set_max_nreg", "disable_warp_group_reg_alloc"),
+    *("annotate_producer_reg_dealloc", "annotate_consumer_reg_alloc"),
+)
+# Here one thread does a whole block's work, so these would give a wrong result without an error.
+_OF_SINGLE_THREADS = "thread_binding", "get_thread_binding", "get_thread_bindings", "ws"
+_OPTIONS_IN_A_PROGRAM = (
+    "out_idx",
+    "pass_configs",
+    "compile_flags",
+)  # the eager style puts them there
 
 
 def compile_for_cpu(program: Any, out_idx: Any = None, *, add_guards: bool = True) -> Any:
@@ -35,57 +52,99 @@ def serial_loops(*extents: Any, **hints: Any) -> Any:
 
 
 def redirect(tilelang: Any) -> None:
-    """Send `tilelang.jit` and `tilelang.compile` to the CPU target, for the whole process."""
-    language, compile_as_asked = tilelang.language, tilelang.compile
+    """Send whatever TileLang compiles to the CPU target, for the whole process."""
+    jit: Any = sys.modules["tilelang.jit"]  # the attribute of that name is the decorator
+    build = jit.cached
 
+    def build_for_cpu(func: Any, out_idx: Any, **options: Any) -> Any:
+        if options.get("target") == "c":
+            return build(func=func, out_idx=out_idx, **options)
+        return _CpuKernel(func, out_idx)
+
+    jit.cached = build_for_cpu
+    tilelang.autotuner.tuner.AutoTuneImpl.__call__ = _with_first_config
+    _make_serial(tilelang.language)
+
+
+def _make_serial(language: Any) -> None:
     def local(shape: Any, dtype: Any, *scope: Any, **options: Any) -> Any:
         return language.alloc_local(shape, dtype)
 
-    def compile_here(func: Any, out_idx: Any = None, **options: Any) -> Any:
-        if options.get("target") == "c":
-            return compile_as_asked(func, out_idx=out_idx, **options)
-        return _cpu_kernel(func, out_idx)
+    def in_one_dtype(
+        reduce: Callable[..., Any], buffer: Any, out: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if getattr(buffer, "dtype", out.dtype) != out.dtype:
+            narrow, buffer = buffer, local(buffer.shape, out.dtype)
+            language.evaluate(language.copy(narrow, buffer))
+        return reduce(buffer, out, *args, **kwargs)
+
+    def unavailable(name: str, *args: Any, **kwargs: Any) -> None:
+        raise UnavailableError(f"it needs a GPU: the {CPU_TARGET} has no threads for T.{name}")
 
     language.alloc_shared = language.alloc_fragment = local
-    language.Parallel = serial_loops
-    tilelang.jit, tilelang.compile = _jit, compile_here
-    tilelang.autotune = tilelang.autotuner.autotune = _with_first_config
+    language.Parallel, language.wgmma_gemm = serial_loops, language.gemm
+    for name in _REDUCTIONS:
+        setattr(language, name, functools.partial(in_one_dtype, getattr(language, name)))
+    for name in _HINTS:
+        setattr(language, name, lambda *args, **kwargs: None)
+    for name in _OF_SINGLE_THREADS:
+        setattr(language, name, functools.partial(unavailable, name))
 
 
-def _with_first_config(*, configs: Any, **timing: Any) -> Callable[..., Any]:
-    def tuned(factory: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        first = (configs(*args, **kwargs) if callable(configs) else configs)[0]
-        given = inspect.signature(factory).bind_partial(*args, **kwargs).arguments
-        return factory(*args, **kwargs, **{n: x for n, x in first.items() if n not in given})
-
-    return lambda factory: functools.partial(tuned, factory)
-
-
-def _jit(factory: Callable[..., Any] | None = None, out_idx: Any = None, **gpu_options: Any) -> Any:
-    if factory is None:
-        return functools.partial(_jit, out_idx=out_idx)
-
-    @functools.cache
-    @functools.wraps(factory)
-    def build(*args: Any, **kwargs: Any) -> Any:
-        if any(hasattr(argument, "data_ptr") for argument in (*args, *kwargs.values())):
-            raise UnavailableError("without a GPU, @tilelang.jit must wrap a kernel factory")
-        return _cpu_kernel(factory(*args, **kwargs), out_idx)
-
-    return build
+def _with_first_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """The first that the kernel does not reject, as the autotuner passes over those."""
+    jitted = tuner.jit_impl
+    call = jitted.compile if kwargs.pop("__return_kernel", False) else jitted
+    unset = (
+        jitted.signature.parameters.keys()
+        - jitted.signature.bind_partial(*args, **kwargs).arguments
+    )
+    configs = tuner.configs(*args, **kwargs) if callable(tuner.configs) else tuner.configs
+    *others, last = ({name: config[name] for name in unset & config.keys()} for config in configs)
+    for config in others:
+        with contextlib.suppress(AssertionError, ValueError):
+            return call(*args, **kwargs, **config)
+    return call(*args, **kwargs, **last)
 
 
-def _cpu_kernel(program: Any, out_idx: Any) -> Callable[..., Any]:
-    if any(str(buffer.dtype) == "bfloat16" for buffer in program.buffer_map.values()):
-        raise NoBfloat16Error(f"the {CPU_TARGET} has no bfloat16")
-    try:
-        kernel = compile_for_cpu(program, out_idx)
-    except Exception as error:
-        # The kernel was written for a GPU, so this is no refusal of its own.
-        raise UnavailableError(f"the {CPU_TARGET} cannot compile it: {error}") from error
+def _overrun_tile(program: Any) -> str:
+    """A fragment that is declared too short can work on a GPU, where each thread holds its part."""
+    from tilelang import tvm
 
-    def launch(*arguments: Any) -> Any:
+    tir = getattr(tvm, "tirx", None) or tvm.tir  # its older name
+
+    def within(statement: Any, kind: str) -> list[Any]:
+        nodes: list[Any] = []
+        tir.stmt_functor.post_order_visit(statement, nodes.append)
+        return [node for node in nodes if type(node).__name__ == kind]
+
+    for loop in within(program.body, "For"):
+        for store in [] if within(loop.body, "IfThenElse") else within(loop.body, "BufferStore"):
+            for index, size in zip(store.indices, store.buffer.shape, strict=True):
+                is_long = getattr(loop.extent, "value", 0) > getattr(size, "value", math.inf)
+                if is_long and index.same_as(loop.loop_var) and store.buffer.scope() == "local":
+                    return f"the tile {store.buffer.name}"
+    return ""
+
+
+class _CpuKernel:
+    """It stands for a `JITKernel`."""
+
+    def __init__(self, program: Any, out_idx: Any) -> None:
+        for name in _OPTIONS_IN_A_PROGRAM:
+            program = program.without_attr(f"tilelang_{name}")
+        if name := _overrun_tile(program):
+            raise UnavailableError(f"it needs a GPU: the {CPU_TARGET} would write past {name}")
+        self._widened = Widened(program)
+        try:
+            self._kernel = compile_for_cpu(self._widened.program, out_idx)
+        except Exception as error:
+            # The kernel was written for a GPU, so this is no refusal of its own.
+            raise UnavailableError(f"the {CPU_TARGET} cannot compile it: {error}") from error
+
+    def __call__(self, *arguments: Any) -> Any:
         note_emulator(CPU_TARGET)
-        return kernel(*arguments)
+        return self._widened.launch(self._kernel, arguments)
 
-    return launch
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernel, name)

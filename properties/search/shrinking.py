@@ -33,7 +33,7 @@ def shrink(
     seconds: float = SHRINK_SECONDS,
     accepts: Callable[[Trial], bool] = lambda trial: True,
 ) -> Trial:
-    """The simplest trial found that has the same symptom, and that the caller `accepts`."""
+    """The simplest trial found with the same symptom and error that the caller `accepts`."""
     if failure.verdict.status is Status.HANG:
         return failure  # every attempt would cost a whole timeout
     if failure.recipe.tensors is not None or failure.recipe.copies > 1:
@@ -66,7 +66,8 @@ def shrink(
             trial = run_trial(runner, candidate, failure.verdict.launches, failure.relation)
             compiles += trial.compile_seconds > _SLOW_COMPILE
             is_clear = _rate(trial) >= least_rate and _share(trial) >= least_share
-            if trial.symptom == failure.symptom and is_clear and accepts(trial):
+            is_alike = (trial.symptom, trial.error) == (failure.symptom, failure.error)
+            if is_alike and is_clear and accepts(trial):
                 failure = trial
                 break
         else:

@@ -1,6 +1,7 @@
 """One recipe, built, launched and judged."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +18,9 @@ from sparsecheck.spec.case import Case
 from sparsecheck.spec.styles import PLAIN, Rounding
 from sparsecheck.spec.tensors import TENSORS
 from sparsecheck.spec.verdict import Result, Status, Verdict
+
+_SIZES = re.compile(r"0x[0-9a-f]+|-?\d[\d,. ]*|b?f(?:p|loat)(?=\d)|BFloat16|Half")
+_PLACE = re.compile(r"at \S+:\d+")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,14 @@ class Trial:
                 is_finite = math.isfinite(comparison.got)
                 return f"{'wrong' if is_finite else 'non-finite'} {name}"
         return cause
+
+    @property
+    def error(self) -> str:
+        """What a crash or a refusal said and where, less the sizes that it named."""
+        if self.verdict.status not in (Status.CRASH, Status.REFUSED):
+            return ""
+        first, *_, last = 2 * (self.verdict.detail.splitlines() or [""])
+        return " ".join((_SIZES.sub("", first), *_PLACE.findall(f"{first} {last}")[-1:]))
 
 
 def run_trial(

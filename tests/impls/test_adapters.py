@@ -5,7 +5,8 @@ import torch
 
 import sparsecheck
 from sparsecheck import Domain, InputError, adapter, torch_nsa
-from sparsecheck.impls.adapter.launching import DirectRunner, classify
+from sparsecheck.impls.adapter.blame import classify
+from sparsecheck.impls.adapter.launching import DirectRunner
 from sparsecheck.impls.emulation.provenance import NoBfloat16Error
 from sparsecheck.impls.loading import load_kernel
 from sparsecheck.properties.search.trial import run_trial
@@ -169,7 +170,7 @@ def test_a_kernel_that_rejects_autograd_is_checked_forward_only():
         ("missing.py:f", "nsa", "path is 'missing.py'; expected an existing .py file"),
         ("no.such.module:f", "nsa", "module is 'no.such.module'"),
         (f"{KERNELS}/plain.py:rihgt", "nsa", "is 'rihgt'.*did you mean right"),
-        (f"{KERNELS}/plain.py:right", None, "is a plain function.*--like nsa"),
+        (f"{KERNELS}/plain.py:right", None, "is a plain function.*--like (.* or )?nsa"),
         (f"{KERNELS}/plain.py:right", "nas", "--like is 'nas'; expected .*did you mean nsa"),
         (f"{KERNELS}/plain.py:names_no_scale", "nsa", "expected the keywords q, k, v.*scale"),
     ],

@@ -10,6 +10,7 @@ from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.tensors import OUTPUTS
 
 UNDECIDED = "had near-ties that were only checked to be finite; return the indices to judge them"
+OUR_FAULT = "sparsecheck's own code failed"
 
 
 class Status(StrEnum):

@@ -3,17 +3,24 @@
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 from multiprocessing import Pipe
 from pathlib import Path
+from traceback import FrameSummary
 from typing import Any
 
 from sparsecheck.run.workers import wire
-from sparsecheck.spec.verdict import Status
+from sparsecheck.spec.places import Stack, kernel_frame, place_of
+from sparsecheck.spec.verdict import OUR_FAULT, Status
 
+OUR_EXIT_STATUS = os.EX_SOFTWARE
+WHERE_ARE_YOU = signal.SIGUSR1  # a worker prints its stack, and ends
+_FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
+_WAITS_FOR_A_COMPILER = "subprocess.py", "selectors.py", "file_baton.py"
 _LOG_TAIL = 1200  # characters
 _PR_SET_PDEATHSIG = 1
 
@@ -55,24 +62,39 @@ class WorkerProcess:
         try:
             wire.send(self._connection, message)
             if not self._connection.poll(timeout):
-                raise WorkerLostError(Status.HANG, f"no result after {timeout:g} s")
+                raise self._hung(timeout)
             answer = wire.receive(self._connection)
         except (EOFError, OSError):
-            raise WorkerLostError(Status.CRASH, self._obituary()) from None
+            raise self._died() from None
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    def _obituary(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout=10)
-        code = self._process.returncode or 0
+    def _hung(self, timeout: float) -> WorkerLostError:
+        self._process.send_signal(WHERE_ARE_YOU)
+        stack, detail = _stack_in(self._last_words()), f"no result after {timeout:g} s"
+        if stack and Path(stack[-1].filename).name in _WAITS_FOR_A_COMPILER:
+            reason = f"it was still compiling, so raise --compile-timeout: {detail}"
+            return WorkerLostError(Status.NOT_RUN, reason + _placed(stack))
+        return WorkerLostError(Status.HANG, detail + _placed(stack))
+
+    def _died(self) -> WorkerLostError:
+        output, code = self._last_words(), self._process.returncode or 0
+        if code == OUR_EXIT_STATUS:
+            return WorkerLostError(Status.NOT_RUN, f"{OUR_FAULT}: {output[-_LOG_TAIL:]}")
+        if code == -signal.SIGKILL:  # no fault of a kernel's sends it
+            return WorkerLostError(Status.NOT_RUN, "its process was killed, as for lack of memory")
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        output = self._log.read_text(errors="replace").partition("\nExtension modules:")[0].strip()
         # Python's own report of a fatal signal starts at the innermost frame.
         _, marker, report = output.partition("Fatal Python error")
         excerpt = (marker + report)[:_LOG_TAIL] if marker else output[-_LOG_TAIL:]
-        return f"{cause}: the kernel's process died\n{excerpt}".strip()
+        detail = f"{cause}: the kernel's process died{_placed(_stack_in(report))}\n{excerpt}"
+        return WorkerLostError(Status.CRASH, detail.strip())
+
+    def _last_words(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=10)
+        return self._log.read_text(errors="replace").partition("\nExtension modules:")[0].strip()
 
     def stop(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -80,3 +102,14 @@ class WorkerProcess:
         self._process.wait()
         self._connection.close()
         self._folder.cleanup()
+
+
+def _stack_in(report: str) -> Stack:
+    """That of the thread which faulthandler interrupted. It lists the innermost frame first."""
+    frames = _FRAME.findall(report.rpartition("Current thread")[2].partition("\n\n")[0])
+    return [FrameSummary(file, int(line), name) for file, line, name in reversed(frames)]
+
+
+def _placed(stack: Stack) -> str:
+    frame = kernel_frame(stack)
+    return f" (at {place_of(frame)})" if frame else ""

@@ -5,15 +5,17 @@ import faulthandler
 import os
 import signal
 import sys
+import traceback
 from multiprocessing.connection import Connection
 
 from sparsecheck.recipes.kernel import KernelRef, Repeats, Runner
 from sparsecheck.run.workers import wire
 from sparsecheck.run.workers.isolation import ScriptOrder
-from sparsecheck.run.workers.process import die_with_parent
+from sparsecheck.run.workers.process import OUR_EXIT_STATUS, WHERE_ARE_YOU, die_with_parent
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, UnavailableError
-from sparsecheck.spec.verdict import Status
+from sparsecheck.spec.importing import import_file
+from sparsecheck.spec.verdict import OUR_FAULT, Status
 
 _KEPT_BYTES = 2**29
 
@@ -68,7 +70,8 @@ def _prepare(device: str | None) -> str:
 
 
 def _load(ref: KernelRef, device: str) -> Runner:
-    from sparsecheck.impls.adapter.launching import DirectRunner, classify
+    from sparsecheck.impls.adapter.blame import Raised, classify
+    from sparsecheck.impls.adapter.launching import DirectRunner
     from sparsecheck.impls.loading import load_kernel
 
     try:
@@ -77,9 +80,10 @@ def _load(ref: KernelRef, device: str) -> Runner:
         raise
     except (Exception, SystemExit) as error:
         status, detail = classify(error, device)
-        if status is Status.NOT_RUN:
+        # A syntax error has no frame but our importer's.
+        if status is Status.NOT_RUN and not detail.startswith(OUR_FAULT):
             raise UnavailableError(detail) from error
-        raise InputError(f"importing {ref.name} failed: {detail}") from error
+        raise InputError(f"importing {ref.name} failed: {Raised(error)}") from error
 
 
 def _script(ref: KernelRef, device: str, case: Case, order: ScriptOrder) -> str | None:
@@ -87,6 +91,9 @@ def _script(ref: KernelRef, device: str, case: Case, order: ScriptOrder) -> str 
     from sparsecheck.impls.loading import load_kernel
     from sparsecheck.run.workers.script import write_script
 
+    source = ref.name.rpartition(":")[0]
+    if source.endswith(".py") and import_file(source).__package__:
+        return None  # a script would run the file outside its package
     kernel, _ = load_kernel(ref)
     return write_script(ref, kernel, device, case, order) if isinstance(kernel, Adapter) else None
 
@@ -113,7 +120,13 @@ def _device_works(device: str) -> bool:
 
 if __name__ == "__main__":
     faulthandler.enable()
+    faulthandler.register(WHERE_ARE_YOU, chain=True)
     descriptor, parent = map(int, sys.argv[1:])
     del sys.argv[1:]  # a kernel's file may parse its arguments on import
     die_with_parent(parent, signal.SIGKILL)
-    serve(Connection(descriptor))
+    try:
+        serve(Connection(descriptor))
+    except Exception:  # whatever a kernel raises has been answered for by now
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(OUR_EXIT_STATUS)
