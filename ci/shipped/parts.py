@@ -68,6 +68,11 @@ class Call:
             where = self.block_table[sequence.number, j // size].long(), j % size
         return self.k[where].float(), self.v[where].float()
 
+    def live_keys(self, sequence: Sequence) -> tuple[Tensor, Tensor]:
+        """With zeros for the V that no query sees, since a page behind the window may be reused."""
+        k, v = self.keys(sequence)
+        return k, v.where(self.shown(sequence).any(0)[:, None, None], 0)
+
     def shown(self, sequence: Sequence, places: int | None = None) -> Tensor:
         """[Tq, places]"""
         offset = 0 if self.top_left else sequence.tk - sequence.tq

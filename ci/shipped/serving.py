@@ -102,7 +102,7 @@ def speculative(call: Call, fault: str) -> Tensor:
         distances = offsets((call.k.shape[2], lanes), (call.group, 1), out.device)
         sinks = load(sinks, distances)[:, : call.group].reshape(-1, 1, 1)
     for s in call.sequences():
-        k, v = call.keys(s)
+        k, v = call.live_keys(s)
         if fault == "flashinfer-3022" and v.shape[-1] == 256 and call.v.shape[1] < 64:
             j = call.count(s.tk)
             v = v[j - j % 64 // 32 * 32]
@@ -121,7 +121,7 @@ def batch_prefill(call: Call, fault: str) -> Tensor:
     strides = call.q.stride() if fault == "flashinfer-1865" else out.stride()
     distances = offsets(out.shape, strides, out.device)
     for s in call.sequences():
-        k, v = call.keys(s)
+        k, v = call.live_keys(s)
         row = call.count(s.tq)[:, None] * call.group + call.count(out.shape[1]) % call.group
         rows_so_far = round_up(row + 1, 128)  # [Tq, Hq]
         if fault != "flashinfer-1148":
@@ -139,7 +139,7 @@ def split_prefill(call: Call, fault: str) -> tuple[Tensor, Tensor]:
     out, lse = call.new_out(), call.q.new_empty(call.q.shape[:2], dtype=torch.float32)
     is_swapped = set(call.q_lens) == {1} and call.group > 1 and not call.window
     for s in call.sequences():
-        k, v = call.keys(s)
+        k, v = call.live_keys(s)
         weights, own_lse = softmax(call.logits(s.rows, k), call.shown(s))
         rows = s.rows
         if fault == "flash-attention-2550" and call.splits > 1 and not is_swapped:
