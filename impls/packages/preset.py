@@ -24,7 +24,8 @@ class Package(NamedTuple):
     releases: tuple[str, ...]  # that its presets were read against and run on
 
     def installed_release(self) -> str:
-        return importlib.metadata.version(self.distribution)
+        found = importlib.metadata.distributions(name=self.distribution)
+        return next((distribution.version for distribution in found), "not installed")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class PackagePreset:
     parameters: tuple[str, ...]  # those that every call passes
     capabilities: Capabilities
     call: Call
+
+    @property
+    def summary(self) -> str:
+        return (self.call.__doc__ or "").partition("\n")[0]
 
     def installed_function(self) -> Function:
         module, _, name = self.source.partition(":")

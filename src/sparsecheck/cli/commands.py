@@ -161,11 +161,17 @@ def report(sources: list[Path], baseline: Path | None, out: Path | None) -> int:
 
 
 def list_names() -> int:
+    from sparsecheck.impls.packages import package_presets  # it imports torch
+
     kernels = _table("kernel", "what it is", "operators", "here")
     for name, kernel in BUILT_IN.items():
         is_installed = importlib.util.find_spec(kernel.package) is not None
         ops = "all" if kernel.sources.keys() == OPERATORS.keys() else ", ".join(kernel.sources)
         kernels.add_row(name, kernel.summary, ops, "installed" if is_installed else "not installed")
+    packages = _table("kernel, or --like", "what it is", "operator", "tried on")
+    for name, preset in package_presets().items():
+        tried = f"{preset.package.distribution} {', '.join(preset.package.releases)}"
+        packages.add_row(name, preset.summary, preset.capabilities.forward.op, tried)
     operators = _table("--op", "what it is", "--like", "its own defaults")
     for name, operator in DOMAINS.items():
         own = (f"{key}={given}" for key, given in operator.defaults.items() if key != "static")
@@ -180,7 +186,7 @@ def list_names() -> int:
     conventions = _table("--convention key", "default", "also")
     for name, (default, *alternatives) in CONVENTION_CHOICES.items():
         conventions.add_row(name, default, ", ".join(alternatives))
-    Console().print(kernels, operators, domain, conventions)
+    Console().print(kernels, packages, operators, domain, conventions)
     return 0
 
 

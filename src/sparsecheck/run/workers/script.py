@@ -23,6 +23,7 @@ from sparsecheck.impls.adapter.maps import by_sequence
 from sparsecheck.impls.adapter.operands import arrange
 from sparsecheck.impls.adapter.view import CaseView
 from sparsecheck.impls.emulation.triton_interpreter import lacks_run_time_ranges
+from sparsecheck.impls.packages import package_presets
 from sparsecheck.impls.presets.binding import Bound
 from sparsecheck.impls.presets.vocabulary import meaning_of, value_of
 from sparsecheck.recipes.catalogue import BUILT_IN
@@ -44,6 +45,10 @@ def write_script(
         inputs, parts = _of_function(call, view)
     else:
         inputs, parts = _of_adapter(view, case, _layout_asked_for(kernel, case, device))
+        if name in package_presets():
+            name, parts["package_preset"] = package_presets()[name].source, name
+        elif is_plain and ref.like in package_presets():
+            parts["package_preset"] = ref.like
     inputs |= {name: getattr(view.tensors(view.layout), name) for name in ("grad_out", "grad_lse")}
     expected = dict(_expected(case, order, view.layout))
     torch.save((inputs, expected), archive := io.BytesIO())
