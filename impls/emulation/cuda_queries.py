@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 
-_MULTIPROCESSORS, _SHARED_BYTES, _REGISTERS, _WARP = 132, 232_448, 65_536, 32
+_MULTIPROCESSORS, _REGISTERS, _WARP = 132, 65_536, 32
+# A small GPU's. A CPU tensor has no device index, and a wrapper that cannot look its device up
+# assumes little. With more, it would choose other tiles than it does where it asks for device 0.
+_SHARED_BYTES = 101_376
 
 
 class _Answers(SimpleNamespace):
