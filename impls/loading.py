@@ -1,6 +1,7 @@
 """Find a kernel by name."""
 
 import contextlib
+import inspect
 
 from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.builtin import load_builtin
@@ -30,7 +31,7 @@ def _load_named(ref: KernelRef) -> Kernel:
     source, _, attribute = ref.name.rpartition(":")
     if not source or not attribute:
         if preset := package_presets().get(ref.name):
-            return preset.adapt(preset.installed_function())
+            return preset.adapt(preset.installed_function(), ref.domain)
         known = one_of([*BUILT_IN, *package_presets()], ref.name)
         raise invalid("kernel", ref.name, f"path.py:name, module:name or {known}")
     with loading_kernels():
@@ -56,17 +57,22 @@ def _load_named(ref: KernelRef) -> Kernel:
             f"or {_advice_on_presets(found)}"
         )
     if ref.like not in PRESETS:
-        return package_presets()[ref.like].adapt(found)
+        return package_presets()[ref.like].adapt(found, ref.domain)
     knobs = [key.removeprefix(KNOB) for key in ref.domain if key.startswith(KNOB)]
     return adapt(PRESETS[ref.like], found, knobs)
 
 
 def _advice_on_presets(function: Function) -> str:
-    fitting = [name for name, preset in package_presets().items() if not preset.mismatch(function)]
+    """Any preset with as many parameters binds by position, so those are the last resort."""
+    by_name = [name for name, preset in package_presets().items() if not preset.mismatch(function)]
+    by_position: list[str] = []
     for name, preset in PRESETS.items():
         with contextlib.suppress(InputError):
             bound(preset, function)
-            fitting.append(name)
-    if not fitting:
-        return "a preset such as --like nsa, though none fits its parameters"
-    return f"a preset that fits its parameters: --like {' or '.join(fitting)}"
+            is_named = inspect.isbuiltin(function) or all(
+                each in inspect.signature(function).parameters for each in preset.by_position
+            )
+            (by_name if is_named else by_position).append(name)
+    if fitting := by_name or by_position:
+        return f"a preset that fits its parameters: --like {' or '.join(fitting)}"
+    return "a preset such as --like nsa, though none fits its parameters"

@@ -4,7 +4,7 @@ import functools
 import importlib
 import importlib.metadata
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,11 +12,15 @@ from sparsecheck.impls.adapter.adapters import Adapter
 from sparsecheck.impls.adapter.view import CaseView
 from sparsecheck.recipes.domain import Domain, narrow
 from sparsecheck.recipes.kernel import Capabilities
+from sparsecheck.recipes.key import format_options
+from sparsecheck.recipes.keys import KEYS
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.errors import InputError, UnavailableError
+from sparsecheck.spec.errors import InputError, UnavailableError, invalid
+from sparsecheck.spec.features import FEATURES
 
 Function = Callable[..., Any]
 Call = Callable[[Function, CaseView], Any]  # it passes every argument by name
+_TOLD = "causal", "layout", "cache", "counts", "blocks_as", "scale"  # through its arguments
 
 
 class Package(NamedTuple):
@@ -64,7 +68,9 @@ class PackagePreset:
             return str(error)
         return ""
 
-    def adapt(self, function: Function) -> Adapter:
+    def adapt(self, function: Function, overrides: Mapping[str, Any] = {}) -> Adapter:
+        """`overrides` are the user's changes to the domain."""
+
         def require_signature(*names: str) -> None:
             if mismatch := self.mismatch(function, names):
                 raise InputError(f"the signature is not {self.source}'s: {mismatch}; {self._tried}")
@@ -75,7 +81,17 @@ class PackagePreset:
             return function(**arguments)
 
         require_signature()
+        self._require_passed(self.capabilities.override(overrides, {}).forward)
         return Adapter(functools.partial(self.call, by_name), self.capabilities)
+
+    def _require_passed(self, wanted: Domain) -> None:
+        """A function that is not told of a feature would be blamed for lacking it."""
+        own = self.capabilities.forward
+        for key in filter(own.has, (*FEATURES, *_TOLD)):
+            takes_any = KEYS[key].has_sizes and own[key] != KEYS[key].default[:1]
+            if not takes_any and not set(wanted[key]) <= set(own[key]):
+                expected = f"some of {format_options(own[key])}, as this preset passes no other"
+                raise invalid(key, format_options(wanted[key]), expected)
 
     @property
     def _tried(self) -> str:

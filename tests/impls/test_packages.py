@@ -92,3 +92,15 @@ def test_the_real_function_passes_and_a_wrong_fork_gets_a_script(sandbox, tmp_pa
         script.write_text(text.replace("'wrong')", f"'{name}')"))
         outcome = python(script)
         assert (outcome.returncode, "Traceback" in outcome.stderr) == (status, False)
+
+
+@pytest.mark.parametrize("override", ["sinks=normal", "softcap=2", "layout=packed"])
+def test_a_feature_that_the_preset_does_not_pass_is_an_error(override):
+    key, value = override.split("=")
+    with pytest.raises(InputError, match=f"{key} is '{value}'.*passes no other"):
+        load_kernel(KernelRef("torch.sdpa_math", domain={key: value}))
+
+
+def test_sizes_may_be_changed():
+    _, claims = load_kernel(KernelRef("torch.varlen_attn", domain={"window": "5", "group": "64"}))
+    assert (claims.forward["window"], claims.forward["group"]) == ((5,), (64,))
