@@ -18,7 +18,6 @@ _POOL: dict[str, Any] = {
     "page_size": "1,16",
     "strided": False,  # its docstring asks for contiguous tensors
     "empty_sequences": False,  # a request has a token, and so has padding
-    "dead_memory": "all",  # only listed slots are the request's
 }
 _SERVED: dict[str, Any] = _POOL | {
     "op": "attention",
@@ -148,6 +147,7 @@ def _decode(function: Function, case: CaseView, **more: Any) -> Tensor | tuple[T
 # Its callers trim the lists to a window. An fp8 cache is left out, since q is then cast to fp8.
 _DECODED: dict[str, Any] = _SERVED | {
     "queries": "one",
+    "dead_memory": "all",  # it lists no key that the query does not see
     "splits": _SPLITS,
     "static": "dtype,head_dim,value_dim,group,kv_heads,page_size,softcap,sinks,splits",
 }
@@ -173,6 +173,7 @@ def decode_attention_mha(function: Function, case: CaseView) -> Tensor | tuple[T
         value_dim=512,
         rope_dim=64,
         group="2..32,64,128",
+        dead_memory="all",
         splits=_SPLITS,
         static="dtype,group,page_size,splits",
     )

@@ -23,7 +23,7 @@ _SERVED: dict[str, Any] = {
     "value_dim": "same",
     "queries": "same,fewer,one,few,mixed",
     "empty_sequences": False,  # a query without keys is only padding, and is left unwritten
-    "dead_memory": "all",  # its comments allow NaN in a page's tail
+    "dead_memory": "all",  # its comments allow NaN in a page's tail, and behind the window
     "window": "none,1,7,32,100",
     "softcap": "none,30",
     "sinks": "all",
@@ -107,8 +107,8 @@ def unified_attention_causal(function: Function, case: CaseView) -> Tensor:
     return _attend(function, case)
 
 
-# The size of a chunk is passed in the window's place.
-@_unified(chunk="16,40,100", window="none", alibi="none,heads")
+# The size of a chunk is passed in the window's place, so keys just before a chunk are never stale.
+@_unified(chunk="16,40,100", window="none", alibi="none,heads", dead_memory="plain,junk")
 def unified_attention_chunked(function: Function, case: CaseView) -> Tensor:
     """Causal attention inside chunks."""
     return _attend(function, case, window_size=(case.chunk - 1, 0), chunk_lookback=0)
