@@ -11,12 +11,15 @@ FLA = Package("fla-core", ("0.6.2",))
 _NSA = "fla.ops.nsa.parallel:parallel_nsa"
 _SELECTING = "q k v block_counts block_size scale cu_seqlens"
 _HEADS = "dtype,head_dim,value_dim,group,kv_heads"
-_NSA_SHAPES: dict[str, Any] = {
+# It takes any size up to 256, but tunes dozens of configurations for each. On Hopper, 72 sends
+# `parallel_attn` to Triton where the others go to TileLang.
+_CHANNELS: dict[str, Any] = {"head_dim": (64, 72, 128), "value_dim": ("same", 32)}
+_NSA_SHAPES: dict[str, Any] = _CHANNELS | {
     "group": (16, 32),  # it asserts a power of two from 16 on
     "layout": ("batched", "packed"),
     "queries": ("same", "fewer", "one"),
 }
-_ATTENDING: dict[str, Any] = {"window": "none,1,17,64,100", "sinks": "all"}
+_ATTENDING: dict[str, Any] = _CHANNELS | {"window": "none,1,17,64,100", "sinks": "all"}
 
 
 def selection_arguments(case: CaseView) -> dict[str, Any]:

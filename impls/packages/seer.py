@@ -32,7 +32,7 @@ _DECODING: dict[str, Any] = {
     "block_size": (16, 32, 64, 128),
     "group": _GROUPS,
     "splits": 1,  # it chooses them itself
-    "static": f"{_SHAPES},value_dim",
+    "static": f"{_SHAPES},value_dim,group",
 }
 _BY_INDICES = Domain(op="decode", **_DECODING)
 _CACHE = "q k_cache v_cache cache_seqlens block_size sm_scale"
@@ -55,7 +55,8 @@ def _masked(function: Function, case: CaseView) -> Any:
         "dense_block_mask": t.block_mask,
         "block_size": case.block_size,
     }
-    if not hasattr(owner := getattr(apply, "__self__", None), "forward"):
+    owner: Any = getattr(apply, "__self__", None)
+    if not hasattr(owner, "forward"):  # a fork's plain function
         return function(**arguments)
     signature = inspect.signature(functools.partial(owner.forward, None))
     try:
@@ -167,7 +168,7 @@ def pooling_qkv_out(function: Function, case: CaseView) -> Any:
         head_dim=_DECODING["head_dim"],
         group=_GROUPS,
         length="1..600",  # each token is a launch
-        static=_SHAPES,
+        static=f"{_SHAPES},group",
     ),
 )
 def oracle_sparse(function: Function, case: CaseView) -> Any:
