@@ -264,7 +264,7 @@ def decode_mask(function: Function, case: CaseView) -> Any:
     SEER,
     f"{_VARLEN}.block_sparse_flash_decode_varlen_mask_leftpad"
     ":block_sparse_flash_decode_leftpad_gqa_mask",
-    f"{_CACHE} block_mask",
+    f"{_CACHE} block_mask first_block_unmasked",
     # Its docstring gives both caches one shape.
     override(_BY_INDICES, {"cache": "left", "blocks_as": "mask", "value_dim": "same"}),
 )
@@ -274,10 +274,10 @@ def decode_mask_leftpad(function: Function, case: CaseView) -> Any:
     assert t.block_mask is not None and t.cache_seqlens is not None  # noqa: PT018 - in decode
     first = (case.capacity - t.cache_seqlens[:, None, None]) // case.block_size
     is_first = torch.arange(t.block_mask.shape[2], device=case.device) == first
-    if (is_first & ~t.block_mask).any():
-        return function(**_cache(case), block_mask=t.block_mask)
-    # Every head has its first block, which the models leave to this flag.
-    return function(**_cache(case), block_mask=t.block_mask & ~is_first, first_block_unmasked=True)
+    # Where every head has its first block, that is left to the flag, as in the models.
+    by_flag = bool((t.block_mask | ~is_first).all())
+    mask = t.block_mask & ~is_first if by_flag else t.block_mask
+    return function(**_cache(case), block_mask=mask, first_block_unmasked=by_flag)
 
 
 @package_preset(

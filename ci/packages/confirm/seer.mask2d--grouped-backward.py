@@ -11,9 +11,7 @@ from seer_attn.kernels.varlen.block_sparse_attn_varlen_2d import block_2d_sparse
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 q, k, v = (torch.randn(65, heads, 64, device=device).half().requires_grad_() for heads in (2, 1, 1))
-offsets = torch.tensor(
-    [0, 64], dtype=torch.int32, device=device
-)  # the spare token takes the overrun
+offsets = torch.tensor([0, 64], dtype=torch.int32, device=device)  # a 65th takes the overrun
 mask = torch.ones(1, 2, 1, 1, dtype=torch.bool, device=device)
 out = block_2d_sparse_attn_varlen_func(q, k, v, offsets, offsets, 64, 0.125, mask, 64)
 (dv,) = torch.autograd.grad(out, v, torch.ones_like(out))
