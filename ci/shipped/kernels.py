@@ -91,7 +91,7 @@ MODELS = {
             head_dim="16..256:8",
             queries="same,fewer,one,more",
             causal=False,
-            bias="normal,masking",
+            bias="normal,masking,sliding",
         ),
     ),
     "flash_backward": Model(  # FlashAttention 2.0

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from sparsecheck.properties.planning.points import (
     FULL_LISTS,
+    TILE,
     keys_of,
     longest_in,
     point_of,
@@ -31,6 +32,7 @@ _SEVERAL_TILES = 192  # keys
 _PATHS = "layout", "cache"  # each has its own arithmetic of offsets
 # At the greatest lengths these are left off: they hide far keys, or grow with Tq × Tk.
 _COSTLY_OR_HIDING = "chunk", "query_offset", "bias", "tree", "key_mask", "mask_mod", "score_mod"
+_GROUPED = range(2, 33)  # query heads for each KV head
 _OF_LISTS = "pad", "holes", "order", "duplicates"
 
 
@@ -81,6 +83,7 @@ def goals_of(domain: Domain, gradients: bool) -> list[Goal]:
         setting = _inexact_scale(domain) if family == Trait("values", ("sharp",)) else ()
         goals += [Goal((family, dtype), setting) for dtype in dtypes]
     goals += [*_saturating(domain), *_really_split(domain, gradients), *_beside_new_keys(domain)]
+    goals += [*_across_tiles(domain), *_on_own_paths(domain), *_in_long_rows(domain)]
     if True in domain["variable_blocks"]:  # a block may be several of the kernel's tiles
         sizes = _own_traits(domain, "block_size", gradients)
         goals += [Goal((Trait("variable_blocks", (True,)), size)) for size in sizes]
@@ -111,10 +114,54 @@ def _beside_new_keys(domain: Domain) -> Iterator[Goal]:
         yield Goal((Trait("append", (True,)), Trait("cache", ("paged",))), setting)
 
 
+def _where_allowed(domain: Domain, **wishes: Sequence[Any]) -> tuple[Trait, ...]:
+    """Each key with those of its wished values that the domain has, if it has any."""
+    kept = {key: [v for v in wishes[key] if v in domain[key]] for key in wishes if domain.has(key)}
+    return tuple(Trait(key, tuple(values)) for key, values in kept.items() if values)
+
+
+def _together(domain: Domain, setting: dict[str, Any], **traits: Sequence[Any]) -> Iterator[Goal]:
+    """Nothing unless the domain has all the traits. Of the setting it takes what the domain has."""
+    if len(allowed := _where_allowed(domain, **traits)) == len(traits):
+        yield Goal(allowed, _where_allowed(domain, **setting))
+
+
+def _across_tiles(domain: Domain) -> Iterator[Goal]:
+    """Tiles of queries that lie wholly off the diagonal, hold one token, or end inside a group."""
+    if not OPERATORS[domain.op].attends:
+        return
+    lengths = range(TILE + 1, 2 * TILE)
+    plain = {"window": ["none"], "chunk": ["none"], "causal": [True]}
+    for queries in ("fewer", "more"):
+        yield from _together(domain, plain, queries=[queries], length=lengths)
+    # Under a low LSE, a padded key's weight overflows in the backward.
+    yield from _together(domain, plain, values=["negative"], queries=["more"], length=lengths)
+    pasts = plain | {"layout": ["packed"], "sequences": range(11, 17), "empty_sequences": [False]}
+    yield from _together(domain, pasts, group=[7], queries=["fewer"], length=lengths)
+    biased = {"queries": ["same"], "bias": ["normal"]}
+    yield from _together(domain, biased, kv_heads=[1], group=_GROUPED, length=[TILE + 1])
+
+
+def _on_own_paths(domain: Domain) -> Iterator[Goal]:
+    """The largest head often has a kernel to itself, and so does a batch that only decodes."""
+    if "head_dim" in keys_of(domain):
+        yield from _together(domain, {}, head_dim=domain["head_dim"][-1:], strided=[True])
+    plain = {"window": ["none"], "empty_sequences": [False], "sequences": range(3, 9)}
+    yield from _together(domain, plain, queries=["one"], splits=range(2, 33), group=_GROUPED)
+
+
+def _in_long_rows(domain: Domain) -> Iterator[Goal]:
+    """A mask hides several tiles before the first key, or near-equal scores overfill a buffer."""
+    plain = {"queries": ["same"], "window": ["none"], "chunk": ["none"]}
+    yield from _together(domain, plain, bias=["sliding"], length=range(4 * TILE + 1, 8 * TILE))
+    plain = {"window": ["none"], "dtype": ["float32"], "top_k": range(64, 2049)}
+    yield from _together(domain, plain, scores=["near-equal"], length=domain["length"][-1:])
+
+
 def _saturating(domain: Domain) -> Iterator[Goal]:
-    """A cap does little to logits far below it, and leaves nothing of those far above."""
+    """A cap does little to logits far inside it, and leaves nothing of those far outside."""
     caps = _sizes(domain, "softcap")[-1:] or [cap for cap in domain["softcap"] if cap != "none"]
-    for cap, family in itertools.product(caps, ("peaked", "sharp")):
+    for cap, family in itertools.product(caps, ("peaked", "sharp", "negative")):
         if family in domain["values"]:
             yield Goal((Trait("softcap", (cap,)), Trait("values", (family,))))
 

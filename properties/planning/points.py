@@ -24,6 +24,8 @@ Lengths = list[tuple[int, int]]  # (Tq, Tk) of each sequence
 FULL_LISTS = "full lists"  # a point has this and GRADIENTS beside the domain's keys
 _SCALES = {"default": None, "positive": 0.3, "negative": -0.15}
 _FEW_BLOCKS, _FEW_SEQUENCES = 8, 6
+TILE = 256  # the most tokens that a kernel takes at once
+_PREFILL = 64  # queries, which end on each place of a usual tile of keys
 
 
 def keys_of(domain: Domain) -> list[str]:
@@ -38,7 +40,10 @@ def usual_point(domain: Domain, gradients: bool) -> Point:
     """A length of None is just enough for the other keys to matter."""
     point: Point = {FULL_LISTS: False, GRADIENTS: gradients}
     for key in keys_of(domain):
+        # A case with an extreme counts for no other goal, so a usual one would empty the plan.
+        extremes = CASE_KEYS[key].extremes if key in CASE_KEYS else ()
         options = values_of(domain, key)
+        options = [value for value in options if value not in extremes] or options
         is_plain = key.startswith(KNOB) or isinstance(options[0], str)
         point[key] = options[0] if is_plain else nearest(options, CASE_KEYS[key].usual)
     if domain["queries"][0] == "one":  # a lone row would leave most of its list's features to luck
@@ -148,11 +153,16 @@ def lengths_at(point: Point, domain: Domain) -> Lengths:
         if point["empty_sequences"] and count > 1:
             k_lens[(count - 1) // 2] = 0
     fewer = HINTS[domain.op].most_queries or longest
+
+    def gap(k_len: int, least: int) -> int:
+        """Between Tq and Tk. In a case of a chosen, long length it spans whole tiles."""
+        return least + TILE * (k_len > TILE and bool(point["length"]))
+
     q_lens: dict[str, Callable[[int], int]] = {
         "same": lambda k_len: k_len,
-        "one": lambda k_len: int(k_len > 0 or operator.is_cached),
-        "fewer": lambda k_len: min(k_len, fewer, max(k_len // 2, k_len - size - 3, 1)),
-        "more": lambda k_len: k_len + 5,
+        "one": lambda k_len: int(k_len > 0 or has_cache),
+        "fewer": lambda k_len: min(k_len, fewer, max(k_len // 2, k_len - gap(k_len, size + 3), 1)),
+        "more": lambda k_len: k_len + gap(k_len, 5),
         "few": lambda k_len: min(k_len, FEW - 3 * (point["ragged"] is True)),
     }
     turns = ("one", "same", "few") if relation == "mixed" else (relation,)
@@ -161,6 +171,11 @@ def lengths_at(point: Point, domain: Domain) -> Lengths:
     pairs = [(q_lens[r](k_len), k_len) for r, k_len in zip(relations, k_lens, strict=True)]
     if has_equal_queries and has_cache:
         return [with_queries_of(pairs[-1], k_len, domain, has_cache) for k_len in k_lens]
+    if relation == "fewer" and not has_equal_queries and gap(longest, 0) and fewer == longest:
+        # Each has one more key in its past, so that the diagonal meets a tile's edge in every way.
+        for number in filter(k_lens.__getitem__, range(count - 1)):
+            k_len = _length_near(domain, size, ragged and None, _PREFILL + number + 1, False)
+            pairs[number] = min(_PREFILL, k_len - 1), k_len
     return pairs
 
 

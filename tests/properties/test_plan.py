@@ -268,3 +268,69 @@ def test_a_reused_case_is_launched_after_other_values():
     examined(Recording())
     assert earlier
     assert all(a.shape == b.shape and not np.array_equal(a, b) for a, b in earlier)
+
+
+def plan_of(op="attention", gradients=False, **keys):
+    domain = Domain(op=op, **keys)
+    return recipes_of(Capabilities(domain, domain if gradients else None))
+
+
+def pairs_of(recipe):
+    return list(zip(recipe.q_lens, recipe.k_lens, strict=True))
+
+
+@pytest.mark.parametrize("key", ["key_stride=16,32", "window=2,100"])
+def test_a_domain_whose_plainest_value_is_an_extreme_keeps_its_plan(key):
+    name, values = key.split("=")
+    recipes = plan_of(**TINY | {name: values, "head_dim": "16,32", "values": "normal,peaked"})
+    assert {r.head_dim for r in recipes} == {16, 32}
+    assert {r.values for r in recipes} == {"normal", "peaked"}
+
+
+def test_queries_and_keys_differ_by_whole_tiles():
+    recipes = plan_of(gradients=True, queries="same,fewer,more", causal="true,false")
+    gaps = {(r.q_lens[-1] - r.k_lens[-1], r.values) for r in recipes if r.causal and r.grad_values}
+    assert min(gaps)[0] <= -128
+    assert max(gap for gap, values in gaps if values == "negative") > 256
+
+
+def test_a_token_that_straddles_two_tiles_of_packed_heads_has_the_first_key_of_a_tile():
+    assert any(
+        rows % r.group and (k_len - q_len + rows // r.group) % 64 == 0
+        for r in plan_of(layout="packed", queries="same,fewer")
+        for q_len, k_len in pairs_of(r)
+        for rows in range(128, q_len * r.group, 128)
+    )
+
+
+def test_one_query_is_alone_in_its_tile_with_one_kv_head_for_several():
+    recipes = plan_of(bias="none,normal")
+    assert any(
+        r.q_lens[0] == 257 and r.kv_heads == 1 < r.group and r.option("bias") for r in recipes
+    )
+
+
+def test_a_split_batch_decodes_with_and_without_an_empty_cache_before_other_requests():
+    recipes = plan_of(layout="packed", cache="paged", queries="same,one", splits="1,4")
+    decoding = [r for r in recipes if set(r.q_lens) == {1} and r.splits > 1 and r.k_lens[1:]]
+    assert any(0 in r.k_lens[:-1] for r in decoding)
+    assert any(0 not in r.k_lens and r.group > 1 for r in decoding)
+
+
+def test_the_largest_head_is_strided_and_a_cap_meets_logits_far_below_it():
+    recipes = plan_of(softcap="none,30")
+    assert any(r.head_dim == 256 and r.encoding.strided is True for r in recipes)
+    assert any(r.option("softcap") and r.values == "negative" for r in recipes)
+
+
+def test_a_sliding_bias_hides_the_first_512_keys_of_a_row_that_has_later_ones():
+    recipes = [r for r in plan_of(bias="all", causal=False) if r.option("bias") == "sliding"]
+    longest = max(recipes, key=lambda recipe: max(recipe.k_lens))
+    is_shown = np.isfinite(build_case(longest).problem.inputs()["bias"])
+    assert is_shown.any(-1).all()
+    assert not is_shown[-1, :, :512].any()
+
+
+def test_more_near_equal_scores_lie_in_a_row_than_a_buffer_of_candidates_holds():
+    recipes = [r for r in plan_of("topk") if r.option("scores") == "near-equal"]
+    assert any(max(r.k_lens) > 2**14 and not r.option("window") for r in recipes)

@@ -17,6 +17,7 @@ from sparsecheck.spec.quantized import FP8, Quantized
 from sparsecheck.spec.span import last_keys
 
 _HIDDEN = 0.25  # the share of keys that a drawn mask hides
+_SLIDING = 10  # keys up to a query's own that a sliding bias shows
 
 
 def with_features(recipe: Recipe, operands: Inputs) -> dict[str, Any]:
@@ -57,6 +58,9 @@ def _bias(recipe: Recipe, noise: Noise) -> Floats:
     bias = PRECISIONS[recipe.dtype].round(noise.normal(*shape))
     if recipe.option("bias") == "masking":
         bias[noise.uniform(*shape) < _HIDDEN] = -np.inf
+    if recipe.option("bias") == "sliding":
+        own = np.concatenate([np.minimum(s.positions, s.k_len - 1) for s in recipe.spans()])
+        bias = np.where(np.arange(shape[2]) <= own[:, None, None] - _SLIDING, -np.inf, bias)
     is_dead = np.arange(shape[2]) >= np.repeat(recipe.k_lens, recipe.q_lens)[:, None, None]
     return np.where(is_dead, np.float32(DEAD_FILL[recipe.encoding.dead_memory]), bias)
 

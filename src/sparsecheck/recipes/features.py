@@ -30,7 +30,10 @@ FEATURE_KEYS = by_name(
     _size("softcap", "c, where a logit s becomes c × tanh(s / c)", 2, is_real=True),
     _function("score_mod", "FlexAttention's, as path.py:name"),
     _choice("alibi", "who has ALiBi slopes of its own", "none", "heads", "sequences"),
-    _choice("bias", "family of the bias", "none", "normal", "masking"),
+    _choice(
+        *("bias", "family of the bias", "none", "normal", "masking", "sliding"),
+        extremes=("sliding",),
+    ),
     _size("chunk", "keys in a chunk, outside which its queries see none", 40, extremes=(1,)),
     _size("key_stride", "tokens that a key stands for", 2, extremes=(16,)),
     _size("query_offset", "the first query's token, in place of the alignment", 37, least=0),

@@ -188,12 +188,13 @@ DOMAINS = {
             **_ANY_RANGE,
             "dtype": "float32",
             "top_k": "1,2,3,8,16,33,64,100,256,2048",
-            "length": "1..16384",
+            "length": "1..32768",
             "queries": "fewer,one",
             "static": "dtype,top_k",
         },
         ours=_BLOCK_SIZES
-        | {"dtype": "float16,bfloat16,float32", "queries": "fewer,one", "static": "dtype"},
+        | {"dtype": "float16,bfloat16,float32", "queries": "fewer,one", "static": "dtype"}
+        | {"length": "1..16384"},  # an interpreter is slow
     ),
     "attention": OperatorDomain(
         fixed={"selection": "sparse"},
