@@ -131,7 +131,7 @@ def _across_tiles(domain: Domain) -> Iterator[Goal]:
     if not OPERATORS[domain.op].attends:
         return
     lengths = range(TILE + 1, 2 * TILE)
-    plain = {"window": ["none"], "chunk": ["none"], "causal": [True]}
+    plain: dict[str, Any] = {"window": ["none"], "chunk": ["none"], "causal": [True]}
     for queries in ("fewer", "more"):
         yield from _together(domain, plain, queries=[queries], length=lengths)
     # Under a low LSE, a padded key's weight overflows in the backward.
@@ -152,7 +152,7 @@ def _on_own_paths(domain: Domain) -> Iterator[Goal]:
 
 def _in_long_rows(domain: Domain) -> Iterator[Goal]:
     """A mask hides several tiles before the first key, or near-equal scores overfill a buffer."""
-    plain = {"queries": ["same"], "window": ["none"], "chunk": ["none"]}
+    plain: dict[str, Any] = {"queries": ["same"], "window": ["none"], "chunk": ["none"]}
     yield from _together(domain, plain, bias=["sliding"], length=range(4 * TILE + 1, 8 * TILE))
     plain = {"window": ["none"], "dtype": ["float32"], "top_k": range(64, 2049)}
     yield from _together(domain, plain, scores=["near-equal"], length=domain["length"][-1:])
