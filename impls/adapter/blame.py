@@ -26,7 +26,9 @@ _NEEDS_GPU = re.compile(
     r"|with arguments from the .CPU. backend",
     re.IGNORECASE,
 )
-_NEEDS_ANOTHER_GPU = re.compile(r"no kernel image is available|driver version is insufficient")
+_NEEDS_ANOTHER_GPU = re.compile(
+    r"no kernel image is available|driver version is insufficient|with an unsupported toolchain"
+)
 _DEVICE_FAULT = re.compile(
     r"illegal (memory access|instruction)|misaligned address|launch failure|device-side assert"
     r"|CUDA error|CUDA_ERROR_|cudaError|invalid configuration argument|too many resources requested"
@@ -104,7 +106,7 @@ def _what_is_lacking(raised: Raised, device: str) -> str:
     if device == "cpu" and _NEEDS_GPU.search(str(raised)):
         return f"it needs a GPU: {raised}"
     if _NEEDS_ANOTHER_GPU.search(raised.text):
-        return f"it was not built for this GPU: {raised}"
+        return f"it was not built for this GPU or its driver: {raised}"
     return ""
 
 

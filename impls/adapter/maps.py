@@ -45,12 +45,18 @@ def map_by_row(name: str, given: Any, case: Case) -> Tensor:
         given = [one[:, :t, : -(-t // size)] for one, t in zip(given, rows, strict=True)]
     if not isinstance(given, list | tuple) or len(given) != len(rows):
         raise invalid(f"the returned {name}", given, "a list with one tensor for each sequence")
+    # SeerAttention keeps a batch axis of 1 on each.
+    given = [one[0] if _is_a_batch_of_one(one) else one for one in given]
     for number, (one, length) in enumerate(zip(given, rows, strict=True)):
         _require_shape(f"{name}[{number}]", one, (heads, length, -(-length // size)))
     packed: Tensor = given[0].new_zeros(sum(rows), heads, blocks)
     for one, part in zip(given, packed.split(list(rows)), strict=True):
         part[..., : one.shape[2]] = one.detach().transpose(0, 1)
     return packed
+
+
+def _is_a_batch_of_one(given: Any) -> bool:
+    return isinstance(given, Tensor) and given.ndim == 4 and len(given) == 1
 
 
 def _require_shape(name: str, tensor: Any, shape: tuple[int, ...]) -> None:

@@ -34,7 +34,6 @@ def _attend(function: Function, case: CaseView, names: str, layout: str) -> Any:
     f"{_PLAIN} return_lse",
     Domain(**_TRAINING),
     backward=True,
-    repeats="budget",  # the backward adds with atomics
 )
 def batched(function: Function, case: CaseView) -> Any:
     """FlashAttention 4 and its backward, with windows, a soft cap and sinks."""
@@ -47,7 +46,6 @@ def batched(function: Function, case: CaseView) -> Any:
     f"{_VARLEN} return_lse",
     Domain(**_TRAINING, layout="packed"),
     backward=True,
-    repeats="budget",
 )
 def varlen(function: Function, case: CaseView) -> Any:
     """FlashAttention 4 and its backward over packed sequences."""
@@ -60,7 +58,6 @@ def varlen(function: Function, case: CaseView) -> Any:
     f"{_VARLEN} return_lse",
     Domain(**_DEEPSEEK, layout="packed"),
     backward=Domain(op="dense", group=1),  # with a group, it needs Dv = D
-    repeats="budget",
 )
 def mla_prefill(function: Function, case: CaseView) -> Any:
     """FlashAttention 4 and its backward with fewer channels in V than in K, as in DeepSeek."""

@@ -48,7 +48,6 @@ def selection_arguments(case: CaseView) -> dict[str, Any]:
     ),
     # It refuses gradients for a cache, and reads a list as one tile.
     backward=Domain(queries="same", width=(1, 2, 4, 8, 16, 32)),
-    repeats="budget",
 )
 def nsa(function: Function, case: CaseView) -> Any:
     """`parallel_nsa` over given lists of blocks."""
@@ -68,7 +67,6 @@ def nsa(function: Function, case: CaseView) -> Any:
         static=f"{_HEADS},block_size,top_k,layout",
     ),
     backward=Domain(op="nsa-full", queries="same"),
-    repeats="budget",
 )
 def nsa_full(function: Function, case: CaseView) -> Any:
     """`parallel_nsa` with its own compression and top-k."""
@@ -116,7 +114,6 @@ _ATTENDS = "q k v scale window_size cu_seqlens sink_bias"
         static=f"{_HEADS},layout,window,sinks,scale,sequences",  # in its TileLang path for Hopper
     ),
     backward=True,
-    repeats="budget",
 )
 def attn(function: Function, case: CaseView) -> Any:
     """Causal attention with a window and sinks. Its gates are left off."""

@@ -110,9 +110,8 @@ def package_preset(
 ) -> Callable[[Call], PackagePreset]:
     """`parameters` has the names that every call passes, with spaces between them."""
     of_backward = narrow(domain, backward) if isinstance(backward, Domain) else domain
-    capabilities = Capabilities(
-        domain, of_backward if backward else None, Conventions(**conventions), declared=False
-    )
+    assumed = Conventions(repeats="budget", **conventions)  # none promises equal bits
+    capabilities = Capabilities(domain, of_backward if backward else None, assumed, declared=False)
     return lambda call: PackagePreset(
         package, source, tuple(parameters.split()), capabilities, call
     )

@@ -140,8 +140,7 @@ def mask2d_leftpad(function: Function, case: CaseView) -> Any:
 )
 def pooling_qk(function: Function, case: CaseView) -> Any:
     """The attention map, pooled by tiles and by key blocks."""
-    by_tile, by_key_block = function(**_packed(case))
-    return by_tile, [one.squeeze(0) for one in by_key_block]  # each is a batch of one
+    return function(**_packed(case))
 
 
 _POOLING_QKV = f"{_VARLEN}.attn_pooling_qkv_varlen_1d:attn_pooling_qkv_varlen"
@@ -284,7 +283,8 @@ def decode_mask_leftpad(function: Function, case: CaseView) -> Any:
     SEER,
     f"{_VARLEN}.flash_decode_varlen_left_pad_max_v2:flash_decode_leftpad",
     _CACHE,
-    Domain(op="attention", cache="left", queries="one", **_DECODING),
+    # The cache already holds the token's own key.
+    Domain(op="attention", cache="left", queries="one", empty_sequences=False, **_DECODING),
 )
 def decode_leftpad(function: Function, case: CaseView) -> Any:
     """Dense decoding over a left-padded cache."""

@@ -46,7 +46,6 @@ def _sdpa(
         backward=backward,
         alignment="top-left",
         empty_out=empty_out,
-        repeats="budget",
     )
 
 
@@ -113,7 +112,6 @@ def sdpa_math(function: Function, case: CaseView) -> Any:
     ),
     backward=True,
     empty_lse="any",  # it documents none
-    repeats="budget",
 )
 def varlen_attn(function: Function, case: CaseView) -> Any:
     """Packed sequences, with a window on either side."""
@@ -154,7 +152,6 @@ def varlen_attn(function: Function, case: CaseView) -> Any:
         static="dtype,head_dim,value_dim,group,kv_heads,scale,mask_mod,score_mod",
     ),
     backward=torch.cuda.is_available(),  # it has none on the CPU
-    repeats="budget",
 )
 def flex_attention(function: Function, case: CaseView) -> Any:
     """FlexAttention under `torch.compile`, with all sequences in one row of whole tiles."""

@@ -71,8 +71,8 @@ def bound(preset: Preset, function: Function, knobs: Sequence[str] = ()) -> Boun
     for other, marks in preset.lookalikes.items():
         if all(name in parameters for name in marks):
             raise InputError(
-                f"the function has {' and '.join(marks)}, like one that takes its tensors in "
-                f"other shapes; expected --like {other}"
+                f"the function has {' and '.join(marks)}, like one that lays out its "
+                f"tensors otherwise; expected --like {other}"
             )
     named = {
         n: parameters[n].default is inspect.Parameter.empty for n in optional if n in parameters

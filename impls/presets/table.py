@@ -29,7 +29,7 @@ class Preset(NamedTuple):
     passes: tuple[str, ...] = ()  # features that it does, beside those of its optional keywords
     repeats_kv: bool = False  # each query head gets its own K, V and mask
     has_lse_by_head: bool = False  # it returns the LSE as [..., Hq, tokens]
-    # Packages' presets with the same arguments in other shapes, and the parameters that mark each.
+    # Packages' presets with the same arguments laid out otherwise, and the names that mark each.
     lookalikes: Mapping[str, tuple[str, ...]] = {}
 
 
@@ -97,6 +97,7 @@ PRESETS = {
             Keyword(("max_selected_blocks",), is_always_passed=True),
         ),
         domain=_ONE_SPLIT | {"blocks_as": "", "scale": "default"},
+        lookalikes={"seer.decode_mask_leftpad": ("first_block_unmasked",)},
     ),
     "pooling": Preset(
         "pooling", "thd", ("q", "k", "cu_seqlens", "max_seqlen", "scale", "block_size")

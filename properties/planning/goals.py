@@ -81,6 +81,8 @@ def goals_of(domain: Domain, gradients: bool) -> list[Goal]:
     dtypes = [Trait("dtype", (dtype,)) for dtype in domain["dtype"]]
     for family in _families(domain, keys):
         setting = _inexact_scale(domain) if family == Trait("values", ("sharp",)) else ()
+        if family.key == "values" and domain["softcap"][0] == "none" != domain["softcap"][-1]:
+            setting += (Trait("softcap", ("none",)),)  # a cap would flatten the family's logits
         goals += [Goal((family, dtype), setting) for dtype in dtypes]
     goals += [*_saturating(domain), *_really_split(domain, gradients), *_beside_new_keys(domain)]
     goals += [*_across_tiles(domain), *_on_own_paths(domain), *_in_long_rows(domain)]

@@ -131,9 +131,9 @@ def test_the_sparse_mla_forward_passes_inside_its_domain(position, sandbox, cros
 @pytest.mark.parametrize("path", FINDINGS, ids=lambda path: path.stem)
 def test_a_listed_finding_replays(path, sandbox):
     saved = read_case(path)
-    needs_gpu = saved.finding == "flaky" or path.stem.startswith(("sparse-mla", "cudnn"))
+    needs_gpu = saved.finding == "flaky" or path.stem.startswith("cudnn")
     if needs_gpu and sandbox.device != "cuda":
-        pytest.skip("a race, cuDNN, and a kernel that has only bfloat16, need a GPU")
+        pytest.skip("a race and cuDNN need a GPU")
     if not is_installed("fla") and path.stem.startswith(("fla", "nsa-varlen")):
         pytest.skip("fla-core is not installed")
     name = saved.kernel.name

@@ -23,8 +23,6 @@ EXAMPLES = ROOT / "examples"
 
 @pytest.mark.parametrize("name", ["gqa-decode-masked-tile", "split-kv-half-lse"])
 def test_a_listed_finding_replays(name, sandbox):
-    if "split" in name and sandbox.device != "cuda":
-        pytest.skip("the CPU target cannot compile it")
     saved = read_case(EXAMPLES / "findings" / f"{name}.json")
     runner = sandbox.runner(replace(saved.kernel, name=str(ROOT / saved.kernel.name)))
     assert run_trial(runner, saved.recipe).symptom == saved.finding

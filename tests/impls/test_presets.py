@@ -116,6 +116,23 @@ def test_flashmla_s_sparse_prefill_is_sent_to_its_own_preset(tmp_path, flags):
     assert "sparse-mla" not in outcome.output
 
 
+def test_seer_s_left_padded_decoder_is_sent_to_its_own_preset(tmp_path):
+    (tmp_path / "fork.py").write_text(
+        "def decode(q, k_cache, v_cache, cache_seqlens, block_mask, block_size, "
+        "first_block_unmasked=False):\n    pass\n"
+    )
+    outcome = run("check", f"{tmp_path}/fork.py:decode", "--like", "decode")
+    assert outcome.exit_code == 2
+    assert re.search(r"--like\s+seer.decode_mask_leftpad", outcome.output), outcome.output
+
+
+def test_a_pooled_map_may_keep_a_batch_axis_of_one():
+    kernel = f"{KERNELS / 'seer.py'}:pooling_in_batches_of_one"
+    flags = "--like", "pooling", "--profile", "smoke", "--domain", "head_dim=16"
+    outcome = run("check", kernel, *flags)
+    assert outcome.exit_code == 0, outcome.output
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_right_kernel_passes(tmp_path, preset):
     outcome = check(preset)

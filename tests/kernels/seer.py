@@ -64,3 +64,8 @@ def pooling(q, k, cu_seqlens, longest, scale, block_size, wrong=False):
         pool2d[n] = tiles / (tiles.sum(dim=2, keepdim=True) + 1e-6)
         pool1d.append(by_token[:, : end - start, : -((start - end) // block_size)].to(q.dtype))
     return pool2d, pool1d
+
+
+def pooling_in_batches_of_one(q, k, cu_seqlens, longest, scale, block_size):
+    pool2d, pool1d = pooling(q, k, cu_seqlens, longest, scale, block_size)
+    return pool2d, [one[None] for one in pool1d]

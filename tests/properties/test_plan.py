@@ -334,3 +334,9 @@ def test_a_sliding_bias_hides_the_first_512_keys_of_a_row_that_has_later_ones():
 def test_more_near_equal_scores_lie_in_a_row_than_a_buffer_of_candidates_holds():
     recipes = [r for r in plan_of("topk") if r.option("scores") == "near-equal"]
     assert any(max(r.k_lens) > 2**14 and not r.option("window") for r in recipes)
+
+
+def test_a_cap_hides_no_family_of_values():
+    recipes = plan_of(softcap="none,30")
+    uncapped = {(r.values, r.dtype) for r in recipes if not r.option("softcap")}
+    assert uncapped == {(r.values, r.dtype) for r in recipes}

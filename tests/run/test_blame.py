@@ -9,8 +9,10 @@ import torch
 import sparsecheck
 from sparsecheck import Domain, InputError
 from sparsecheck.impls.adapter import repeating
+from sparsecheck.impls.adapter.blame import classify
 from sparsecheck.impls.adapter.launching import DirectRunner
 from sparsecheck.impls.loading import load_kernel
+from sparsecheck.impls.packages import package_presets
 from sparsecheck.impls.packages.preset import Package, package_preset
 from sparsecheck.impls.presets import binding
 from sparsecheck.properties.planning.examination import Examination
@@ -281,3 +283,19 @@ def test_a_syntax_error_is_the_file_s_own(tmp_path, cpu):
     (file := tmp_path / "mine.py").write_text("def nsa(:")
     with pytest.raises(InputError, match=r"failed: SyntaxError: .*mine.py, line 1"):
         cpu.runner(ref_of(f"{file}:nsa"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "the provided PTX was compiled with an unsupported toolchain",
+        "no kernel image is available for execution on the device",
+    ],
+)
+def test_a_binary_that_the_host_cannot_load_is_not_run(text):
+    status, reason = classify(RuntimeError(f"CUDA error: {text}"), "cuda")
+    assert (status, "not built for this GPU" in reason) == ("not run", True)
+
+
+def test_no_package_is_held_to_equal_bits_which_none_promises():
+    assert {p.capabilities.conventions.repeats for p in package_presets().values()} == {"budget"}
