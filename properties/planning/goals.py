@@ -166,6 +166,8 @@ def _saturating(domain: Domain) -> Iterator[Goal]:
     for cap, family in itertools.product(caps, ("peaked", "sharp", "negative")):
         if family in domain["values"]:
             yield Goal((Trait("softcap", (cap,)), Trait("values", (family,))))
+    # Under the least cap, the exponentials of which a tanh may be made overflow.
+    yield from _together(domain, {}, softcap=_sizes(domain, "softcap")[:1], values=["rising"])
 
 
 def inference_goals(domain: Domain) -> list[Goal]:
