@@ -46,7 +46,7 @@ def test_the_kernel_without_a_change_passes():
         ("adds_a_finite_mask", ("wrong out",)),
         ("trusts_the_batch_stride", ("wrong out",)),
         ("caches_by_address", ("wrong out",)),
-        ("shares_a_workspace", ("wrong dq",)),
+        ("shares_a_workspace", ("wrong dq", "non-finite dq")),
         ("sums_out_in_half", ("wrong out",)),
         ("ids_in_a_byte", ("wrong out",)),
         ("trusts_the_lists_strides", ("wrong out",)),
