@@ -179,14 +179,14 @@ def adapter(
     if callable(domain):
         return adapter()(domain)
     try:
-        capabilities = _declared(Domain() if domain is None else domain, backward, conventions)
+        capabilities = declare(Domain() if domain is None else domain, backward, conventions)
     except InputError as error:
         mistake = postponed(error)
         return lambda function: Adapter(function, Capabilities(Domain(), None), mistake)
     return lambda function: Adapter(function, capabilities)
 
 
-def _declared(
+def declare(
     forward: Domain, backward: Domain | bool, conventions: Conventions | None
 ) -> Capabilities:
     if not isinstance(forward, Domain):

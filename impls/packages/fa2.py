@@ -5,6 +5,7 @@ from typing import Any
 from sparsecheck.impls.adapter.view import CaseView
 from sparsecheck.impls.packages import flash_attn_arguments as flash
 from sparsecheck.impls.packages.preset import Function, package_preset
+from sparsecheck.impls.packages.vllm import VLLM
 from sparsecheck.recipes.domain import Domain
 
 _VARLEN = f"{flash.RAGGED} alibi_slopes cu_seqlens_k"
@@ -20,7 +21,7 @@ def _attend(function: Function, case: CaseView, names: str) -> Any:
 
 
 @package_preset(
-    flash.VLLM,
+    VLLM,
     flash.VLLM_FUNCTION,
     f"{_VARLEN} return_softmax_lse fa_version",
     Domain(**flash.UNCACHED, **_OWN, layout="packed"),
@@ -32,7 +33,7 @@ def varlen(function: Function, case: CaseView) -> Any:
 
 
 @package_preset(
-    flash.VLLM,
+    VLLM,
     flash.VLLM_FUNCTION,
     f"{_PAGED} return_softmax_lse fa_version",
     Domain(**flash.PAGED, **_OWN, page_size="16..256:16"),  # it takes only multiples of 16

@@ -8,6 +8,7 @@ from torch import Tensor
 from sparsecheck.impls.adapter.view import CaseView
 from sparsecheck.impls.packages import flash_attn_arguments as flash
 from sparsecheck.impls.packages.preset import Call, Function, PackagePreset, package_preset
+from sparsecheck.impls.packages.vllm import VLLM
 from sparsecheck.recipes.domain import Domain
 
 _VARLEN = f"{flash.RAGGED} cu_seqlens_k"
@@ -19,7 +20,7 @@ _CACHE = flash.PAGED | _PAGES
 
 def _preset(names: str, keys: flash.Keys) -> Callable[[Call], PackagePreset]:
     return package_preset(
-        flash.VLLM,
+        VLLM,
         flash.VLLM_FUNCTION,
         f"{names} return_softmax_lse fa_version",
         Domain(**keys, static="dtype"),  # it is compiled ahead of time

@@ -5,15 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from sparsecheck.impls.adapter.view import CaseView
-from sparsecheck.impls.packages.preset import Package
 from sparsecheck.impls.presets.table import Preset
 from sparsecheck.impls.presets.vocabulary import value_of
 from sparsecheck.recipes.operator_domains import LOOKAHEADS, WINDOWS
 
 Keys = dict[str, Any]
 
-# Its wheel holds forward-only builds of FlashAttention 2 and 3, behind one function.
-VLLM = Package("vllm", ("0.36.0",))
+# vLLM's wheel holds forward-only builds of FlashAttention 2 and 3, behind one function.
 VLLM_FUNCTION = "vllm.vllm_flash_attn:flash_attn_varlen_func"
 
 PLAIN = "q k v softmax_scale causal window_size softcap"

@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sparsecheck.impls.adapter.view import CaseView, Tensors
-from sparsecheck.impls.packages.preset import Function, Package, package_preset
+from sparsecheck.impls.packages.preset import Function, package_preset
+from sparsecheck.impls.packages.vllm import VLLM
 from sparsecheck.recipes.domain import Domain
 from sparsecheck.spec.errors import InputError
-
-VLLM = Package("vllm", ("0.36.0",))
 
 _MODULE = "vllm.third_party.flashmla.flash_mla_interface"
 _DECODING = "q k_cache block_table cache_seqlens head_dim_v tile_scheduler_metadata softmax_scale"

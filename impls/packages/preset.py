@@ -5,12 +5,13 @@ import importlib
 import importlib.metadata
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from sparsecheck.impls.adapter.adapters import Adapter
+from sparsecheck.impls.adapter.adapters import Adapter, declare
 from sparsecheck.impls.adapter.view import CaseView
-from sparsecheck.recipes.domain import Domain, narrow
+from sparsecheck.impls.presets.signatures import Function as Function
+from sparsecheck.recipes.domain import Domain
 from sparsecheck.recipes.kernel import Capabilities
 from sparsecheck.recipes.key import format_options
 from sparsecheck.recipes.keys import KEYS
@@ -18,7 +19,6 @@ from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.errors import InputError, UnavailableError, invalid
 from sparsecheck.spec.features import FEATURES
 
-Function = Callable[..., Any]
 Call = Callable[[Function, CaseView], Any]  # it passes every argument by name
 _TOLD = "causal", "layout", "cache", "counts", "blocks_as", "scale"  # through its arguments
 
@@ -26,6 +26,10 @@ _TOLD = "causal", "layout", "cache", "counts", "blocks_as", "scale"  # through i
 class Package(NamedTuple):
     distribution: str
     releases: tuple[str, ...]  # that its presets were read against and run on
+
+    @property
+    def tried(self) -> str:
+        return f"the preset was tried on {self.distribution} {', '.join(self.releases)}"
 
     def installed_release(self) -> str:
         found = importlib.metadata.distributions(name=self.distribution)
@@ -50,7 +54,7 @@ class PackagePreset:
             function: Function = getattr(importlib.import_module(module), name)
         except Exception as error:
             raise UnavailableError(
-                f"{self.source} does not import: {error!r}; {self._tried}"
+                f"{self.source} does not import: {error!r}; {self.package.tried}"
             ) from error
         return function
 
@@ -58,12 +62,8 @@ class PackagePreset:
         """Why the function cannot be called with these names, or else nothing."""
         if inspect.isbuiltin(function):  # it has no signature to read
             return ""
-        signature, keywords = inspect.signature(function), dict.fromkeys(names or self.parameters)
         try:
-            signature.bind_partial(
-                **keywords
-            )  # first, so that a renamed one is named as we know it
-            signature.bind(**keywords)
+            bind_by_name(function, dict.fromkeys(names or self.parameters))
         except TypeError as error:
             return str(error)
         return ""
@@ -73,7 +73,8 @@ class PackagePreset:
 
         def require_signature(*names: str) -> None:
             if mismatch := self.mismatch(function, names):
-                raise InputError(f"the signature is not {self.source}'s: {mismatch}; {self._tried}")
+                tried = self.package.tried
+                raise InputError(f"the signature is not {self.source}'s: {mismatch}; {tried}")
 
         @functools.wraps(function, updated=())
         def by_name(**arguments: Any) -> Any:
@@ -93,10 +94,12 @@ class PackagePreset:
                 expected = f"some of {format_options(own[key])}, as this preset passes no other"
                 raise invalid(key, format_options(wanted[key]), expected)
 
-    @property
-    def _tried(self) -> str:
-        distribution, releases = self.package
-        return f"the preset was tried on {distribution} {', '.join(releases)}"
+
+def bind_by_name(function: Function, arguments: Mapping[str, Any]) -> inspect.BoundArguments:
+    """An unknown name is reported before a missing one, so a renamed one is named as we know it."""
+    signature = inspect.signature(function)
+    signature.bind_partial(**arguments)
+    return signature.bind(**arguments)
 
 
 def package_preset(
@@ -109,9 +112,8 @@ def package_preset(
     **conventions: Any,
 ) -> Callable[[Call], PackagePreset]:
     """`parameters` has the names that every call passes, with spaces between them."""
-    of_backward = narrow(domain, backward) if isinstance(backward, Domain) else domain
     assumed = Conventions(repeats="budget", **conventions)  # none promises equal bits
-    capabilities = Capabilities(domain, of_backward if backward else None, assumed, declared=False)
+    capabilities = replace(declare(domain, backward, assumed), declared=False)
     return lambda call: PackagePreset(
         package, source, tuple(parameters.split()), capabilities, call
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sparsecheck.impls.adapter.view import CaseView
-from sparsecheck.impls.packages.preset import Function, Package, package_preset
+from sparsecheck.impls.packages.preset import Function, Package, bind_by_name, package_preset
 from sparsecheck.recipes.domain import Domain, override
 from sparsecheck.spec.errors import InputError
 
@@ -58,13 +58,10 @@ def _masked(function: Function, case: CaseView) -> Any:
     owner: Any = getattr(apply, "__self__", None)
     if not hasattr(owner, "forward"):  # a fork's plain function
         return function(**arguments)
-    signature = inspect.signature(functools.partial(owner.forward, None))
     try:
-        signature.bind_partial(**arguments)  # first, so that a renamed one is named as we know it
-        call = signature.bind(**arguments)
+        call = bind_by_name(functools.partial(owner.forward, None), arguments)
     except TypeError as error:
-        tried = f"the preset was tried on {SEER.distribution} {', '.join(SEER.releases)}"
-        raise InputError(f"the signature of forward has changed: {error}; {tried}") from None
+        raise InputError(f"the signature of forward has changed: {error}; {SEER.tried}") from None
     call.apply_defaults()
     return apply(*call.args)
 

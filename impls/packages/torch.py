@@ -10,6 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparsecheck.impls.adapter.view import CaseView
+from sparsecheck.impls.packages import flash_attn_arguments as flash
 from sparsecheck.impls.packages import flex_call
 from sparsecheck.impls.packages.preset import Call, Function, Package, PackagePreset, package_preset
 from sparsecheck.recipes.catalogue import OUR_MODS
@@ -125,8 +126,7 @@ def varlen_attn(function: Function, case: CaseView) -> Any:
         max_q=case.q_len,
         max_k=case.k_len,
         return_aux=importlib.import_module("torch.nn.attention.varlen").AuxRequest(lse=True),
-        scale=case.scale,
-        window_size=((case.window or 0) - 1, 0 if case.causal else case.lookahead or -1),
+        **flash.arguments("scale window_size", case),
     )
     return out, lse.T  # heads come first, though its docstring has them last
 

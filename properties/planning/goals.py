@@ -1,6 +1,5 @@
 """What a pass owes: each named value, each range's bounds, each count's octaves, and all pairs."""
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from sparsecheck.properties.planning.points import (
     FULL_LISTS,
     TILE,
+    extremes_of,
     keys_of,
     longest_in,
     point_of,
@@ -63,13 +63,6 @@ class Goal(NamedTuple):
         return all(not shown[key].isdisjoint(values) for key, values in self.everything)
 
 
-@functools.lru_cache(maxsize=1024)
-def extremes_of(domain: Domain, key: str) -> tuple[Any, ...]:
-    """None if the domain has nothing else."""
-    extremes = CASE_KEYS[key].extremes if key in CASE_KEYS else ()
-    return () if key not in CASE_KEYS or set(domain[key]) <= set(extremes) else extremes
-
-
 def goals_of(domain: Domain, gradients: bool) -> list[Goal]:
     """The costly and the rare come first, since the others fit in beside them."""
     keys = [key for key in keys_of(domain) if gradients or key != "grad_values"]
@@ -108,12 +101,12 @@ def _really_split(domain: Domain, gradients: bool) -> Iterator[Goal]:
 
 def _beside_new_keys(domain: Domain) -> Iterator[Goal]:
     """A store that overruns shows only on a page with room, whose dead places hold no zeros."""
-    if True in domain["append"] and "paged" in domain["cache"]:
-        pages = Trait("page_size", tuple(size for size in domain["page_size"] if size > 1))
-        dead = Trait("dead_memory", tuple(d for d in domain["dead_memory"] if d != "plain"))
-        ragged = Trait("ragged", (True,) if True in domain["ragged"] else ())
-        setting = tuple(trait for trait in (pages, dead, ragged) if trait.values)
-        yield Goal((Trait("append", (True,)), Trait("cache", ("paged",))), setting)
+    setting = {
+        "page_size": [size for size in domain["page_size"] if size > 1],
+        "dead_memory": [dead for dead in domain["dead_memory"] if dead != "plain"],
+        "ragged": [True],
+    }
+    return _together(domain, setting, append=[True], cache=["paged"])
 
 
 def _where_allowed(domain: Domain, **wishes: Sequence[Any]) -> tuple[Trait, ...]:

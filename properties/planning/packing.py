@@ -12,7 +12,6 @@ from sparsecheck.properties.operators import HINTS
 from sparsecheck.properties.planning.goals import (
     Goal,
     Trait,
-    extremes_of,
     goals_of,
     hiding_traits,
     inference_goals,
@@ -23,6 +22,7 @@ from sparsecheck.properties.planning.goals import (
 from sparsecheck.properties.planning.points import (
     FULL_LISTS,
     Point,
+    extremes_of,
     keys_of,
     lengths_at,
     point_of,

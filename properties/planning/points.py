@@ -36,14 +36,20 @@ def values_of(domain: Domain, key: str) -> Sequence[Any]:
     return options_of(domain, key) if key == "block_size" else domain[key]
 
 
+@functools.lru_cache(maxsize=1024)
+def extremes_of(domain: Domain, key: str) -> tuple[Any, ...]:
+    """None if the domain has nothing else."""
+    extremes = CASE_KEYS[key].extremes if key in CASE_KEYS else ()
+    return () if key not in CASE_KEYS or set(domain[key]) <= set(extremes) else extremes
+
+
 def usual_point(domain: Domain, gradients: bool) -> Point:
     """A length of None is just enough for the other keys to matter."""
     point: Point = {FULL_LISTS: False, GRADIENTS: gradients}
     for key in keys_of(domain):
         # A case with an extreme counts for no other goal, so a usual one would empty the plan.
-        extremes = CASE_KEYS[key].extremes if key in CASE_KEYS else ()
-        options = values_of(domain, key)
-        options = [value for value in options if value not in extremes] or options
+        extremes = extremes_of(domain, key)
+        options = [value for value in values_of(domain, key) if value not in extremes]
         is_plain = key.startswith(KNOB) or isinstance(options[0], str)
         point[key] = options[0] if is_plain else nearest(options, CASE_KEYS[key].usual)
     if domain["queries"][0] == "one":  # a lone row would leave most of its list's features to luck
