@@ -1,0 +1,112 @@
+"""Check the real kernel of each shipped fault, in the releases before and after its fix.
+
+    python ci/shipped/real/compare.py FOLDER [NAME ...] [--jobs N] [--out DIR] [-- CHECK_FLAG ...]
+
+Releases that FOLDER lacks are installed there. Each finding from before the fix is replayed after
+it, and is `cured` if its case then passes. It exits 1 unless each fault has such a finding.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+HERE = Path(__file__).resolve().parent
+PACKAGES = HERE.parents[1] / "packages"
+sys.path.append(str(PACKAGES))
+
+from install import Source, install  # noqa: E402
+
+FAULTS = tomllib.loads((HERE / "releases.toml").read_text())
+SIDES = "before", "after"
+VERDICTS = {0: "pass", 1: "findings", 3: "not all judged"}  # by exit status
+
+
+class Release(NamedTuple):
+    name: str  # of the fault
+    side: str
+    folder: Path
+    out: Path
+
+    def install(self) -> None:
+        fault = FAULTS[self.name]
+        distribution, repository = fault["distribution"], fault.get("repository", "")
+        source = Source(distribution, fault[self.side], fault["files"], repository)
+        install(source, self.folder, "{}.{}".format(*sys.version_info))
+        if distribution == "vllm":
+            for stand_ins in (PACKAGES / "vllm", HERE / "stand_ins"):
+                shutil.copytree(stand_ins, self.folder, dirs_exist_ok=True)
+
+    def run(self, *command: str | Path, flags: list[str]) -> int:
+        fault = FAULTS[self.name]
+        kernel = f"{HERE / 'adapters.py'}:{fault['kernel']}", *fault.get("flags", ())
+        paths = os.pathsep.join(filter(None, (str(self.folder), os.environ.get("PYTHONPATH"))))
+        with self.out.with_suffix(".log").open("a") as log:
+            return subprocess.run(
+                [sys.executable, "-m", "sparsecheck", *command, *kernel, *flags],
+                env=os.environ | {"PYTHONPATH": paths},
+                stdout=log,
+                stderr=log,
+            ).returncode
+
+    def findings(self) -> list[dict[str, Any]]:
+        file = self.out / "findings.jsonl"
+        return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+    def check(self, flags: list[str]) -> None:
+        verdict = VERDICTS.get(self.run("check", flags=[f"--out={self.out}", *flags]), "error")
+        symptoms = ", ".join(finding["symptom"] for finding in self.findings())
+        release = FAULTS[self.name][self.side][:8]
+        print(f"{self.name:25} {self.side:6} {release:8}  {verdict}  {symptoms}", flush=True)
+
+
+def has_cured_finding(before: Release, after: Release, flags: list[str]) -> bool:
+    device = [flag for flag in flags if flag.startswith("--device=")]
+    for finding in before.findings():
+        case = before.out / "cases" / finding["case_file"]
+        if after.run("replay", case, flags=["--budget=0", *device]) == 0:
+            print(f"{before.name:25} cured: {finding['symptom']} in {finding['case']}", flush=True)
+            return True
+    print(f"{before.name:25} no finding is cured", flush=True)
+    return False
+
+
+def main() -> int:
+    words = [*sys.argv[1:], "--"]
+    end = words.index("--")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", help="faults; by default, all")
+    parser.add_argument("--jobs", type=int, default=1, help="checks that run at once")
+    parser.add_argument("--out", type=Path, help="where to put a new folder of logs and reports")
+    arguments, flags = parser.parse_args(words[:end]), words[end + 1 : -1]
+    if unknown := set(arguments.names) - set(FAULTS):
+        parser.error(f"{', '.join(sorted(unknown))} is no fault in releases.toml")
+    if arguments.out:
+        arguments.out.mkdir(parents=True, exist_ok=True)
+    out = Path(tempfile.mkdtemp(prefix="real-", dir=arguments.out))
+    folder = arguments.folder.resolve()
+    pairs = [
+        [Release(name, side, folder / name / side, out / f"{name}-{side}") for side in SIDES]
+        for name in arguments.names or FAULTS
+    ]
+    releases = [release for pair in pairs for release in pair]
+    for release in releases:
+        if not release.folder.exists():
+            release.install()
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        list(pool.map(lambda release: release.check(flags), releases))
+        cured = sum(pool.map(lambda pair: has_cured_finding(*pair, flags), pairs))
+    print(f"{cured} of {len(pairs)} fixes cure a finding. Logs and reports: {out}")
+    return int(cured < len(pairs))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
