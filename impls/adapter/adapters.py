@@ -25,6 +25,7 @@ from sparsecheck.recipes.domain import Domain, narrow
 from sparsecheck.recipes.kernel import ONCE, Capabilities, Repeats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.places import call_the_kernel
 from sparsecheck.spec.errors import InputError, UnavailableError, invalid
 from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.result_copy import read_result
@@ -55,7 +56,7 @@ class Adapter:
             ) from None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+        return call_the_kernel(self.function, *args, **kwargs)
 
     def run(self, case: Case, device: str, repeats: Repeats = ONCE) -> Result:
         sizes = (x.nbytes for name, x in case.problem.inputs().items() if name != "grad_out")

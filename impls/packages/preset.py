@@ -18,6 +18,7 @@ from sparsecheck.recipes.keys import KEYS
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.errors import InputError, UnavailableError, invalid
 from sparsecheck.spec.features import FEATURES
+from sparsecheck.spec.places import call_the_kernel
 
 Call = Callable[[Function, CaseView], Any]  # it passes every argument by name
 _TOLD = "causal", "layout", "cache", "counts", "blocks_as", "scale"  # through its arguments
@@ -79,7 +80,7 @@ class PackagePreset:
         @functools.wraps(function, updated=())
         def by_name(**arguments: Any) -> Any:
             require_signature(*arguments)
-            return function(**arguments)
+            return call_the_kernel(function, **arguments)
 
         require_signature()
         self._require_passed(self.capabilities.override(overrides, {}).forward)

@@ -14,6 +14,7 @@ from sparsecheck.recipes.domain import Domain
 from sparsecheck.recipes.kernel import Capabilities
 from sparsecheck.recipes.key import format_options
 from sparsecheck.spec.conventions import Conventions
+from sparsecheck.spec.places import call_the_kernel
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.operators import OPERATORS
 
@@ -56,7 +57,7 @@ class Bound:
         preset = self.preset
         args = [value_of(name, preset, case) for name in preset.by_position]
         kwargs = {name: value_of(name, preset, case) for name in self.keywords(case)}
-        got = self.function(*args, **kwargs, **self.knobs(case))
+        got = call_the_kernel(self.function, *args, **kwargs, **self.knobs(case))
         if preset.has_lse_by_head and isinstance(got, tuple | list):
             return got[0], None if got[1] is None else got[1].transpose(-1, -2)
         return got

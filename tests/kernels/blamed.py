@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from plain import right
@@ -55,6 +57,21 @@ def is_killed(q, k, v, block_indices, block_size, scale):
 
 def waits_for_its_compiler(q, k, v, block_indices, block_size, scale):
     subprocess.run([sys.executable, "-c", "import time; time.sleep(60)"], check=True)
+
+
+def _compile():
+    subprocess.run([sys.executable, "-c", "import time; time.sleep(4)"], check=True)
+
+
+def compiles_in_another_thread(q, k, v, block_indices, block_size, scale):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(_compile)
+    return right(q, k, v, block_indices, block_size, scale)
+
+
+def hangs_after_compiling(q, k, v, block_indices, block_size, scale):
+    _compile()
+    time.sleep(60)
 
 
 @torch.compile(backend="eager", fullgraph=True, dynamic=False)

@@ -22,6 +22,7 @@ from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.kernel import KernelRef, Repeats
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.run.reproducer import standalone_script
+from sparsecheck.run.workers import isolation
 from sparsecheck.run.workers.isolation import Sandbox
 from sparsecheck.spec.verdict import OUR_FAULT
 from support import KERNELS
@@ -213,6 +214,17 @@ def test_a_lost_worker_has_an_owner_too(kernel, status, pattern):
     with Sandbox("cpu", timeout=2, compile_timeout=2) as sandbox:
         long = replace(HALF, q_lens=(50,), k_lens=(50,))
         assert_outcome(sandbox.runner(ref_of(kernel)), status, pattern, long)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "status"),
+    [("compiles_in_another_thread", "pass"), ("hangs_after_compiling", "hang")],
+)
+def test_the_timeout_waits_for_a_compiler(kernel, status, monkeypatch):
+    monkeypatch.setattr(isolation, "_FIRST_LAUNCH_TIMEOUT", 2)
+    with Sandbox("cpu", timeout=2) as sandbox:
+        trial = run_trial(sandbox.runner(ref_of(f"blamed.py:{kernel}")), HALF)
+    assert trial.verdict.status == status
 
 
 def test_a_message_that_the_worker_cannot_read_is_no_crash(cpu):

@@ -86,7 +86,7 @@ def check(
     ] = None,
     seed: Seed = 0,
     timeout: Timeout = None,
-    compile_timeout: CompileTimeout = 120.0,
+    compile_timeout: CompileTimeout = None,
     out: Annotated[Path, OUT] = DEFAULT_OUT,
     known_failures: Annotated[Path | None, option("FILE", "Findings to expect, as TOML.")] = None,
     large: Annotated[
@@ -148,7 +148,7 @@ def replay(
     budget: Budget = 30.0,
     seed: Seed = 0,
     timeout: Timeout = None,
-    compile_timeout: CompileTimeout = 120.0,
+    compile_timeout: CompileTimeout = None,
     out: Annotated[Path | None, OUT] = None,
     sanitize: Annotated[bool, flag("--sanitize", "Run it under compute-sanitizer.")] = False,
     compile_only: CompileOnly = False,
@@ -218,7 +218,7 @@ def bisect(
     budget: Budget = 30.0,
     seed: Seed = 0,
     timeout: Timeout = None,
-    compile_timeout: CompileTimeout = 120.0,
+    compile_timeout: CompileTimeout = None,
     profile: ProfileName = None,
     out: Annotated[Path, OUT] = DEFAULT_OUT,
 ) -> None:

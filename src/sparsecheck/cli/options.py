@@ -36,7 +36,9 @@ Device = Annotated[str | None, option("cpu|cuda", "Default: the GPU if there is 
 Budget = Annotated[float, option("SECONDS", "Random search after the plan, without compiling.")]
 Seed = Annotated[int, option("N", "Another seed draws other cases.")]
 Timeout = Annotated[float | None, option("SECONDS", "For one launch. Default: 60, CPU 300.")]
-CompileTimeout = Annotated[float, option("SECONDS", "For a specialisation's first launch.")]
+CompileTimeout = Annotated[
+    float | None, option("SECONDS", "For a first launch. Default: 120, or 1800 in a compiler.")
+]
 OtherKernel = Annotated[str, typer.Argument(help=f"{KERNEL} Default: the case file's.")]
 CompileOnly = Annotated[bool, flag("--compile-only", "Only compile, for sm_90a. Needs no GPU.")]
 ProfileName = Annotated[
@@ -79,7 +81,7 @@ def read_settings(
     budget: float,
     seed: int,
     timeout: float | None,
-    compile_timeout: float,
+    compile_timeout: float | None,
     profile: str | None = None,
 ) -> "Settings":
     from sparsecheck.run.session import Settings

@@ -28,7 +28,7 @@ from sparsecheck.run.reproducer import replaying_script, standalone_script
 from sparsecheck.run.results import OutputFolder
 from sparsecheck.run.stopping import TimeLimit
 from sparsecheck.run.summary import Summary
-from sparsecheck.run.workers.isolation import COMPILE_TIMEOUT, IsolatedRunner, Sandbox
+from sparsecheck.run.workers.isolation import IsolatedRunner, Sandbox
 from sparsecheck.spec.coverage import Coverage
 from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.profiles import WHOLE, Profile, Shard
@@ -44,7 +44,7 @@ class Settings:
     budget: float = 30.0
     seed: int = 0
     timeout: float | None = None
-    compile_timeout: float = COMPILE_TIMEOUT
+    compile_timeout: float | None = None
     known: tuple[KnownFailure, ...] = ()
     large: bool = False
     profile: Profile | None = None  # fixed counts, in place of the budget

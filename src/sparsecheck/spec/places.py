@@ -4,9 +4,10 @@ import importlib.util
 import itertools
 import re
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from traceback import FrameSummary
+from typing import Any
 
 Stack = Sequence[FrameSummary]  # the outermost frame first
 
@@ -14,7 +15,11 @@ _PACKAGE = Path(__file__).parents[1]
 _OUR_KERNELS = "torch", "triton", "tilelang", "peers", "presets/packed.py"  # checked like anyone's
 _LIBRARIES = "torch", "triton", "tilelang", "tvm_ffi", "numpy", "einops", "filelock"
 _GENERATED = re.compile(r"^<(frozen|string|unknown|eval_with_key)|/torchinductor_|(?<!\.py)(?<!>)$")
-_CALLS_THE_KERNEL = re.compile(r"\bfunction\(\*")  # as presets do
+_COMPILERS = re.compile(
+    r"/triton/compiler/|/tilelang/(engine|contrib)/|/cutlass/base_dsl/|/flashinfer/jit/"
+    r"|/torch/(_inductor/(compile_fx|async_compile)|_dynamo/convert_frame|utils/cpp_extension)\.py"
+    r"|/subprocess\.py"  # as for nvcc or ninja
+)
 _ONLY_PASSES_ON = re.compile(r"\((self, )?\*(args|arguments)\b")
 
 
@@ -40,8 +45,18 @@ def is_ours(frame: FrameSummary) -> bool:
     return path.is_relative_to(_PACKAGE) and not is_a_kernel
 
 
+def is_compiling(files: Iterable[str]) -> bool:
+    """`files` are those of a stack's frames."""
+    return any(map(_COMPILERS.search, files))
+
+
+def call_the_kernel(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Its frame marks where the kernel begins, even if that is a library's function."""
+    return function(*args, **kwargs)
+
+
 def calls_the_kernel(frame: FrameSummary) -> bool:
-    return is_ours(frame) and bool(_CALLS_THE_KERNEL.search(frame.line or ""))
+    return frame.filename == __file__ and frame.name == call_the_kernel.__name__
 
 
 def our_frame(stack: Stack) -> FrameSummary | None:

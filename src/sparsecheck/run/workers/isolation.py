@@ -15,7 +15,8 @@ from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.verdict import Backend
 
 LAUNCH_TIMEOUT = {"cuda": 60.0, "cpu": 300.0}  # an interpreter is slow without being stuck
-COMPILE_TIMEOUT = 120.0
+_FIRST_LAUNCH_TIMEOUT = 120.0
+_PATIENCE_WITH_COMPILERS = 1800.0  # nvcc and autotuners take minutes
 _IMPORT_TIMEOUT = 300.0
 
 
@@ -36,7 +37,7 @@ class Sandbox:
         self,
         device: str | None = None,
         timeout: float | None = None,
-        compile_timeout: float = COMPILE_TIMEOUT,
+        compile_timeout: float | None = None,
         *,
         takes_turns: bool = False,
     ) -> None:
@@ -44,9 +45,11 @@ class Sandbox:
         self._worker: WorkerProcess | None = None
         self._loaded: dict[str, Capabilities] = {}
         self._compiled: set[Hashable] = set()
+        self._patience = compile_timeout or _PATIENCE_WITH_COMPILERS
         self.device: str = self._prepare(device)
         self._timeout = timeout or LAUNCH_TIMEOUT[self.device]
-        self._compile_timeout = compile_timeout if timeout else max(compile_timeout, self._timeout)
+        first = compile_timeout or _FIRST_LAUNCH_TIMEOUT
+        self._first_timeout = first if timeout else max(first, self._timeout)
         self._backend = Backend(self.device)
 
     def __enter__(self) -> Self:
@@ -74,7 +77,7 @@ class Sandbox:
         self._compiled.add((repr(ref), specialisation))
         launch: Launch
         try:
-            timeout = self._compile_timeout if compiles else self._timeout
+            timeout = self._first_timeout if compiles else self._timeout
             with (
                 compile_lock(ref, specialisation)
                 if compiles and self._takes_turns
@@ -123,7 +126,7 @@ class Sandbox:
 
     def _ask(self, message: object, timeout: float) -> Any:
         self._worker = self._worker or WorkerProcess()
-        return self._worker.ask(message, timeout)
+        return self._worker.ask(message, timeout, self._patience)
 
 
 class IsolatedRunner:

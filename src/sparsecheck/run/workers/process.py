@@ -8,19 +8,20 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from multiprocessing import Pipe
 from pathlib import Path
 from traceback import FrameSummary
 from typing import Any
 
 from sparsecheck.run.workers import wire
-from sparsecheck.spec.places import Stack, kernel_frame, place_of
+from sparsecheck.run.workers.compiling import seconds_since_compiling
+from sparsecheck.spec.places import Stack, is_compiling, kernel_frame, place_of
 from sparsecheck.spec.verdict import OUR_FAULT, Status
 
 OUR_EXIT_STATUS = os.EX_SOFTWARE
 WHERE_ARE_YOU = signal.SIGUSR1  # a worker prints its stack, and ends
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
-_WAITS_FOR_A_COMPILER = "subprocess.py", "selectors.py", "file_baton.py"
 _LOG_TAIL = 1200  # characters
 _PR_SET_PDEATHSIG = 1
 
@@ -57,12 +58,12 @@ class WorkerProcess:
                 start_new_session=True,  # one kill then reaches its compilers too
             )
 
-    def ask(self, message: object, timeout: float) -> Any:
+    def ask(self, message: object, timeout: float, patience: float = 0) -> Any:
+        """The `timeout` starts afresh while a compiler is at work, up to `patience` in all."""
         os.truncate(self._log, 0)
         try:
             wire.send(self._connection, message)
-            if not self._connection.poll(timeout):
-                raise self._hung(timeout)
+            self._wait(timeout, max(timeout, patience))
             answer = wire.receive(self._connection)
         except (EOFError, OSError):
             raise self._died() from None
@@ -70,10 +71,18 @@ class WorkerProcess:
             raise answer
         return answer
 
-    def _hung(self, timeout: float) -> WorkerLostError:
+    def _wait(self, timeout: float, patience: float) -> None:
+        end, left = time.monotonic() + patience, timeout
+        while not self._connection.poll(left):
+            idle = seconds_since_compiling(self._log.parent)
+            if (left := min(timeout - idle, end - time.monotonic())) <= 0:
+                raise self._hung(timeout if idle >= timeout else patience, was_compiling=not idle)
+
+    def _hung(self, seconds: float, was_compiling: bool) -> WorkerLostError:
         self._process.send_signal(WHERE_ARE_YOU)
-        stack, detail = _stack_in(self._last_words()), f"no result after {timeout:g} s"
-        if stack and Path(stack[-1].filename).name in _WAITS_FOR_A_COMPILER:
+        stack, detail = _stack_in(self._last_words()), f"no result after {seconds:g} s"
+        # A compiler that holds the GIL leaves no marks.
+        if was_compiling or is_compiling(frame.filename for frame in stack):
             reason = f"it was still compiling, so raise --compile-timeout: {detail}"
             return WorkerLostError(Status.NOT_RUN, reason + _placed(stack))
         return WorkerLostError(Status.HANG, detail + _placed(stack))
