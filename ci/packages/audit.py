@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'vllm.*'")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    arguments = parser.parse_args(words[:end])
+    arguments = parser.parse_intermixed_args(words[:end])
     names: dict[str, None] = {}
     for pattern in arguments.patterns:
         if not (matches := fnmatch.filter(package_presets(), pattern)):
