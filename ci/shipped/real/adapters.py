@@ -30,7 +30,6 @@ _PAGED: dict[str, Any] = {
     "cache": "paged",
     "value_dim": "same",
     "empty_sequences": False,  # each request has a token
-    "dead_memory": "all",  # a server never clears its pages
 }
 # TileLang's examples compile every size in.
 _EXAMPLE: dict[str, Any] = {
@@ -61,7 +60,10 @@ def _module(name: str) -> ModuleType:
     """The release's module of this name, in whichever package it lies."""
     release = Path(os.environ["PYTHONPATH"].split(os.pathsep)[0])
     (file,) = release.rglob(f"{name}.py")
-    return importlib.import_module(".".join(file.relative_to(release).with_suffix("").parts))
+    module = importlib.import_module(".".join(file.relative_to(release).with_suffix("").parts))
+    if module.__file__ != str(file):
+        raise sparsecheck.InputError(f"{module.__file__} hides {file}; uninstall that package")
+    return module
 
 
 def __getattr__(name: str) -> Any:
@@ -80,6 +82,7 @@ def __getattr__(name: str) -> Any:
         page_size="8,16,32",
         queries="same,fewer,one,few,mixed",
         window="none,16..4096",
+        dead_memory="plain,junk",  # these releases keep the keys behind a window
         scale="default",
         static="dtype,head_dim,window",
     ),
@@ -111,6 +114,7 @@ def vllm_prefix_prefill(case: CaseView) -> Tensor:
         **_PAGED,
         head_dim="64,128,256",
         page_size="1,16,64",
+        dead_memory="all",  # a server never clears its pages
         queries="one",
         softcap="none,30,50",
         splits="1..32",

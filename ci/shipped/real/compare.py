@@ -3,7 +3,7 @@
     python ci/shipped/real/compare.py FOLDER [NAME ...] [--jobs N] [--out DIR] [-- CHECK_FLAG ...]
 
 Releases that FOLDER lacks are installed there. Each finding from before the fix is replayed after
-it, and is `cured` if its case then passes. It exits 1 unless each fault has such a finding.
+it, and is cured if its symptom is gone. It exits 1 unless each fix cures a finding.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from install import Source, install  # noqa: E402
 
 FAULTS = tomllib.loads((HERE / "releases.toml").read_text())
 SIDES = "before", "after"
-VERDICTS = {0: "pass", 1: "findings", 3: "not all judged"}  # by exit status
+VERDICTS = {0: "pass", 3: "no finding, but not all was judged"}  # by exit status
 
 
 class Release(NamedTuple):
@@ -56,29 +56,36 @@ class Release(NamedTuple):
                 stderr=log,
             ).returncode
 
-    def findings(self) -> list[dict[str, Any]]:
-        file = self.out / "findings.jsonl"
-        return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
-
     def check(self, flags: list[str]) -> None:
-        verdict = VERDICTS.get(self.run("check", flags=[f"--out={self.out}", *flags]), "error")
-        symptoms = ", ".join(finding["symptom"] for finding in self.findings())
-        release = FAULTS[self.name][self.side][:8]
-        print(f"{self.name:25} {self.side:6} {release:8}  {verdict}  {symptoms}", flush=True)
+        status = self.run("check", flags=[f"--out={self.out}", *flags])
+        verdict = _verdict(status, self.out)
+        print(f"{self.name:25} {self.side:6} {FAULTS[self.name][self.side][:8]:8}  {verdict}")
 
 
-def has_cured_finding(before: Release, after: Release, flags: list[str]) -> bool:
-    device = [flag for flag in flags if flag.startswith("--device=")]
-    for finding in before.findings():
+def _findings(out: Path) -> list[dict[str, Any]]:
+    file = out / "findings.jsonl"
+    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+
+def _verdict(status: int, out: Path) -> str:
+    return "; ".join(f["symptom"] for f in _findings(out)) or VERDICTS.get(status, "error")
+
+
+def cures_a_finding(before: Release, after: Release, flags: list[str]) -> bool:
+    device, cures = [flag for flag in flags if flag.startswith("--device=")], False
+    for finding in _findings(before.out):
         case = before.out / "cases" / finding["case_file"]
-        if after.run("replay", case, flags=["--budget=0", *device]) == 0:
-            print(f"{before.name:25} cured: {finding['symptom']} in {finding['case']}", flush=True)
-            return True
-    print(f"{before.name:25} no finding is cured", flush=True)
-    return False
+        out = after.out / "replays" / case.stem
+        status = after.run("replay", case, flags=["--budget=0", f"--out={out}", *device])
+        symptoms = {replayed["symptom"] for replayed in _findings(out)}
+        cures |= status == 0 or (bool(symptoms) and finding["symptom"] not in symptoms)
+        change = f"{finding['symptom']} -> {_verdict(status, out)}"
+        print(f"{before.name:25} replay {change}, in {finding['case']}")
+    return cures
 
 
 def main() -> int:
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     words = [*sys.argv[1:], "--"]
     end = words.index("--")
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -86,7 +93,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="faults; by default, all")
     parser.add_argument("--jobs", type=int, default=1, help="checks that run at once")
     parser.add_argument("--out", type=Path, help="where to put a new folder of logs and reports")
-    arguments, flags = parser.parse_args(words[:end]), words[end + 1 : -1]
+    arguments, flags = parser.parse_intermixed_args(words[:end]), words[end + 1 : -1]
     if unknown := set(arguments.names) - set(FAULTS):
         parser.error(f"{', '.join(sorted(unknown))} is no fault in releases.toml")
     if arguments.out:
@@ -103,7 +110,7 @@ def main() -> int:
             release.install()
     with ThreadPoolExecutor(arguments.jobs) as pool:
         list(pool.map(lambda release: release.check(flags), releases))
-        cured = sum(pool.map(lambda pair: has_cured_finding(*pair, flags), pairs))
+        cured = sum(pool.map(lambda pair: cures_a_finding(*pair, flags), pairs))
     print(f"{cured} of {len(pairs)} fixes cure a finding. Logs and reports: {out}")
     return int(cured < len(pairs))
 
