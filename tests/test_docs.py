@@ -18,6 +18,7 @@ from support import ROOT, generated, python
 from support.cli import results
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FINDINGS = ROOT / "examples" / "findings" / "README.md"
 NSA = """
 import sparsecheck
 
@@ -124,7 +125,7 @@ def test_the_report_examples_merge_and_compare(tmp_path):
     assert len(results(tmp_path / "merged")) == 2 * len(results(tmp_path / "shard-1"))
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, FINDINGS, ROOT / "CHANGELOG.md"], ids=lambda p: p.name)
 def test_links_lead_to_files(page):
     for file, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
@@ -145,8 +146,6 @@ def test_the_api_page_has_every_public_name():
 
 
 def test_every_saved_finding_opens_and_is_listed():
-    paths = list((ROOT / "examples" / "findings").glob("*.json"))
-    listed = re.findall(
-        r"findings/([\w-]+)\.json", (ROOT / "docs" / "public-kernels.md").read_text()
-    )
+    paths = list(FINDINGS.parent.glob("*.json"))
+    listed = re.findall(r"`([\w-]+)\.json`", FINDINGS.read_text())
     assert {path.stem for path in paths if read_case(path).finding} == set(listed)

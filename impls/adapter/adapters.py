@@ -25,9 +25,9 @@ from sparsecheck.recipes.domain import Domain, narrow
 from sparsecheck.recipes.kernel import ONCE, Capabilities, Repeats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.places import call_the_kernel
 from sparsecheck.spec.errors import InputError, UnavailableError, invalid
 from sparsecheck.spec.memory import memory_shortfall
+from sparsecheck.spec.places import call_the_kernel
 from sparsecheck.spec.result_copy import read_result
 from sparsecheck.spec.verdict import Result
 

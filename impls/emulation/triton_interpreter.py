@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ def redirect(triton: Any) -> None:
 
     def patch_once(function: Any) -> Any:
         """Each call of a helper would patch the language again, for a quarter of all the time."""
+        _follow_aliases(function.__globals__)
         modules = (value for value in function.__globals__.values() if type(value) is ModuleType)
         names = frozenset(module.__name__ for module in modules)
         if names not in patched:
@@ -56,6 +57,20 @@ def redirect(triton: Any) -> None:
     autotuner.Autotuner._bench = lambda *args, **kwargs: [0.0, 0.0, 0.0]
     triton.autotune = _without_disk_cache(triton.autotune)
     driver.set_active(triton_driver(GPUTarget("cpu", 0, 32)))
+
+
+def _follow_aliases(namespace: dict[str, Any]) -> None:
+    """The interpreter replaces `tl.exp`, and misses a name that was bound to it on import."""
+    import triton.language as tl
+
+    def late(name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: getattr(tl, name)(*args, **kwargs)
+
+    if not namespace.get("__name__", "").startswith("triton."):
+        for alias, value in list(namespace.items()):
+            is_builtin = type(value) is FunctionType and tl.core.is_builtin(value)
+            if is_builtin and hasattr(tl, value.__name__):
+                namespace[alias] = late(value.__name__)
 
 
 def lacks_run_time_ranges() -> bool:

@@ -14,9 +14,9 @@ from sparsecheck.recipes.domain import Domain
 from sparsecheck.recipes.kernel import Capabilities
 from sparsecheck.recipes.key import format_options
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.places import call_the_kernel
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.operators import OPERATORS
+from sparsecheck.spec.places import call_the_kernel
 
 _NEED_NO_ARGUMENT = "filled", "page_layout"
 

@@ -7,16 +7,18 @@ from dataclasses import replace
 
 from sparsecheck.properties.generate.races import STRESS_LAUNCHES, stress_recipe
 from sparsecheck.properties.generate.sizes import EFFORT
-from sparsecheck.properties.generate.specialisations import plan_specialisations
+from sparsecheck.properties.generate.specialisations import nearest, plan_specialisations
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.properties.planning.goals import Goal, Trait
 from sparsecheck.properties.planning.packing import Owed, Planned, owed_by, pack
 from sparsecheck.recipes.domain import compile_key
 from sparsecheck.recipes.kernel import Capabilities
+from sparsecheck.recipes.operator_domains import varies
 from sparsecheck.spec.profiles import Shard
 
 HEAVY = 2.0  # the cost from which a case waits for all lighter ones
 RACES = Owed(Goal((Trait("launches", (STRESS_LAUNCHES,)),)), False)
+_USUAL_CHANNELS = 64
 _PLANS: dict[str, list[Planned]] = {}
 
 
@@ -35,9 +37,14 @@ def whole_plan(capabilities: Capabilities, device: str) -> list[Planned]:
 
 def race_case(capabilities: Capabilities) -> Planned:
     """At the shape that kernels are most used at."""
-    specialisation = plan_specialisations(
-        capabilities.backward or capabilities.forward, EFFORT["cuda"], seed=0
-    )[0]
+    domain = capabilities.backward or capabilities.forward
+    # Left to the draw, a head that needs no compile of its own would be the narrowest.
+    channels = {
+        key: nearest(domain[key], _USUAL_CHANNELS)
+        for key in ("head_dim", "value_dim")
+        if varies(domain.op, key) and "same" not in domain[key]
+    }
+    specialisation = channels | plan_specialisations(domain, EFFORT["cuda"], seed=0)[0]
     plainest = draw_recipes(capabilities, specialisation, EFFORT["cuda"], count=1, random_seed=0)[0]
     recipe = stress_recipe(capabilities, specialisation, replace(plainest, seed=1))
     return Planned(recipe, (RACES,), HEAVY, STRESS_LAUNCHES)

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from plain import right
+from triton.language import exp2 as power_of_two
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import gdc_wait
 
@@ -19,6 +20,8 @@ def _make_one(result, half, WAY: tl.constexpr):
     elif WAY == "known_libdevice":
         gdc_wait()
         ones = libdevice.exp(zeros) * libdevice.fast_dividef(libdevice.log2(zeros + 4), 2.0)
+    elif WAY == "alias":
+        ones = power_of_two(zeros)
     elif WAY == "ptx":
         ones = tl.inline_asm_elementwise(
             "ex2.approx.f32 $0, $1;", "=r,r", [zeros], tl.float32, True, 1

@@ -11,7 +11,7 @@ from sparsecheck import Domain
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.planning.examination import Examination
 from sparsecheck.properties.planning.packing import owed_by
-from sparsecheck.properties.planning.schedule import share_of, whole_plan
+from sparsecheck.properties.planning.schedule import race_case, share_of, whole_plan
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.domain import STORED_KEYS, compile_key
 from sparsecheck.recipes.kernel import Capabilities, Launch
@@ -130,6 +130,11 @@ def test_only_a_gpu_owes_a_race():
         d: max(p.launches for p in whole_plan(OUR_CAPABILITIES, d)) for d in ("cpu", "cuda")
     }
     assert launches == {"cpu": 1, "cuda": 100}
+
+
+def test_a_race_has_heads_of_the_usual_size_even_if_they_need_no_compile():
+    recipe = race_case(Capabilities(Domain(head_dim="8..256:8", static="dtype"), None)).recipe
+    assert (recipe.head_dim, recipe.value_dim) == (64, 64)
 
 
 def test_the_shards_add_up_to_the_plan():

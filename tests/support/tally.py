@@ -35,7 +35,7 @@ class CrossCheck:
         return math.ceil(cases * self._run.profile.cases[device] / PROFILES["ci"].cases[device])
 
     def __call__(self, runners, specialisation, count, batch=0, is_known=None):
-        """`is_known` tells a fault that the kernel has, and that docs/public-kernels.md lists."""
+        """`is_known` tells a fault that the kernel has, and that docs/audit.md lists."""
         capabilities, effort = runners[0].capabilities, SUITE_EFFORT[runners[0].device]
         seed = 1000 * self._run.seed + batch
         recipes = draw_recipes(capabilities, specialisation, effort, count + 5, seed)[1 : count + 1]

@@ -1,6 +1,6 @@
 """In bf16, q · k is summed in bf16, so keys whose logits differ by 1 get equal weights.
 
-Its source widens q to float32 for that reason, but only if q is fp16. Its tests run both dtypes.
+Its source widens q to float32 for that reason, but only if q is fp16. Its layers pass it either.
 """
 
 import sys

@@ -15,5 +15,6 @@ offsets = torch.tensor([0, 1], dtype=torch.int32, device=device)
 try:
     out = FSA_topk_sparse_attention(q, k, v, first_block, 64, offsets)
 except RuntimeError as error:
-    sys.exit(f"it raised {error}; right is the only value, 1")
+    print(f"it raised {error}; right is the only value, 1")
+    sys.exit(1)
 print(f"out is {out.max().item()}; right is 1")

@@ -16,5 +16,6 @@ offsets = torch.tensor([0, 64], dtype=torch.int32, device=device)
 try:
     out = FSA_topk_sparse_attention(q, k, v, first_block, 64, offsets)
 except TritonError as error:
-    sys.exit(f"it raised {str(error).splitlines()[-1]}; right is an out of 1")
+    print(f"it raised {str(error).splitlines()[-1]}; right is an out of 1")
+    sys.exit(1)
 print(f"out is {out.max().item()}; right is 1")
