@@ -21,6 +21,7 @@ _CURVATURE = 3.0  # deviations of a logit at which exp() is linearised
 _EXPONENT_LIMIT = 100.0
 _SCALE_ERROR = 0.5  # in roundoffs: a rounded scale hardly shows in out, so its style may be missed
 _CANCELS = 200.0  # a logit's deviation, in roundoffs, from which float32 loses out's variance
+_LEAST_SHARE = 2.0**-126  # of the keys beside a sink; below it, a sum about their maximum overflows
 _Arrays = TypeVar("_Arrays", Operands, Forward, Backward, Scored)
 
 
@@ -180,6 +181,8 @@ class _Model:
         is_near = (y.gap < 0) & (y.gap > -4 * u)
         near_ties = (u * row_dots(y.p, is_near.astype(y.p.dtype))) ** 2
         float32 = FLOAT32_ERROR**2 * (1 + y.lse**2)
+        if y.sink_p is not None:  # L may be the keys' maximum plus a logarithm as large as the gap
+            float32 += (FLOAT32_ERROR * np.log(_row_sums(y.p).clip(_LEAST_SHARE))) ** 2
         variance: Floats = _row_sums(self._both) + shared + near_ties + float32
         return variance
 

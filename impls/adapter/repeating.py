@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsecheck.impls.adapter.guards import BadKernelError
-from sparsecheck.recipes.kernel import Repeats
+from sparsecheck.recipes.kernel import RELAUNCHED, Repeats
 from sparsecheck.spec.case import Case
 
 Tensors = dict[str, Tensor]
@@ -40,6 +40,7 @@ def repeat(
     """One launch's tensors, a deviating one's if there is any, and how many deviated."""
 
     def again() -> Tensors:
+        RELAUNCHED.set()
         if (tensors := launch()).keys() != first.keys():
             names = (", ".join(each) for each in (first, tensors))
             raise BadKernelError(f"returns differ: {', and then '.join(names)}")

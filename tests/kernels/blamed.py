@@ -69,6 +69,11 @@ def compiles_in_another_thread(q, k, v, block_indices, block_size, scale):
     return right(q, k, v, block_indices, block_size, scale)
 
 
+def is_slow(q, k, v, block_indices, block_size, scale):
+    time.sleep(0.4)
+    return right(q, k, v, block_indices, block_size, scale)
+
+
 def hangs_after_compiling(q, k, v, block_indices, block_size, scale):
     _compile()
     time.sleep(60)

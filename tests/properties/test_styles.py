@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from sparsecheck import Conventions, InputError, assert_correct
+from sparsecheck import Case, Conventions, InputError, assert_correct
 from sparsecheck.properties.judge.pass_rule import compare
 from sparsecheck.properties.judge.style_choice import judge_by_its_own_style
 from sparsecheck.properties.mutants.catalogue import ModelRunner
@@ -225,6 +225,19 @@ def test_a_wrong_result_is_judged_however_little_weight_its_sink_leaves_the_keys
         ones = Result({"out": np.ones(case.problem.shape_of("out"))})
         verdict = judge_by_its_own_style(case, Launch(ones, Backend("cpu")), threads=1)
         assert verdict.status is Status.WRONG
+
+
+def test_a_sink_may_be_left_out_of_the_maximum_while_float32_holds_the_sum():
+    q, k = np.ones((1, 64, 1, 16), np.float16), np.zeros((1, 64, 1, 16), np.float16)
+    q[0, :, 0, 0], k[..., 0] = np.linspace(3, 8, 64), -10
+    case = Case.of("dense", q=q, k=k, v=k, sinks=np.zeros(1, np.float16), scale=1.0, causal=False)
+    largest = np.float32(-10) * q[..., 0]
+    in_base_2 = np.float32(np.log2(np.e))
+    lse = largest + np.log(64 + np.exp2(-largest * in_base_2))
+    assert lse.dtype == np.float32
+    assert_correct(case, lse=lse)
+    with pytest.raises(AssertionError):
+        assert_correct(case, lse=lse + 5e-4)
 
 
 def test_a_tensor_that_is_zero_is_judged():

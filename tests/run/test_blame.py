@@ -227,6 +227,11 @@ def test_the_timeout_waits_for_a_compiler(kernel, status, monkeypatch):
     assert trial.verdict.status == status
 
 
+def test_the_timeout_is_for_each_of_many_launches():
+    with Sandbox("cpu", timeout=2, compile_timeout=2) as sandbox:
+        assert_outcome(sandbox.runner(ref_of("blamed.py:is_slow")), "pass", launches=12)
+
+
 def test_a_message_that_the_worker_cannot_read_is_no_crash(cpu):
     class Unreadable:
         def __reduce__(self):

@@ -3,12 +3,14 @@
 Its own test draws cache lengths from 1 on.
 """
 
+import logging
 import sys
 
 import tilelang
 import torch
 from seer_attn.kernels.varlen.tilelang_sparse_gqa_decode_varlen_indice import flashattn
 
+logging.disable(logging.INFO)  # TileLang's
 device = "cuda" if torch.cuda.is_available() else "cpu"
 kernel = tilelang.compile(flashattn(1, 4, 1, 64, 64)(32, 64, 1, 1, 128, 32, 1), out_idx=[-1])
 q = torch.zeros(1, 4, 64, dtype=torch.float16, device=device)

@@ -1,5 +1,6 @@
 """The seam between the search and the kernels that it checks."""
 
+import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -129,6 +130,7 @@ class Repeats:
 
 
 ONCE = Repeats()
+RELAUNCHED = threading.Event()  # set by each repeat, since a timeout is for one launch
 
 
 class Kernel(Protocol):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from sparsecheck.spec.arguments import read_arguments
@@ -122,7 +123,7 @@ class Case:
     def operator(self) -> Operator:
         return OPERATORS[self.op]
 
-    @property
+    @cached_property  # each launch asks, and fp8 inputs are costly
     def results(self) -> list[str]:
         """Those of the operator that this case has."""
         inputs = self.problem.inputs()

@@ -83,9 +83,7 @@ class Sandbox:
                 if compiles and self._takes_turns
                 else nullcontext()
             ):
-                launch, is_usable = self._ask(
-                    (ref, case, repeats), timeout * max(1, repeats.launches / 20)
-                )
+                launch, is_usable = self._ask((ref, case, repeats), timeout, repeats.launches)
         except WorkerLostError as lost:
             launch, is_usable = Launch(lost.status, self._backend, lost.detail), False
         except KeyboardInterrupt:
@@ -124,9 +122,9 @@ class Sandbox:
             self.close()
             raise
 
-    def _ask(self, message: object, timeout: float) -> Any:
+    def _ask(self, message: object, timeout: float, launches: int = 1) -> Any:
         self._worker = self._worker or WorkerProcess()
-        return self._worker.ask(message, timeout, self._patience)
+        return self._worker.ask(message, timeout, max(self._patience, timeout * launches))
 
 
 class IsolatedRunner:

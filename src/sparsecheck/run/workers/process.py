@@ -15,7 +15,7 @@ from traceback import FrameSummary
 from typing import Any
 
 from sparsecheck.run.workers import wire
-from sparsecheck.run.workers.compiling import seconds_since_compiling
+from sparsecheck.run.workers.heartbeat import seconds_idle
 from sparsecheck.spec.places import Stack, is_compiling, kernel_frame, place_of
 from sparsecheck.spec.verdict import OUR_FAULT, Status
 
@@ -59,7 +59,7 @@ class WorkerProcess:
             )
 
     def ask(self, message: object, timeout: float, patience: float = 0) -> Any:
-        """The `timeout` starts afresh while a compiler is at work, up to `patience` in all."""
+        """The `timeout` starts afresh with the worker's heartbeat, up to `patience` in all."""
         os.truncate(self._log, 0)
         try:
             wire.send(self._connection, message)
@@ -74,15 +74,15 @@ class WorkerProcess:
     def _wait(self, timeout: float, patience: float) -> None:
         end, left = time.monotonic() + patience, timeout
         while not self._connection.poll(left):
-            idle = seconds_since_compiling(self._log.parent)
+            idle = seconds_idle(self._log.parent)
             if (left := min(timeout - idle, end - time.monotonic())) <= 0:
-                raise self._hung(timeout if idle >= timeout else patience, was_compiling=not idle)
+                raise self._hung(timeout if idle >= timeout else patience, was_at_work=not idle)
 
-    def _hung(self, seconds: float, was_compiling: bool) -> WorkerLostError:
+    def _hung(self, seconds: float, was_at_work: bool) -> WorkerLostError:
         self._process.send_signal(WHERE_ARE_YOU)
         stack, detail = _stack_in(self._last_words()), f"no result after {seconds:g} s"
         # A compiler that holds the GIL leaves no marks.
-        if was_compiling or is_compiling(frame.filename for frame in stack):
+        if was_at_work or is_compiling(frame.filename for frame in stack):
             reason = f"it was still compiling, so raise --compile-timeout: {detail}"
             return WorkerLostError(Status.NOT_RUN, reason + _placed(stack))
         return WorkerLostError(Status.HANG, detail + _placed(stack))

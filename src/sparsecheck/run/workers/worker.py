@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sparsecheck.recipes.kernel import KernelRef, Repeats, Runner
 from sparsecheck.run.workers import wire
-from sparsecheck.run.workers.compiling import mark_while_compiling
+from sparsecheck.run.workers.heartbeat import mark_while_at_work
 from sparsecheck.run.workers.isolation import ScriptOrder
 from sparsecheck.run.workers.process import OUR_EXIT_STATUS, WHERE_ARE_YOU, die_with_parent
 from sparsecheck.spec.case import Case
@@ -126,7 +126,7 @@ if __name__ == "__main__":
     descriptor, parent = map(int, sys.argv[1:])
     del sys.argv[1:]  # a kernel's file may parse its arguments on import
     die_with_parent(parent, signal.SIGKILL)
-    mark_while_compiling(Path(os.environ["TMPDIR"]))
+    mark_while_at_work(Path(os.environ["TMPDIR"]))
     try:
         serve(Connection(descriptor))
     except Exception:  # whatever a kernel raises has been answered for by now

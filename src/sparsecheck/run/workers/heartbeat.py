@@ -1,4 +1,4 @@
-"""Tell a launch that is compiling from one that hangs. A worker marks a file while it compiles."""
+"""Tell a slow case from one that hangs. A worker marks a file as it compiles, or launches anew."""
 
 import ctypes
 import os
@@ -8,18 +8,20 @@ import time
 import traceback
 from pathlib import Path
 
+from sparsecheck.recipes.kernel import RELAUNCHED
 from sparsecheck.spec.places import is_compiling
 
-MARK = "compiling"  # in the worker's folder
+_MARK = "heartbeat"  # in the worker's folder
 _INTERVAL = 0.5  # seconds
 
 
-def mark_while_compiling(folder: Path) -> None:
+def mark_while_at_work(folder: Path) -> None:
     def watch() -> None:
         while True:
             time.sleep(_INTERVAL)
-            if _is_any_thread_compiling():
-                (folder / MARK).touch()
+            if RELAUNCHED.is_set() or _is_any_thread_compiling():
+                RELAUNCHED.clear()
+                (folder / _MARK).touch()
 
     threading.Thread(target=watch, daemon=True).start()
 
@@ -42,8 +44,8 @@ def _driver_compiles() -> bool:
     return True
 
 
-def seconds_since_compiling(folder: Path) -> float:
-    """Past the interval between two marks, so 0 while it compiles."""
-    mark = folder / MARK
+def seconds_idle(folder: Path) -> float:
+    """Past the interval between two marks, so 0 while it is at work."""
+    mark = folder / _MARK
     last = mark.stat().st_mtime if mark.exists() else 0
     return max(0, time.time() - last - 2 * _INTERVAL)
