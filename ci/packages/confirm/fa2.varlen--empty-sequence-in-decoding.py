@@ -18,7 +18,9 @@ def is_right(kv: torch.Tensor) -> bool:
     try:
         out = flash_attn_varlen_func(q, kv, kv, 1, bounds, 1, bounds, fa_version=2)
     except RuntimeError as error:
-        print(f"{kv.shape[1]} KV heads: it raised {str(error).partition(' at ')[0]}; out should be 1")
+        print(
+            f"{kv.shape[1]} KV heads: it raised {str(error).partition(' at ')[0]}; out should be 1"
+        )
         return False
     print(f"{kv.shape[1]} KV heads: out is {out.unique().tolist()}, and should be 1")
     return torch.equal(out, q)

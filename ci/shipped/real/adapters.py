@@ -41,17 +41,6 @@ _EXAMPLE: dict[str, Any] = {
     "strided": False,
     "static": "head_dim,group,kv_heads,sequences,length,causal",
 }
-# They know only ids, and no positions or sequences.
-_SPARSE_MLA: dict[str, Any] = {
-    "op": "sparse-mla",
-    "dtype": "bf16",
-    "value_dim": 512,
-    "rope_dim": 64,
-    "causal": False,
-    "queries": "same,fewer,one",
-    "sequences": 1,
-    "dead_memory": "all",
-}
 _SIDE = 64  # of Segment Anything's square of tokens
 
 
@@ -134,7 +123,20 @@ def vllm_decode(case: CaseView) -> tuple[Tensor, Tensor]:
 
 
 @sparsecheck.adapter(
-    Domain(**_SPARSE_MLA, kv_heads=1, width="16..2048:16", pad="all", static="group,width"),
+    Domain(
+        op="sparse-mla",
+        dtype="bf16",
+        value_dim=512,
+        rope_dim=64,
+        kv_heads=1,
+        width="16..2048:16",
+        pad="all",
+        causal=False,  # it knows only ids, and no positions
+        sequences=1,  # nor any sequences
+        queries="same,fewer,one",
+        dead_memory="all",
+        static="group,width",
+    ),
     backward=False,
 )
 def vllm_sparse_mla(case: CaseView) -> tuple[Tensor, Tensor]:
@@ -213,23 +215,6 @@ def tilelang_forward(case: CaseView) -> Tensor:
     sizes = case.sequences, case.heads, case.q_len, case.k_len, case.head_dim
     tiles = {"block_M": 64, "block_N": 64, "num_stages": 1, "threads": 128}  # its `main`'s
     return build(*sizes, case.causal, **tiles)(t.q, t.k, t.v)
-
-
-@sparsecheck.adapter(
-    Domain(
-        **_SPARSE_MLA,
-        kv_heads=1,
-        group="8,16,32,64",
-        width="64..2048:64",
-        strided=False,
-        static="group,width,scale",
-    ),
-    backward=False,
-    conventions=Conventions(lse_base="2"),
-)
-def miles_sparse_mla(case: CaseView) -> tuple[Tensor, Tensor]:
-    t, attend = case.tensors("thd"), _module("tilelang_sparse_mla_fwd").sparse_mla_fwd_interface
-    return attend(t.q, t.k, t.block_indices, case.scale)
 
 
 def _line_bias(i: Tensor, line: Tensor) -> Tensor:

@@ -2,8 +2,8 @@
 
     python ci/shipped/real/compare.py FOLDER [NAME ...] [--jobs N] [--out DIR] [-- CHECK_FLAG ...]
 
-Releases that FOLDER lacks are installed there. Each finding from before the fix is replayed after
-it, and is cured if its symptom is gone. It exits 1 unless each fix cures a finding.
+Releases that FOLDER lacks are installed there. A fault is caught if a case fails before its fix,
+and not so after it: a release may have other faults too. It exits 1 unless each is caught.
 """
 
 import argparse
@@ -62,17 +62,31 @@ class Release(NamedTuple):
         print(f"{self.name:25} {self.side:6} {FAULTS[self.name][self.side][:8]:8}  {verdict}")
 
 
-def _findings(out: Path) -> list[dict[str, Any]]:
-    file = out / "findings.jsonl"
+def _lines(file: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+
+def _findings(out: Path) -> list[dict[str, Any]]:
+    return _lines(out / "findings.jsonl")
+
+
+def _symptoms(out: Path) -> dict[str, str | None]:
+    """Of each case that was judged; None is a pass."""
+    rows = (row for row in _lines(out / "results.jsonl") if row["verdict"] in ("pass", "wrong"))
+    return {json.dumps(row["recipe"] | {"rounding": None}): row["symptom"] for row in rows}
 
 
 def _verdict(status: int, out: Path) -> str:
     return "; ".join(f["symptom"] for f in _findings(out)) or VERDICTS.get(status, "error")
 
 
-def cures_a_finding(before: Release, after: Release, flags: list[str]) -> bool:
-    device, cures = [flag for flag in flags if flag.startswith("--device=")], False
+def is_caught(before: Release, after: Release, flags: list[str]) -> bool:
+    earlier, later = _symptoms(before.out), _symptoms(after.out)
+    mended = [
+        case for case, symptom in earlier.items() if symptom and later.get(case, symptom) != symptom
+    ]
+    print(f"{before.name:25} {len(mended)} of the wrong cases lose their symptom after the fix")
+    device, cures = [flag for flag in flags if flag.startswith("--device=")], bool(mended)
     for finding in _findings(before.out):
         case = before.out / "cases" / finding["case_file"]
         out = after.out / "replays" / case.stem
@@ -110,9 +124,9 @@ def main() -> int:
             release.install()
     with ThreadPoolExecutor(arguments.jobs) as pool:
         list(pool.map(lambda release: release.check(flags), releases))
-        cured = sum(pool.map(lambda pair: cures_a_finding(*pair, flags), pairs))
-    print(f"{cured} of {len(pairs)} fixes cure a finding. Logs and reports: {out}")
-    return int(cured < len(pairs))
+        caught = sum(pool.map(lambda pair: is_caught(*pair, flags), pairs))
+    print(f"{caught} of {len(pairs)} faults are caught. Logs and reports: {out}")
+    return int(caught < len(pairs))
 
 
 if __name__ == "__main__":
