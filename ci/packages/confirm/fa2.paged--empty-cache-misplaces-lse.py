@@ -1,4 +1,4 @@
-"""For a sequence without keys, the LSE is written in a batch's layout, over another sequence's.
+"""For a sequence without keys, the LSE goes to where a batch would have it, and its own is unset.
 
 Its source has a branch for a sequence without keys, and its docstring gives the LSE as
 [heads, all queries]. That branch alone ignores `unpadded_lse`.
@@ -10,7 +10,7 @@ import torch
 from vllm.vllm_flash_attn import flash_attn_varlen_func
 
 torch.set_default_device("cuda")
-q, page = torch.zeros(2, 2, 8).half(), torch.zeros(1, 16, 1, 8).half()
+q, page = torch.zeros(2, 2, 8).half(), torch.zeros(1, 16, 2, 8).half()
 offsets = torch.arange(3, dtype=torch.int32)
 _, lse = flash_attn_varlen_func(
     *(q, page, page, 1, offsets, 1),

@@ -61,6 +61,12 @@ class Release(NamedTuple):
         verdict = _verdict(status, self.out)
         print(f"{self.name:25} {self.side:6} {FAULTS[self.name][self.side][:8]:8}  {verdict}")
 
+    def replay(self, case: Path, flags: list[str]) -> dict[str, str | None]:
+        out = self.out / "replays" / case.stem
+        device = [flag for flag in flags if flag.startswith("--device=")]
+        self.run("replay", case, flags=["--budget=0", f"--out={out}", *device])
+        return _symptoms(out)
+
 
 def _lines(file: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
@@ -82,20 +88,17 @@ def _verdict(status: int, out: Path) -> str:
 
 def is_caught(before: Release, after: Release, flags: list[str]) -> bool:
     earlier, later = _symptoms(before.out), _symptoms(after.out)
-    mended = [
-        case for case, symptom in earlier.items() if symptom and later.get(case, symptom) != symptom
-    ]
-    print(f"{before.name:25} {len(mended)} of the wrong cases lose their symptom after the fix")
-    device, cures = [flag for flag in flags if flag.startswith("--device=")], bool(mended)
-    for finding in _findings(before.out):
+    for finding in _findings(before.out):  # its shrunk case is in neither plan
         case = before.out / "cases" / finding["case_file"]
-        out = after.out / "replays" / case.stem
-        status = after.run("replay", case, flags=["--budget=0", f"--out={out}", *device])
-        symptoms = {replayed["symptom"] for replayed in _findings(out)}
-        cures |= status == 0 or (bool(symptoms) and finding["symptom"] not in symptoms)
-        change = f"{finding['symptom']} -> {_verdict(status, out)}"
-        print(f"{before.name:25} replay {change}, in {finding['case']}")
-    return cures
+        earlier |= before.replay(case, flags)
+        later |= after.replay(case, flags)
+    changes = {
+        f"{symptom} -> {later[case] or 'pass'}"
+        for case, symptom in earlier.items()
+        if symptom and later.get(case, symptom) != symptom
+    }
+    print(f"{before.name:25} the fix   {'; '.join(sorted(changes)) or 'changes no failed case'}")
+    return bool(changes)
 
 
 def main() -> int:
