@@ -76,7 +76,7 @@ class Audit:
 
     def _parts(self) -> Iterator[str]:
         yield "# The audit"
-        yield f"{self.headline} `ci/packages/audit.py` writes this page."
+        yield f"{self.headline}\n`ci/packages/audit.py` writes this page, by the method in `docs/packages.md`."
         headers = "Kernel", "Release", "Cases", "Logits", "Verdict"
         yield markdown.table(headers, (checked.row for checked in self._checked))
         if self._unconfirmed:
@@ -92,7 +92,8 @@ class Audit:
         yield markdown.table(headers, (checked.domain for checked in self._checked))
 
     def _section(self, fault: Confirmation) -> Iterator[str]:
-        yield f"### {markdown.text(fault.name.replace('--', ': ').replace('-', ' '))}"
+        kernel, _, name = fault.name.partition("--")
+        yield f"### {markdown.code(kernel)}: {name.replace('-', ' ')}"
         yield fault.fault
         command = f"$ python ci/packages/confirm/{fault.script.name}"
         yield markdown.block(f"{command}\n{fault.shown(self._folder)}")

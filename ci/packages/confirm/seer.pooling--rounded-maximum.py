@@ -1,6 +1,6 @@
 """Each block's largest logit is rounded to bfloat16 before exp, so a probability can pass 1.
 
-The error is up to 13% from a logit of 32 on. The map is the target on which the gate is trained.
+The error is up to 13% at logits of 32 to 64, and grows. The map is the gate's target.
 """
 
 import sys
