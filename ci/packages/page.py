@@ -76,7 +76,8 @@ class Audit:
 
     def _parts(self) -> Iterator[str]:
         yield "# The audit"
-        yield f"{self.headline}\n`ci/packages/audit.py` writes this page, by the method in `docs/packages.md`."
+        yield self.headline
+        yield "`ci/packages/audit.py` writes this page, by the method in `docs/packages.md`."
         headers = "Kernel", "Release", "Cases", "Logits", "Verdict"
         yield markdown.table(headers, (checked.row for checked in self._checked))
         if self._unconfirmed:

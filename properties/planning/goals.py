@@ -79,6 +79,7 @@ def goals_of(domain: Domain, gradients: bool) -> list[Goal]:
         goals += [Goal((family, dtype), setting) for dtype in dtypes]
     goals += [*_saturating(domain), *_really_split(domain, gradients), *_beside_new_keys(domain)]
     goals += [*_across_tiles(domain), *_on_own_paths(domain), *_in_long_rows(domain)]
+    goals += _behind_windows(domain)
     if True in domain["variable_blocks"]:  # a block may be several of the kernel's tiles
         sizes = _own_traits(domain, "block_size", gradients)
         goals += [Goal((Trait("variable_blocks", (True,)), size)) for size in sizes]
@@ -160,7 +161,17 @@ def _saturating(domain: Domain) -> Iterator[Goal]:
         if family in domain["values"]:
             yield Goal((Trait("softcap", (cap,)), Trait("values", (family,))))
     # Under the least cap, the exponentials of which a tanh may be made overflow.
-    yield from _together(domain, {}, softcap=_sizes(domain, "softcap")[:1], values=["rising"])
+    for family in ("rising", "bottomless"):
+        yield from _together(domain, {}, softcap=_sizes(domain, "softcap")[:1], values=[family])
+
+
+def _behind_windows(domain: Domain) -> Iterator[Goal]:
+    """A window hides a row's first tile. If its maximum then counts as 0, low logits vanish."""
+    plain: dict[str, Any] = dict.fromkeys(("softcap", "sinks", "chunk"), ("none",))
+    plain |= {"queries": ["same"], "group": [1], "length": range(TILE + 1, 2 * TILE)}
+    # Just past a multiple of 16, the windows of a tile's queries may all begin in one tile.
+    windows = [size for size in _sizes(domain, "window") if size < TILE and size % 16 != 1]
+    yield from _together(domain, plain, window=windows, values=["very-negative"])
 
 
 def inference_goals(domain: Domain) -> list[Goal]:

@@ -125,6 +125,15 @@ def test_a_narrower_backward_leaves_the_rest_to_the_forward():
     assert {recipe.grad_values for recipe in decoding} == {None}
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_low_logits_meet_a_window_alone_and_the_least_cap(device):
+    features = {"window": "none,1,7,17", "softcap": "none,30,50", "sinks": "all"}
+    recipes = recipes_of(Capabilities(Domain(op="dense", **features), None), device)
+    met = {(r.values, *map(r.option, features)) for r in recipes if max(r.q_lens) > 256}
+    assert ("very-negative", 7, None, None) in met
+    assert any((r.values, r.option("softcap")) == ("bottomless", 30) for r in recipes)
+
+
 def test_only_a_gpu_owes_a_race():
     launches = {
         d: max(p.launches for p in whole_plan(OUR_CAPABILITIES, d)) for d in ("cpu", "cuda")
