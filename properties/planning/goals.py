@@ -170,8 +170,9 @@ def _behind_windows(domain: Domain) -> Iterator[Goal]:
     plain: dict[str, Any] = dict.fromkeys(("softcap", "sinks", "chunk"), ("none",))
     plain |= {"queries": ["same"], "group": [1], "length": range(TILE + 1, 2 * TILE)}
     # Just past a multiple of 16, the windows of a tile's queries may all begin in one tile.
-    windows = [size for size in _sizes(domain, "window") if size < TILE and size % 16 != 1]
-    yield from _together(domain, plain, window=windows, values=["very-negative"])
+    windows = [size for size in _sizes(domain, "window") if size <= TILE // 2]
+    windows.sort(key=lambda size: (size % 16 != 1, size))
+    yield from _together(domain, plain, window=windows[-1:], values=["very-negative"])
 
 
 def inference_goals(domain: Domain) -> list[Goal]:

@@ -127,7 +127,7 @@ def test_a_narrower_backward_leaves_the_rest_to_the_forward():
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_low_logits_meet_a_window_alone_and_the_least_cap(device):
-    features = {"window": "none,1,7,17", "softcap": "none,30,50", "sinks": "all"}
+    features = {"window": "none,1,2,7,17,200", "softcap": "none,30,50", "sinks": "all"}
     recipes = recipes_of(Capabilities(Domain(op="dense", **features), None), device)
     met = {(r.values, *map(r.option, features)) for r in recipes if max(r.q_lens) > 256}
     assert ("very-negative", 7, None, None) in met
