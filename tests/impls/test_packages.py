@@ -34,6 +34,7 @@ def test_each_preset_is_described_and_has_a_pinned_release():
 
 def test_each_confirmation_belongs_to_a_preset_and_does_without_sparsecheck():
     scripts = list((PINS / "confirm").glob("*.py"))
+    assert scripts
     findings = tomllib.loads((PINS / "confirm/findings.toml").read_text())
     assert {script.stem for script in scripts} == findings.keys()
     for script in scripts:
