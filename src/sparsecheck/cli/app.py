@@ -34,6 +34,7 @@ from sparsecheck.cli.options import (
     for_each_op,
     option,
     read_deadline,
+    read_jobs,
     read_package,
     read_settings,
 )
@@ -102,6 +103,9 @@ def check(
     require_gpu: Annotated[
         bool, flag("--require-gpu/--no-require-gpu", "Exit 3 unless all ran on one.")
     ] = False,
+    jobs: Annotated[
+        int | None, option("N", "Cases at a time. Default: by the free cores and GPUs.")
+    ] = None,
 ) -> None:
     """Check kernels against the float64 oracle: on a fixed plan, then on generated cases."""
     began = time.monotonic()
@@ -127,6 +131,7 @@ def check(
             known=known,
             large=large,
             shard=Shard.parse(shard),
+            jobs=read_jobs(jobs),
         )
         folder = OutputFolder(out, seed, started)
         if beyond_domain:

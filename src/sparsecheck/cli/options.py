@@ -120,3 +120,9 @@ def read_package(name: str) -> str:
     except InvalidName:
         raise invalid("--package", name, "a package's name, such as tilelang") from None
     return {"fla": "fla-core"}.get(package, package)
+
+
+def read_jobs(jobs: int | None) -> int | None:
+    if jobs is not None and jobs < 1:
+        raise invalid("--jobs", jobs, "1 or more")
+    return jobs

@@ -49,6 +49,7 @@ class Settings:
     large: bool = False
     profile: Profile | None = None  # fixed counts, in place of the budget
     shard: Shard = WHOLE
+    jobs: int | None = 1  # None is as many as the machine has room for
     sandbox: Sandbox | None = None  # one that outlives this check
     searches_until: float = math.inf  # on the monotonic clock; later kernels need their plans
 
