@@ -2,6 +2,7 @@
 
 import numbers
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from sparsecheck.spec.result_copy import read_result
 from sparsecheck.spec.styles import Rounding
 from sparsecheck.spec.tensors import GRADIENTS, MAPS, OUTPUTS
 from sparsecheck.spec.threads import spare_threads
-from sparsecheck.spec.verdict import Backend
+from sparsecheck.spec.verdict import Backend, Verdict
 
 _MOST_UNSAMPLED = 2**30  # query-key pairs; they take a few minutes
 
@@ -37,6 +38,30 @@ def assert_correct(
     Past `max_pairs` visible query-key pairs, 2²⁷ by default, it judges a sample and warns of that.
     """
     __tracebackhide__ = True
+    verdict = verdict_on(case, tensors, max_pairs=max_pairs, rounding=rounding)
+    for listener in ON_ASSERTION:
+        listener(case, verdict)
+    notes = []
+    if verdict.sampled:
+        notes.append(f"only a sample was judged: {verdict.sampled}; max_pairs sets its size")
+    if verdict.detail:
+        style_line = [f"its logits are formed as {verdict.rounding}"] if verdict.rounding else []
+        lines = "the kernel disagrees with the float64 oracle", verdict.detail, *style_line, *notes
+        raise AssertionError("\n".join(lines))
+    if unjudged := [name for name, found in verdict.comparisons.items() if found.unjudged]:
+        notes.append(f"not judged, since zeros would pass on these inputs: {', '.join(unjudged)}")
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+
+
+def verdict_on(
+    case: Case,
+    tensors: Mapping[str, Any],
+    *,
+    max_pairs: float | None = None,
+    rounding: str | None = None,
+) -> Verdict:
+    """What `assert_correct` asserts."""
     if not isinstance(case, Case):
         raise invalid("case", case, "a sparsecheck.Case, as Case.of returns")
     if not tensors:
@@ -59,24 +84,10 @@ def assert_correct(
     launch = Launch(read_result(needed, packed), Backend(device))
     judged = replace(case, sample=needed.sample)
     if rounding is None:
-        verdict = judge_by_its_own_style(judged, launch, spare_threads())
-    else:
-        style = _read_style(case, rounding)
-        truth = evaluate(replace(needed, rounding=style), spare_threads())
-        verdict = replace(judge(judged, launch, truth), rounding=str(style))
-    for listener in ON_ASSERTION:
-        listener(case, verdict)
-    notes = []
-    if verdict.sampled:
-        notes.append(f"only a sample was judged: {verdict.sampled}; max_pairs sets its size")
-    if verdict.detail:
-        style_line = [f"its logits are formed as {verdict.rounding}"] if verdict.rounding else []
-        lines = "the kernel disagrees with the float64 oracle", verdict.detail, *style_line, *notes
-        raise AssertionError("\n".join(lines))
-    if unjudged := [name for name, found in verdict.comparisons.items() if found.unjudged]:
-        notes.append(f"not judged, since zeros would pass on these inputs: {', '.join(unjudged)}")
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
+        return judge_by_its_own_style(judged, launch, spare_threads())
+    style = _read_style(case, rounding)
+    truth = evaluate(replace(needed, rounding=style), spare_threads())
+    return replace(judge(judged, launch, truth), rounding=str(style))
 
 
 def _read_style(case: Case, text: str) -> Rounding:
