@@ -123,7 +123,7 @@ class Sandbox:
             raise
 
     def _ask(self, message: object, timeout: float, launches: int = 1) -> Any:
-        self._worker = self._worker or WorkerProcess()
+        self._worker = self._worker or WorkerProcess("sparsecheck.run.workers.worker:serve")
         return self._worker.ask(message, timeout, max(self._patience, timeout * launches))
 
 

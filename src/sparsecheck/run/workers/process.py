@@ -1,25 +1,22 @@
 """Start, question and stop one worker process."""
 
-import contextlib
 import ctypes
 import os
 import re
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from multiprocessing import Pipe
 from pathlib import Path
 from traceback import FrameSummary
 from typing import Any
 
 from sparsecheck.run.workers import wire
+from sparsecheck.run.workers.forking import OUR_EXIT_STATUS, Fork
 from sparsecheck.run.workers.heartbeat import seconds_idle
 from sparsecheck.spec.places import Stack, is_compiling, kernel_frame, place_of
 from sparsecheck.spec.verdict import OUR_FAULT, Status
 
-OUR_EXIT_STATUS = os.EX_SOFTWARE
 WHERE_ARE_YOU = signal.SIGUSR1  # a worker prints its stack, and ends
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 _LOG_TAIL = 1200  # characters
@@ -39,41 +36,33 @@ class WorkerLostError(Exception):
 
 
 class WorkerProcess:
-    def __init__(self) -> None:
+    def __init__(self, function: str, **environment: str) -> None:
+        """`function`, a "module:name", is called there with the connection."""
         # Compilers leave temporary files behind, so each worker gets a folder to be deleted.
         self._folder = tempfile.TemporaryDirectory(
             prefix="sparsecheck-", ignore_cleanup_errors=True
         )
         self._log = Path(self._folder.name, "output")
-        self._connection, theirs = Pipe()
-        arguments = str(theirs.fileno()), str(os.getpid())
-        with theirs, self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "sparsecheck.run.workers.worker", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "TMPDIR": self._folder.name},
-                start_new_session=True,  # one kill then reaches its compilers too
-            )
+        self._log.touch()
+        self._process = Fork(function, environment | {"TMPDIR": self._folder.name}, self._log)
+        self.connection = self._process.connection
 
     def ask(self, message: object, timeout: float, patience: float = 0) -> Any:
         """The `timeout` starts afresh with the worker's heartbeat, up to `patience` in all."""
         os.truncate(self._log, 0)
         try:
-            wire.send(self._connection, message)
+            wire.send(self.connection, message)
             self._wait(timeout, max(timeout, patience))
-            answer = wire.receive(self._connection)
+            answer = wire.receive(self.connection)
         except (EOFError, OSError):
-            raise self._died() from None
+            raise self.died() from None
         if isinstance(answer, Exception):
             raise answer
         return answer
 
     def _wait(self, timeout: float, patience: float) -> None:
         end, left = time.monotonic() + patience, timeout
-        while not self._connection.poll(left):
+        while not self.connection.poll(left):
             idle = seconds_idle(self._log.parent)
             if (left := min(timeout - idle, end - time.monotonic())) <= 0:
                 raise self._hung(timeout if idle >= timeout else patience, was_at_work=not idle)
@@ -87,7 +76,7 @@ class WorkerProcess:
             return WorkerLostError(Status.NOT_RUN, reason + _placed(stack))
         return WorkerLostError(Status.HANG, detail + _placed(stack))
 
-    def _died(self) -> WorkerLostError:
+    def died(self) -> WorkerLostError:
         output, code = self._last_words(), self._process.returncode or 0
         if code == OUR_EXIT_STATUS:
             return WorkerLostError(Status.NOT_RUN, f"{OUR_FAULT}: {output[-_LOG_TAIL:]}")
@@ -101,15 +90,15 @@ class WorkerProcess:
         return WorkerLostError(Status.CRASH, detail.strip())
 
     def _last_words(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout=10)
+        self._process.wait(10)
         return self._log.read_text(errors="replace").partition("\nExtension modules:")[0].strip()
 
-    def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._connection.close()
+    def ask_to_stop(self) -> None:
+        self._process.send_signal(signal.SIGTERM)
+
+    def stop(self, grace: float = 0) -> None:
+        self._process.wait(grace)
+        self._process.kill()
         self._folder.cleanup()
 
 

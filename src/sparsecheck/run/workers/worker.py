@@ -3,17 +3,16 @@
 import contextlib
 import faulthandler
 import os
-import signal
-import sys
-import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
+
+from threadpoolctl import threadpool_limits
 
 from sparsecheck.recipes.kernel import KernelRef, Repeats, Runner
 from sparsecheck.run.workers import wire
 from sparsecheck.run.workers.heartbeat import mark_while_at_work
 from sparsecheck.run.workers.isolation import ScriptOrder
-from sparsecheck.run.workers.process import OUR_EXIT_STATUS, WHERE_ARE_YOU, die_with_parent
+from sparsecheck.run.workers.process import WHERE_ARE_YOU
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, UnavailableError
 from sparsecheck.spec.importing import import_file
@@ -24,6 +23,9 @@ _KEPT_BYTES = 2**29
 
 def serve(connection: Connection) -> None:
     """Greet with the device. Then answer a kernel with its capabilities, and a case as ordered."""
+    faulthandler.enable()
+    faulthandler.register(WHERE_ARE_YOU, chain=True)
+    mark_while_at_work(Path(os.environ["TMPDIR"]))
     try:
         device = _prepare(wire.receive(connection))
     except UnavailableError as error:
@@ -63,6 +65,10 @@ def _prepare(device: str | None) -> str:
 
     from sparsecheck.impls.emulation.setup import emulate_gpu
 
+    # Their libraries were loaded before this process had its own environment.
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(threads):
+        threadpool_limits(int(threads))
+        torch.set_num_threads(int(threads))
     if torch.cuda.is_available():
         return "cuda"
     if device == "cuda":
@@ -118,18 +124,3 @@ def _device_works(device: str) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-if __name__ == "__main__":
-    faulthandler.enable()
-    faulthandler.register(WHERE_ARE_YOU, chain=True)
-    descriptor, parent = map(int, sys.argv[1:])
-    del sys.argv[1:]  # a kernel's file may parse its arguments on import
-    die_with_parent(parent, signal.SIGKILL)
-    mark_while_at_work(Path(os.environ["TMPDIR"]))
-    try:
-        serve(Connection(descriptor))
-    except Exception:  # whatever a kernel raises has been answered for by now
-        traceback.print_exc()
-        sys.stderr.flush()
-        os._exit(OUR_EXIT_STATUS)
