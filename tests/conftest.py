@@ -1,4 +1,5 @@
 import importlib
+import os
 import subprocess
 import tracemalloc
 from contextlib import nullcontext
@@ -47,6 +48,11 @@ def pytest_addoption(parser):
         "--require-index", action="store_true", help="fail, not skip, without the package index"
     )
     parser.addoption("--case-seed", type=int, dest="sparsecheck_seed", help="--sparsecheck-seed")
+
+
+def pytest_configure():
+    """The suite has its own workers, so a check takes more lanes only where a test asks."""
+    os.environ["SPARSECHECK_JOBS"] = "1"
 
 
 def pytest_collection():

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from sparsecheck.properties.planning.batches import PlannedBatch, batches_of
 from sparsecheck.properties.planning.declaring import declaration, flags_for, spelled
 from sparsecheck.properties.planning.goals import hiding_traits
 from sparsecheck.properties.planning.narrowing import Narrowing
@@ -18,20 +19,21 @@ from sparsecheck.properties.planning.schedule import (
     share_of,
     whole_plan,
 )
+from sparsecheck.properties.search.lanes import Lanes
 from sparsecheck.properties.search.posing import habits_of
-from sparsecheck.properties.search.trial import Trial, confirmed, run_trial
+from sparsecheck.properties.search.trial import Trial, run_trial
 from sparsecheck.recipes.build import bytes_to_judge
 from sparsecheck.recipes.kernel import Capabilities, Runner
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.coverage import Coverage
-from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.profiles import WHOLE, Profile, Shard
 from sparsecheck.spec.tensors import GRADIENTS
-from sparsecheck.spec.verdict import UNDECIDED, Backend, Status, Verdict, in_brief
+from sparsecheck.spec.verdict import UNDECIDED, Status, Verdict, in_brief
 
 _ATTEMPTS = 3  # at a goal whose tensor could not be judged
 _MOST_LIMITS = 24
+_CHEAP_BYTES = 2**31
 _MOST_REASONS, _MOST_NAMED = 6, 12
 
 
@@ -39,10 +41,14 @@ class Examination:
     """Iterate `planned()`, pass all other trials through `watched()`, and then ask `coverage()`."""
 
     def __init__(
-        self, runner: Runner, profile: Profile | None = None, shard: Shard = WHOLE
+        self,
+        runner: Runner,
+        profile: Profile | None = None,
+        shard: Shard = WHOLE,
+        lanes: Lanes | None = None,
     ) -> None:
         self._runner, self._profile, self._shard = runner, profile, shard
-        self._narrowing = Narrowing(runner)
+        self._narrowing, self._lanes = Narrowing(runner), lanes or Lanes(runner)
         is_planned = profile is None or profile.has_plan
         self._whole = whole_plan(runner.capabilities, runner.device) if is_planned else []
         self.queue = deque(share_of(self._whole, runner.capabilities, shard))
@@ -52,6 +58,7 @@ class Examination:
         self._compiled: list[Recipe] = []
         self._without_gradients: Recipe | None = None  # passed, though it gave none
         self._too_slow = math.inf  # the cost of a case that was
+        self.batches: deque[PlannedBatch] = deque()  # the queue's, but for one that has begun
 
     @property
     def capabilities(self) -> Capabilities:
@@ -62,9 +69,9 @@ class Examination:
         attempt = 0
         while self.queue:
             limits = len(self._narrowing.limits)
-            while self.queue:
-                yield from self._run(self.queue[0], attempt)
-                self.queue.popleft()
+            self._arrange()
+            while self.batches:
+                yield from self._run(self.batches.popleft(), attempt)
             has_narrowed = len(self._narrowing.limits) > limits
             attempt += not has_narrowed
             if attempt < _ATTEMPTS and (has_narrowed or self._unjudged):
@@ -129,27 +136,38 @@ class Examination:
             return _named(self._open)
         return "the backward", *_named(owed for owed in self._open if not owed.gradients)
 
-    def _run(self, planned: Planned, attempt: int) -> Iterator[Trial]:
-        if self.capabilities.violations(planned.recipe) or planned.cost >= self._too_slow:
-            return
-        trial = self._trial_of(planned)
-        if trial.verdict.status.is_judged or trial.is_finding(self.capabilities):
-            self._compiled.append(planned.recipe)
-            self._credit(planned, trial.verdict, attempt)
-        yield from self.watched([trial])
+    def _arrange(self) -> None:
+        """Batches for the cases that can still run. Lanes keep their work on those that stay."""
+        capabilities, kept = self.capabilities, {batch.cases: batch for batch in self.batches}
+        self.queue = deque(
+            planned
+            for planned in self.queue
+            if not capabilities.violations(planned.recipe) and planned.cost < self._too_slow
+        )
+        others = [planned for planned in self._whole if not capabilities.violations(planned.recipe)]
+        batches = batches_of(self.queue, capabilities.forward, others)
+        self.batches = deque(kept.get(batch.cases, batch) for batch in batches)
 
-    def _trial_of(self, planned: Planned) -> Trial:
-        recipe, device = planned.recipe, self._runner.device
-        if shortfall := _shortfall(recipe):
-            return Trial(recipe, Verdict(Status.NOT_RUN, Backend(device), shortfall))
-        trial = confirmed(self._runner, run_trial(self._runner, recipe, planned.launches))
-        if trial.verdict.status is Status.HANG and device == "cpu" and planned.cost >= HEAVY:
-            self._too_slow = planned.cost
-            detail = f"a long case is too slow without a GPU: {trial.verdict.detail}"
-            return replace(
-                trial, verdict=replace(trial.verdict, status=Status.NOT_RUN, detail=detail)
-            )
-        return trial
+    def _run(self, batch: PlannedBatch, attempt: int) -> Iterator[Trial]:
+        bounds = len(self._narrowing.limits), self._too_slow
+        for planned, launched in zip(batch.cases, self._lanes.trials(batch), strict=True):
+            trial = self._excused(planned, launched)
+            if trial.verdict.status.is_judged or trial.is_finding(self.capabilities):
+                self._compiled.append(planned.recipe)
+                self._credit(planned, trial.verdict, attempt)
+            yield from self.watched([trial])
+            self.queue.popleft()
+            if bounds != (len(self._narrowing.limits), self._too_slow):
+                self._arrange()
+                return
+
+    def _excused(self, planned: Planned, trial: Trial) -> Trial:
+        is_slow = self._runner.device == "cpu" and planned.cost >= HEAVY
+        if trial.verdict.status is not Status.HANG or not is_slow:
+            return trial
+        self._too_slow = planned.cost
+        detail = f"a long case is too slow without a GPU: {trial.verdict.detail}"
+        return replace(trial, verdict=replace(trial.verdict, status=Status.NOT_RUN, detail=detail))
 
     def _credit(self, planned: Planned, verdict: Verdict, attempt: int) -> None:
         unjudged = {name for name, found in verdict.comparisons.items() if found.unjudged}
@@ -172,7 +190,7 @@ class Examination:
             return  # a limit explains it already
         # Telling which key is to blame takes a dozen launches of about that size.
         is_cheap = recipe.copies == 1 and recipe.tensors is None and not recipe.grad_tokens
-        is_cheap &= self._too_slow == math.inf and not _shortfall(recipe)
+        is_cheap &= self._too_slow == math.inf and bytes_to_judge(recipe) <= _CHEAP_BYTES
         limits = len(self._narrowing.limits)
         if is_cheap and limits < _MOST_LIMITS and self._reasons.total() < _MOST_REASONS:
             yield from self.watched(self._narrowing.learn(trial))
@@ -198,10 +216,6 @@ class Examination:
                 is_due = self._without_gradients and not habits_of(self._runner).gradients
                 if is_due and not self.capabilities.violations(first.recipe):
                     yield from self.watched([run_trial(self._runner, first.recipe)])
-
-
-def _shortfall(recipe: Recipe) -> str:
-    return memory_shortfall("the case", bytes_to_judge(recipe))
 
 
 def _named(goals: Iterable[Owed]) -> tuple[str, ...]:

@@ -18,15 +18,16 @@ class Forecast:
         self._compiles: dict[Hashable, float] = {}
         self._seconds = self._cost = 0.0
 
-    def add(self, trial: Trial, seconds: float) -> None:
+    def add(self, trial: Trial) -> None:
         self._compiles.setdefault(compile_key(self._domain, trial.recipe), trial.compile_seconds)
         if not trial.compile_seconds:
-            self._seconds += seconds
+            self._seconds += trial.seconds
             self._cost += max(
                 _LEAST_COST, cost_of(point_of(trial.recipe, self._domain), self._domain)
             )
 
     def seconds_for(self, cases: Iterable[Planned]) -> float:
+        """In one lane."""
         left = list(cases)
         new = {
             compile_key(self._domain, planned.recipe) for planned in left

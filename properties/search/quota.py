@@ -1,39 +1,41 @@
 """A profile's fixed number of cases, in place of a time budget."""
 
-import math
+from collections import deque
 from collections.abc import Iterator
 
 from sparsecheck.properties.generate.sizes import EFFORT
-from sparsecheck.properties.generate.specialisations import Specialisation, plan_specialisations
-from sparsecheck.properties.search.timed import Search
+from sparsecheck.properties.generate.specialisations import plan_specialisations
+from sparsecheck.properties.search.lanes import Lanes
 from sparsecheck.properties.search.trial import Trial
-from sparsecheck.recipes.kernel import Capabilities, Runner
+from sparsecheck.properties.search.visit import Visit
+from sparsecheck.recipes.kernel import Capabilities
 from sparsecheck.spec.profiles import Profile, Shard
 
 
-def profile_trials(
-    runner: Runner, profile: Profile, seed: int, shard: Shard, capabilities: Capabilities
-) -> Iterator[Trial]:
-    """No visit depends on another or on the clock, so the shards add up to the whole."""
-    plan = plan_specialisations(capabilities.forward, EFFORT[runner.device], seed * 1000)
-    visits = max(profile.parts, len(plan) * profile.all_specialisations)
-    for position in shard.positions(visits):
-        visit = _Visit(runner, math.inf, seed * 1000 + position, capabilities=capabilities)
-        visit.specialisation, visit.cases = plan[position % len(plan)], profile.cases[runner.device]
-        visit.is_stressed = position < profile.stressed
-        yield from visit
+class Quota:
+    """Iterate for trials. No visit depends on another, so the shards add up to the whole."""
 
+    def __init__(
+        self, lanes: Lanes, profile: Profile, seed: int, shard: Shard, capabilities: Capabilities
+    ) -> None:
+        self._lanes, self.capabilities, device = lanes, capabilities, lanes.runner.device
+        plan = plan_specialisations(capabilities.forward, EFFORT[device], seed * 1000)
+        visits = max(profile.parts, len(plan) * profile.all_specialisations)
+        self._next = deque(
+            Visit(
+                capabilities,
+                plan[position % len(plan)],
+                profile.cases[device],
+                seed * 1000 + position,
+                is_stressed=position < profile.stressed,
+                number=position,
+            )
+            for position in shard.positions(visits)
+        )
 
-class _Visit(Search):
-    specialisation: Specialisation
-    cases: int
-    is_stressed: bool
+    def __iter__(self) -> Iterator[Trial]:
+        while self._next:
+            yield from self._lanes.trials(self._next.popleft())
 
-    def _trials(self) -> Iterator[Trial]:
-        return self._visit(self.specialisation, self.cases, self._seed)
-
-    def _pays_for(self, searched: float, compiling: float) -> bool:
-        return True
-
-    def _is_stress_due(self) -> bool:
-        return self.is_stressed
+    def upcoming(self) -> list[Visit]:
+        return list(self._next)

@@ -1,29 +1,24 @@
-"""Spend a time budget on generated cases, spread over specialisations."""
+"""Spend a time budget on generated cases. The seed decides their order, and the clock how many."""
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
 
-from sparsecheck.impls.emulation.provenance import INTERPRETER
-from sparsecheck.properties.generate.races import STRESS_LAUNCHES, stress_recipe
-from sparsecheck.properties.generate.sizes import EFFORT, INTERPRETED_EFFORT
-from sparsecheck.properties.generate.specialisations import Specialisation, plan_specialisations
-from sparsecheck.properties.generate.strategies import draw_recipes
-from sparsecheck.properties.operators import RELATIONS_OF
-from sparsecheck.properties.search.trial import Trial, confirmed, run_trial
+from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.specialisations import plan_specialisations
+from sparsecheck.properties.search.lanes import BATCHES_AHEAD, Lanes
+from sparsecheck.properties.search.trial import Trial
+from sparsecheck.properties.search.visit import RELATION_EVERY, Visit
 from sparsecheck.recipes.kernel import Capabilities, Runner
-from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.profiles import WHOLE, Shard
 
-COMPILE_RATIO = 2  # seconds of compiling that a second of searching pays for
-_FIRST_VISIT = 8  # cases for each specialisation in the first pass over a plan
-_VISITS = 12  # a slow kernel gets about this many specialisations
-_BATCH = 24
-_RELATION_EVERY = 4
-_STRESS_AFTER = 2  # cases of a visit; small ones find most faults sooner
-_STRESSED_FIRST = 2
-_STRESS_EVERY = 20.0  # seconds
+COMPILE_RATIO = 1.5  # times the budget that compiling may add to it
+# The cases of a visit, in each lap over one choice of specialisations. Then others are chosen.
+_LAPS = {"cuda": (16, 32, 32, 32, 32), "cpu": (4, 8, 16, 16)}
+_STRESSED_FIRST, _STRESS_EVERY = 2, 32  # visits
+_MOST_PASSED_OVER = 1000  # visits in a row, after which nothing is left that the kernel takes
+_COSTLY_RELATION_EVERY = 16  # where a property's variants need compiles of their own
 
 
 class Search:
@@ -36,133 +31,66 @@ class Search:
         seed: int,
         shard: Shard = WHOLE,
         capabilities: Capabilities | None = None,
+        lanes: Lanes | None = None,
     ) -> None:
-        """`claims` may be narrower than the kernel's own."""
-        self.spent, self._capabilities = 0.0, capabilities or runner.capabilities
-        self._runner, self._budget, self._seed, self._shard = runner, budget, seed, shard
-        self._effort = EFFORT[runner.device]
-        self._seen: set[Recipe] = set()
+        """`capabilities` may be narrower than the kernel's own."""
+        self.spent, self.budget = 0.0, budget
+        self.capabilities, self._lanes = capabilities or runner.capabilities, lanes or Lanes(runner)
+        self._rest, self._next = self._visits(runner.device, seed, shard), deque[Visit]()
         self._unsupported: set[Hashable] = set()
-        self._forward_only: set[Hashable] = set()
-        self._compiling = 0.0
-        self._judged = self._stressed = 0
-        self._relations = itertools.cycle(RELATIONS_OF[runner.capabilities.forward.op])
+        self._judged = 0
+        self._waited = self._worked = self._compiling = self._compiling_each = 0.0
 
     def __iter__(self) -> Iterator[Trial]:
         resumed = time.monotonic()
         for trial in self._trials():
-            self.spent += time.monotonic() - resumed - trial.compile_seconds
-            self._compiling += trial.compile_seconds
-            self._judged += trial.verdict.status.is_judged
-            if trial.verdict.backend.emulator == INTERPRETER:
-                self._effort = INTERPRETED_EFFORT
+            self._count(trial, time.monotonic() - resumed)
             yield trial
-            if self._judged and self.spent >= self._budget:
+            if self._judged and self.spent >= self.budget:
                 return
             resumed = time.monotonic()
 
+    def upcoming(self) -> list[Visit]:
+        wanted = max(0, BATCHES_AHEAD * self._lanes.jobs - len(self._next))
+        self._next.extend(itertools.islice(self._rest, wanted))
+        return [visit for visit in self._next if visit.key not in self._unsupported]
+
+    def _count(self, trial: Trial, waited: float) -> None:
+        """What lanes did ahead of time counts as much as what was waited for."""
+        self._judged += trial.verdict.status.is_judged
+        self._waited += waited
+        self._compiling += trial.compile_seconds
+        self._worked += trial.seconds / self._lanes.jobs
+        self._compiling_each += trial.compile_seconds / self._lanes.jobs
+        self.spent = max(
+            self._waited - self._compiling,
+            self._worked - self._compiling_each,
+            max(self._waited, self._worked) / (1 + COMPILE_RATIO),
+        )
+
     def _trials(self) -> Iterator[Trial]:
-        for lap in itertools.count():
-            before = len(self._seen)
-            seed = self._seed * 1000 + lap
-            plan = plan_specialisations(self._capabilities.forward, self._effort, seed)
-            for position in self._shard.positions(max(len(plan), self._shard.shards)):
-                specialisation = plan[position % len(plan)]
-                if _key(specialisation) not in self._unsupported:
-                    yield from self._visit(
-                        specialisation, _FIRST_VISIT << lap, seed * 1000 + position
-                    )
-            if not self._judged or len(self._seen) == before:
-                return
+        passed_over = 0
+        while passed_over < _MOST_PASSED_OVER:
+            visit = self._next.popleft() if self._next else next(self._rest)
+            if not self._judged and visit.cases > _LAPS[self._lanes.runner.device][0]:
+                return  # a whole lap was refused
+            before = self._judged
+            if visit.key not in self._unsupported:
+                yield from self._lanes.trials(visit)
+            if self._judged == before:
+                self._unsupported.add(visit.key)
+            passed_over = 0 if self._judged > before else passed_over + 1
 
-    def _visit(self, specialisation: Specialisation, cases: int, seed: int) -> Iterator[Trial]:
-        started, compiled_before = self.spent, self._compiling
-        capabilities, accepted = self._capabilities, False
-        if _key(specialisation) in self._forward_only:
-            capabilities = replace(capabilities, backward=None)
-        for done, (recipe, plainest) in enumerate(
-            self._fresh(capabilities, specialisation, seed), start=1
-        ):
-            if _key(specialisation) in self._forward_only:
-                recipe = replace(recipe, grad_values=None)
-            trial = confirmed(
-                self._runner, run_trial(self._runner, recipe, 1, self._next_relation())
-            )
-            yield trial
-            if not (trial.verdict.status.is_judged or accepted):
-                yield from self._probe(specialisation, plainest)
-                if _key(specialisation) in self._unsupported:
-                    return
-            accepted = True
-            searched = self.spent - started
-            has_paid = self._pays_for(searched, self._compiling - compiled_before)
-            if has_paid and (done >= cases or searched >= self._budget / _VISITS):
-                return
-            if done == _STRESS_AFTER:
-                yield from self._stress(specialisation, plainest)
-
-    def _pays_for(self, searched: float, compiling: float) -> bool:
-        return compiling <= COMPILE_RATIO * searched
-
-    def _is_stress_due(self) -> bool:
-        """For the first few specialisations, and then for a share of the time."""
-        return self._stressed < _STRESSED_FIRST or self._stressed * _STRESS_EVERY < self.spent
-
-    def _next_relation(self) -> str | None:
-        """Every few cases also check a property, each in turn."""
-        is_due = len(self._seen) % _RELATION_EVERY == 0
-        # A property's variants may need compiles of their own, which must be paid for too.
-        is_affordable = self._pays_for(self.spent, self._compiling)
-        return next(self._relations) if is_due and is_affordable else None
-
-    def _stress(self, specialisation: Specialisation, plainest: Recipe) -> Iterator[Trial]:
-        if self._runner.device != "cuda" or not self._is_stress_due():
-            return
-        if _key(specialisation) in self._forward_only:
-            plainest = replace(plainest, grad_values=None)
-        recipe = stress_recipe(self._capabilities, specialisation, plainest)
-        if recipe not in self._seen:
-            self._seen.add(recipe)
-            self._stressed += 1
-            yield run_trial(self._runner, recipe, STRESS_LAUNCHES)
-
-    def _probe(self, specialisation: Specialisation, plainest: Recipe) -> Iterator[Trial]:
-        """After a refusal: is it the specialisation, only its backward, or only that case?"""
-        for recipe in dict.fromkeys((plainest, replace(plainest, grad_values=None))):
-            trial = run_trial(self._runner, recipe)
-            if recipe not in self._seen:
-                self._seen.add(recipe)
-                yield trial
-            if trial.verdict.status.is_judged:
-                if recipe != plainest:
-                    self._forward_only.add(_key(specialisation))
-                return
-        self._unsupported.add(_key(specialisation))
-
-    def _fresh(
-        self, capabilities: Capabilities, specialisation: Specialisation, seed: int
-    ) -> Iterator[tuple[Recipe, Recipe]]:
-        """Recipes not tried before, each with the specialisation's plainest."""
-        for batch in itertools.count():
-            size, effort = _BATCH << min(batch, 3), self._effort
-            plainest, *others = draw_recipes(
-                capabilities, specialisation, effort, size, seed * 1000 + batch
-            )
-            fresh = [recipe for recipe in (*others, plainest) if recipe not in self._seen]
-            if not fresh:
-                return
-            if not self._seen:  # nothing is known yet of how slow the kernel is
-                fresh.insert(0, fresh.pop(fresh.index(min(fresh[:6], key=_rows))))
-            for recipe in fresh:
-                self._seen.add(recipe)
-                yield recipe, plainest
-                if self._effort != effort:
-                    break
-
-
-def _rows(recipe: Recipe) -> int:
-    return sum(recipe.q_lens) * recipe.group * recipe.kv_heads
-
-
-def _key(specialisation: Specialisation) -> Hashable:
-    return tuple(specialisation.items())
+    def _visits(self, device: str, seed: int, shard: Shard) -> Iterator[Visit]:
+        domain, numbers = self.capabilities.forward, itertools.count()
+        every = _COSTLY_RELATION_EVERY if "length" in domain["static"] else RELATION_EVERY
+        for choice in itertools.count(seed * 1000):
+            plan = plan_specialisations(domain, EFFORT[device], choice)
+            positions = shard.positions(max(len(plan), shard.shards))
+            for (lap, cases), position in itertools.product(enumerate(_LAPS[device]), positions):
+                number, specialisation = next(numbers), plan[position % len(plan)]
+                is_stressed = number < _STRESSED_FIRST or number % _STRESS_EVERY == 0
+                own = (choice * 10 + lap) * 10_000 + position
+                yield Visit(
+                    self.capabilities, specialisation, cases, own, is_stressed, every, number
+                )

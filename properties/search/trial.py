@@ -30,6 +30,7 @@ class Trial:
     compile_seconds: float = 0.0
     result: Result | None = field(default=None, repr=False)  # of a failure that was judged whole
     relation: str | None = None  # the property that was checked besides the oracle
+    seconds: float = 0.0  # that a lane spent on it, compiling included
 
     def is_finding(self, capabilities: Capabilities) -> bool:
         if self.verdict.status is Status.REFUSED:

@@ -40,7 +40,7 @@ def large_cases(monkeypatch):
     monkeypatch.setattr(sample, "MAX_PAIRS", 2**21)
     monkeypatch.setattr(session, "large_recipes", lambda capabilities: ())
     monkeypatch.setattr(session, "SHRINK_SECONDS", 0.0)
-    monkeypatch.setattr("sparsecheck.run.session.Search", lambda *arguments: ())
+    monkeypatch.setattr(session.Search, "__iter__", lambda self: iter(()))
     monkeypatch.setattr("sparsecheck.properties.planning.examination.whole_plan", lambda *_: [])
     return "--like", "nsa", "--large", "--domain", "length=1..4300", *SMALL
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
 from sparsecheck.files.known_failures import KnownFailure
@@ -17,8 +17,9 @@ from sparsecheck.properties.generate.large import (
 )
 from sparsecheck.properties.planning.examination import Examination
 from sparsecheck.properties.planning.forecast import Forecast
+from sparsecheck.properties.search.lanes import Batch, Lanes
 from sparsecheck.properties.search.posing import NO_GRADIENTS
-from sparsecheck.properties.search.quota import profile_trials
+from sparsecheck.properties.search.quota import Quota
 from sparsecheck.properties.search.shrinking import SHRINK_SECONDS
 from sparsecheck.properties.search.timed import Search
 from sparsecheck.properties.search.trial import Trial, run_saved, run_trial
@@ -28,7 +29,10 @@ from sparsecheck.run.reproducer import replaying_script, standalone_script
 from sparsecheck.run.results import OutputFolder
 from sparsecheck.run.stopping import TimeLimit
 from sparsecheck.run.summary import Summary
+from sparsecheck.run.timeline import note
+from sparsecheck.run.workers.crew import Crew
 from sparsecheck.run.workers.isolation import IsolatedRunner, Sandbox
+from sparsecheck.run.workers.room import default_jobs
 from sparsecheck.spec.coverage import Coverage
 from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.profiles import WHOLE, Profile, Shard
@@ -62,6 +66,17 @@ class Settings:
         with Sandbox(self.device, self.timeout, self.compile_timeout) as sandbox:
             yield sandbox.runner(ref)
 
+    @contextmanager
+    def lanes_for(self, runner: IsolatedRunner) -> Iterator[Lanes]:
+        jobs = self.jobs or default_jobs(runner.device)
+        note(f"{runner.ref.label} is loaded; jobs: {jobs}")
+        if jobs == 1:
+            yield Lanes(runner)
+            return
+        with closing(Crew(runner, jobs, self.timeout, self.compile_timeout)) as crew:
+            crew.start()  # while the plan is packed
+            yield crew
+
 
 def check_kernel(
     summary: Summary,
@@ -74,8 +89,9 @@ def check_kernel(
     ref = summary.ref
     summary.coverage = Coverage(gaps=(_UNFINISHED,))
     try:
-        with settings.open(ref) as runner:
-            _Check(runner, summary, settings, folder, on_progress, on_finding).run()
+        with settings.open(ref) as runner, settings.lanes_for(runner) as lanes:
+            _Check(runner, lanes, summary, settings, folder, on_progress, on_finding).run()
+        note("all workers have stopped")
     except UnavailableError as error:
         summary.gaps[Status.NOT_RUN] = str(error)
         folder.record_gap(ref, str(error))
@@ -86,7 +102,8 @@ def check_kernel(
 
 @dataclass
 class _Check:
-    runner: IsolatedRunner
+    isolated: IsolatedRunner
+    lanes: Lanes
     summary: Summary
     settings: Settings
     folder: OutputFolder
@@ -94,7 +111,11 @@ class _Check:
     on_finding: Callable[[Finding], None]
 
     def __post_init__(self) -> None:
-        self._examination = Examination(self.runner, self.settings.profile, self.settings.shard)
+        self.runner, settings = self.lanes.runner, self.settings
+        self._examination = Examination(self.runner, settings.profile, settings.shard, self.lanes)
+        self._generated: Search | Quota | None = None
+        self.lanes.upcoming = self._upcoming
+        note("the plan is packed")
         self._owes_more = True  # than the random search, which a pass can do without
         self._seconds_after_finding = 0.0
         self._failures: Counter[Hashable] = Counter()
@@ -110,6 +131,23 @@ class _Check:
         finally:
             self._cover(cut_short)
 
+    def _upcoming(self) -> Iterator[Batch]:
+        yield from self._examination.batches
+        if self.settings.profile or self.settings.budget:
+            yield from self._next_search().upcoming()
+
+    def _next_search(self) -> Search | Quota:
+        """Lanes start on it during the plan. If that narrows the domain, they start anew."""
+        settings, capabilities = self.settings, self._examination.capabilities
+        if self._generated is None or self._generated.capabilities is not capabilities:
+            terms = settings.seed, settings.shard, capabilities
+            self._generated = (
+                Quota(self.lanes, settings.profile, *terms)
+                if settings.profile
+                else Search(self.runner, settings.budget, *terms, self.lanes)
+            )
+        return self._generated
+
     def _cover(self, cut_short: str) -> None:
         self.summary.coverage = self._examination.coverage(cut_short)
         ref = replace(self.summary.ref, op=self.runner.capabilities.forward.op)
@@ -124,7 +162,7 @@ class _Check:
     def _saved(self) -> Iterator[Trial]:
         """They have failed before. Missing gradients show only beside other cases."""
         capabilities, is_first_shard = self.runner.capabilities, self.settings.shard.number == 1
-        for saved in list(self.folder.saved_cases(self.runner.ref)) if is_first_shard else ():
+        for saved in list(self.folder.saved_cases(self.isolated.ref)) if is_first_shard else ():
             recipe = replace(saved.recipe, conventions=capabilities.conventions)
             is_due = self._is_large or not is_large_case(recipe)
             if is_due and not capabilities.violations(recipe) and saved.finding != NO_GRADIENTS:
@@ -139,14 +177,16 @@ class _Check:
             seconds = time.monotonic() - resumed
             # With a finding the verdict stands, and more are sought only for the search's time.
             self._seconds_after_finding += seconds * bool(self.summary.unexpected)
-            forecast.add(trial, seconds)
+            forecast.add(trial)
             self._add(trial)
             if self.summary.unexpected and self._is_spent:
                 return "the plan was left after a finding"
             progress.done += 1
-            progress.seconds_left = forecast.seconds_for(examination.queue) + settings.budget
+            left = forecast.seconds_for(examination.queue) / self.lanes.jobs
+            progress.seconds_left = left + settings.budget
             self._show("plan", planned=progress.done + len(examination.queue) - 1)
             resumed = time.monotonic()
+        note(f"the plan is over, after {self.summary.statuses.total():,} cases")
         if self._is_large:
             self._show("large cases")
             self._run_large()
@@ -157,6 +197,7 @@ class _Check:
         return not self.settings.profile and self._seconds_after_finding >= self.settings.budget
 
     def _run_large(self) -> None:
+        self.lanes.dismiss()  # these take most of a GPU's memory
         recipes = list(large_recipes(self._examination.capabilities))
         emulated = next((backend for backend in self.summary.backends if backend.emulator), None)
         if (long := long_context_within(self._examination.capabilities)) and emulated:
@@ -166,28 +207,23 @@ class _Check:
         self._take(self._examination.watched(run_trial(self.runner, r) for r in recipes))
 
     def _search(self) -> str:
-        settings, capabilities, progress = (
-            self.settings,
-            self._examination.capabilities,
-            self.summary.progress,
-        )
+        settings, progress, search = self.settings, self.summary.progress, self._next_search()
         budget = settings.budget - self._seconds_after_finding
+        self.lanes.upcoming = search.upcoming
         self._show("searching")
-        if settings.profile:
+        if isinstance(search, Quota):
             progress.seconds_left = None
-            trials = profile_trials(
-                self.runner, settings.profile, settings.seed, settings.shard, capabilities
-            )
-            self._take(self._examination.watched(trials))
-        self._owes_more = False
-        if budget > 0 and not settings.profile:
-            search = Search(self.runner, budget, settings.seed, settings.shard, capabilities)
+            self._take(self._examination.watched(search))
+        elif budget > 0:
+            self._owes_more, search.budget = False, budget
             for trial in self._examination.watched(search):
                 self._add(trial)
                 progress.seconds_left = max(0.0, budget - search.spent)
                 self._show("searching")
                 if time.monotonic() > settings.searches_until:
                     break
+        self._owes_more = False
+        note(f"the search is over, after {self.summary.statuses.total():,} cases in all")
         return ""
 
     def _take(self, trials: Iterator[Trial]) -> None:
@@ -223,7 +259,7 @@ class _Check:
             unshrunk, finding.case_file = finding.case_file, folder.save_case(ref, finding.trial)
             if unshrunk not in [other.case_file for other in findings]:
                 folder.discard(unshrunk)
-            script = standalone_script(self.runner, finding.trial)
+            script = standalone_script(self.isolated, finding.trial)
             script = script or replaying_script(folder.read(finding.case_file))
             finding.script = folder.write(f"{finding.case_file.stem}.py", script)
         finally:  # as it was found, if the run is stopped meanwhile

@@ -91,7 +91,7 @@ def _ask_server(*descriptors: int) -> None:
         socket.send_fds(requests, [b"."], [*descriptors, requests.fileno()])
         server = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            stdin=theirs,
+            stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,

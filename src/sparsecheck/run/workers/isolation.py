@@ -68,12 +68,15 @@ class Sandbox:
     def runner(self, ref: KernelRef) -> "IsolatedRunner":
         return IsolatedRunner(self, ref, self._load(ref))
 
+    def has_compiled(self, ref: KernelRef, specialisation: Hashable) -> bool:
+        return (repr(ref), specialisation) in self._compiled
+
     def launch(
         self, ref: KernelRef, case: Case, specialisation: Hashable, repeats: Repeats
     ) -> Launch:
         started = time.monotonic()
         self._load(ref)
-        compiles = (repr(ref), specialisation) not in self._compiled
+        compiles = not self.has_compiled(ref, specialisation)
         self._compiled.add((repr(ref), specialisation))
         launch: Launch
         try:
@@ -138,6 +141,9 @@ class IsolatedRunner:
         self, case: Case, specialisation: Hashable = None, repeats: Repeats = ONCE
     ) -> Launch:
         return self._sandbox.launch(self.ref, case, specialisation, repeats)
+
+    def has_compiled(self, specialisation: Hashable) -> bool:
+        return self._sandbox.has_compiled(self.ref, specialisation)
 
     def script(self, case: Case, order: ScriptOrder) -> str | None:
         return self._sandbox.script(self.ref, case, order)
