@@ -31,7 +31,8 @@ def check(name: str, folder: Path, flags: list[str]) -> None:
     release = re.sub(r"(?<=^[0-9a-f]{7})[0-9a-f]{33}$", "", package.installed_release())  # a commit
     (own / "release").write_text(f"{package.distribution} {release}")
     with (own / "check.log").open("w") as log:
-        command = sys.executable, "-m", "sparsecheck", "check", name, f"--out={own}", *flags
+        own_flags = f"--out={own}", "--jobs=1"  # other checks have the other cores
+        command = sys.executable, "-m", "sparsecheck", "check", name, *own_flags, *flags
         status = subprocess.run(command, stdout=log, stderr=log).returncode
     print(f"{name}: exit {status}", flush=True)
 

@@ -6,14 +6,13 @@ from dataclasses import replace
 import pytest
 
 from sparsecheck.bench import command, judging, shapes, waiting
+from sparsecheck.bench.checking import cold_and_warm
 from sparsecheck.bench.figures import Figure, at_most, times_faster, wrong
 from sparsecheck.bench.kernels import Timing, compared, failed_checks
-from sparsecheck.bench.throughput import cases_a_minute
 from sparsecheck.bench.waiting import seconds_to_finding
-from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.spec.errors import UnavailableError
 from support import python
-from support.cli import plain, run
+from support.cli import QUICK, plain, run
 
 SMALL = {"group": "1..2", "head_dim": "16", "length": "1..40"}
 
@@ -73,11 +72,16 @@ def test_the_oracle_is_timed_by_the_pairs_that_it_sees():
     assert f"{16 * 256 * 257 / 2 / 1e6:.1f} million pairs" in figure.measure
 
 
-@pytest.mark.parametrize(("kernel", "is_wrong"), [("right", False), ("sees_one_key_ahead", True)])
-def test_throughput_counts_only_a_kernel_that_passes(kernel, is_wrong):
-    figure = cases_a_minute(KernelRef(plain(kernel), "nsa", SMALL), workers=1, seconds=3)
-    assert figure.is_wrong == is_wrong
-    assert is_wrong or re.fullmatch(r"[1-9][\d,]* a minute", figure.ours)
+def test_a_check_is_timed_cold_and_warm():
+    _, cold, _, warm, cases, first = cold_and_warm(plain("right"), *QUICK, "--budget=0")
+    assert (cases.ours, cases.reached) == (cold.ours, False)
+    assert int(cases.ours) > 0
+    assert 0 < float(first.ours.split()[0]) < float(warm.ours.split()[0])
+
+
+def test_a_check_that_leaves_its_plan_unfinished_reaches_no_goal():
+    figures = cold_and_warm(plain("refuses"), *QUICK, "--budget=0")
+    assert [figure.is_wrong for figure in figures] == [True, True]
 
 
 def test_a_finding_is_timed_as_found_and_as_shrunk():

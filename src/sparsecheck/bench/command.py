@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from sparsecheck.bench import judging, kernels, throughput, waiting
+from sparsecheck.bench import checking, judging, kernels, waiting
 from sparsecheck.bench.figures import Figure
 from sparsecheck.reports.terminal import plain, print_text
 from sparsecheck.run.environment import describe_environment
@@ -17,7 +17,8 @@ PARTS: dict[str, Callable[[], list[Figure]]] = {
     "assertion": judging.assertion,
     "oracle": judging.oracle,
     "finding": waiting.first_finding,
-    "throughput": throughput.throughput,
+    "throughput": checking.default_check,  # the earlier name
+    "check": checking.default_check,
     "long": judging.long_context,
     "kernels": kernels.kernels,
     "ci": waiting.ci_profile,
@@ -31,7 +32,7 @@ def run_bench(names: list[str]) -> int:
         require_choice("the part", name, PARTS)
     console, figures = Console(), []
     print_text(console, ", ".join(map(" ".join, describe_environment().items())), "dim")
-    for name in chosen:
+    for name in {PARTS[name]: name for name in chosen}.values():
         try:
             with console.status(name):
                 measured = PARTS[name]()
