@@ -18,7 +18,7 @@ from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.places import call_the_kernel
 
-_NEED_NO_ARGUMENT = "filled", "page_layout"
+_NEED_NO_ARGUMENT = "filled", "page_layout", "grad_lse"
 
 
 @dataclass(frozen=True)

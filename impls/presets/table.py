@@ -150,7 +150,7 @@ PRESETS = {
         ("query", "key", "value"),
         ("is_causal", "scale"),
         optional=(Keyword(("enable_gqa",), {"group": None}), Keyword(("attn_mask",))),
-        passes=("bias",),
+        passes=("bias", "key_mask", "tree"),
         domain=_ANY_LENGTHS | {"group": "1"},
         conventions={"alignment": "top-left"},
     ),

@@ -1,5 +1,6 @@
 """What kernels call their parameters, and the value that each has in a case."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,6 @@ _SYNONYMS = {
     "columns": ("v_idx",),
     "diagonals": ("s_idx",),
     "sinks": ("s_aux", "learnable_sink"),
-    "bias": ("attn_mask",),
     "block_table": ("page_table",),
     "chunk": ("attention_chunk",),
     "scale": ("sm_scale", "softmax_scale"),
@@ -42,6 +42,22 @@ def _query_offsets(case: CaseView, t: Tensors) -> Tensor | None:
     return case.q_len * torch.arange(case.sequences + 1, dtype=torch.int32, device=case.device)
 
 
+def _attn_mask(case: CaseView, t: Tensors) -> Tensor | None:
+    """[B, Hq or 1, Tq or 1, Tk]. It is boolean, unless the case has a bias."""
+    shown: list[Tensor] = []
+    if t.key_mask is not None:
+        by_head = t.key_mask[:, :, None, : case.k_len].repeat_interleave(case.group, dim=1)
+        shown.append(by_head[:, :1] if (by_head == by_head[:, :1]).all() else by_head)
+    if t.tree_mask is not None:
+        own = t.tree_mask[:, None, : case.q_len, : case.q_len]
+        shown.append(torch.nn.functional.pad(own, (case.k_len - case.q_len, 0), value=True))
+    if not shown:
+        bias: Tensor | None = t.bias
+        return bias
+    mask = functools.reduce(torch.logical_and, shown)
+    return mask if t.bias is None else torch.where(mask, t.bias, -math.inf)
+
+
 # Any other meaning is an attribute of the tensors, or else of the case.
 _DERIVED: dict[str, Callable[[CaseView, Any], Any]] = {
     "cu_seqlens": lambda case, t: cu_seqlens_argument(t),
@@ -61,6 +77,7 @@ _DERIVED: dict[str, Callable[[CaseView, Any], Any]] = {
     ),
     # Under ALiBi, FlashAttention's LSE is shifted on some paths and not on others.
     "return_softmax_lse": lambda case, t: not case.alibi,
+    "attn_mask": _attn_mask,
     "enable_gqa": lambda case, t: case.group > 1,
     "lookahead": lambda case, t: None if case.causal else case.lookahead,
     "window_size": lambda case, t: (

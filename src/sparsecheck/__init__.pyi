@@ -11,3 +11,4 @@ from .spec.case import Case as Case
 from .spec.conventions import Conventions as Conventions
 from .spec.errors import InputError as InputError
 from .spec.importing import import_file as import_file
+from .watching.block import watch as watch

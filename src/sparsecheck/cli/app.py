@@ -66,6 +66,7 @@ def read_defaults(context: typer.Context) -> None:
     context.default_map = {
         **dict.fromkeys(("check", "bisect", "wheelhouse"), shared),
         "replay": {key: value for key, value in shared.items() if key != "out"},
+        "watch": {key: value for key, value in shared.items() if key == "out"},
     }
 
 
@@ -159,10 +160,10 @@ def replay(
     compile_only: CompileOnly = False,
     git_bisect: Annotated[bool, flag("--git-bisect", "Exit as `git bisect run` wants.")] = False,
 ) -> None:
-    """Run one saved case again."""
+    """Run one saved case again. One that `watch` saved is shrunk too."""
     from sparsecheck.bisect.checkout import judge_commit
     from sparsecheck.bisect.subjects import GIT_ABORT, replay_of
-    from sparsecheck.cli import commands
+    from sparsecheck.cli import commands, watching
     from sparsecheck.run.results import OutputFolder
 
     with _clear_errors(GIT_ABORT if git_bisect else 2):
@@ -174,14 +175,43 @@ def replay(
             raise typer.Exit(judge_commit(subject, compile_only, for_git=git_bisect))
         with recorded_run(out) if out else nullcontext("") as started:
             folder = OutputFolder(out, seed, started) if out else None
-            status = commands.replay(saved, settings, folder, sanitized=sanitize)
+            if saved.origin and not sanitize:
+                status = watching.replay(saved, settings, folder)
+            else:
+                status = commands.replay(saved, settings, folder, sanitized=sanitize)
     raise typer.Exit(status)
+
+
+@app.command()
+def watch(
+    function: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="Or path.py:name.")],
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to run.")],
+    like: Annotated[str, option("PRESET", "Read its calls so: sdpa or another from `list`.")],
+    every: Annotated[int | None, option("N", "Judge each N-th step.")] = None,
+    overhead: Annotated[
+        float | None, option("SHARE", "The most time to add. Default: 0.05, unless --every.")
+    ] = None,
+    convention: ConventionKeys = None,
+    knob: Annotated[
+        list[str] | None, option("NAME", "A parameter that does not change the answer.")
+    ] = None,
+    out: Annotated[Path, OUT] = DEFAULT_OUT,
+) -> None:
+    """Run a command, and judge its real calls of one function, with their gradients."""
+    from sparsecheck.cli import watching
+    from sparsecheck.watching.orders import Orders
+
+    with _clear_errors():
+        conventions = read_reference(function, like, None, convention).conventions
+        orders = Orders(function, like, str(out), every, overhead, conventions, tuple(knob or ()))
+        raise typer.Exit(watching.watch(orders, command))
 
 
 @app.command()
 def report(
     folders: Annotated[
-        list[Path], typer.Argument(metavar="DIR...", help="Output folders of runs or shards.")
+        list[Path],
+        typer.Argument(metavar="DIR...", help="Output folders of runs, shards or ranks."),
     ],
     baseline: Annotated[Path | None, option("DIR", "Exit 1 only for what is worse.")] = None,
     out: Annotated[Path | None, option("DIR", "Default: DIR, or sparsecheck-report.")] = None,

@@ -20,8 +20,30 @@ from sparsecheck.spec.errors import InputError, invalid, require_choice, require
 from sparsecheck.spec.operators import OPERATORS
 
 FORMAT = "sparsecheck-case"
-VERSION = 2
+VERSION = 3  # a file without an origin is still written as version 2
 _KEYS = ("format", "version", "op", "kernel", "finding", "launches", "relation", "sha256", "recipe")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The call of a live model that a case was taken from."""
+
+    module: str
+    step: int
+    rank: int | None = None
+    part: str = ""  # of the call, if not all of it was taken
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "step", require_integer("origin.step", _word(self.step), 0))
+        if self.rank is not None:
+            object.__setattr__(self, "rank", require_integer("origin.rank", _word(self.rank), 0))
+
+    @property
+    def when(self) -> str:
+        return f"at step {self.step}" + f" on rank {self.rank}" * (self.rank is not None)
+
+    def __str__(self) -> str:
+        return f"{self.module} {self.when}" + f" ({self.part})" * bool(self.part)
 
 
 @dataclass(frozen=True)
@@ -31,6 +53,7 @@ class SavedCase:
     finding: str = ""
     launches: int = 1  # how many it takes to show a flaky failure
     relation: str | None = None  # the property that failed, if the oracle saw nothing
+    origin: Origin | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kernel", replace(self.kernel, op=self.recipe.op))
@@ -42,7 +65,7 @@ def format_case(saved: SavedCase) -> str:
     del kernel["op"]
     values = (
         FORMAT,
-        VERSION,
+        VERSION if saved.origin else 2,
         recipe.pop("op"),
         kernel,
         saved.finding,
@@ -51,7 +74,9 @@ def format_case(saved: SavedCase) -> str:
         digest,
         recipe,
     )
-    return json.dumps(dict(zip(_KEYS, values, strict=True)), indent=2) + "\n"
+    *head, last = zip(_KEYS, values, strict=True)  # stored tensors are too long to read past
+    origin = [("origin", asdict(saved.origin))] if saved.origin else []
+    return json.dumps(dict([*head, *origin, last]), indent=2) + "\n"
 
 
 def save_case(case: Case, path: str | os.PathLike[str]) -> None:
@@ -96,7 +121,7 @@ def _parse(document: Any) -> SavedCase:
         expected = f"at most {VERSION}: this {FORMAT} file needs a newer sparsecheck"
         raise invalid("version", document["version"], expected)
     for key in document:
-        require_choice("a key of the file", key, _KEYS)
+        require_choice("a key of the file", key, (*_KEYS, "origin"))
     op = _word(document.get("op"))
     require_choice("op", op, OPERATORS)
 
@@ -113,12 +138,14 @@ def _parse(document: Any) -> SavedCase:
             "the recipe does not give the tensors that sha256 records. "
             "If you edited the recipe, delete the sha256 key"
         )
+    origin = document.get("origin")
     return SavedCase(
         _kernel(document.get("kernel")),
         recipe,
         str(document.get("finding") or ""),
         require_integer("launches", _word(document.get("launches", 1)), 1),
         _word(document.get("relation")),
+        None if origin is None else Origin(**_section("origin", origin, Origin)),
     )
 
 

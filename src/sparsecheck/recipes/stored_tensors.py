@@ -24,9 +24,14 @@ from sparsecheck.spec.styles import Rounding
 _UNNAMED = "unnamed:function"
 
 
+def arguments_of(case: Case) -> dict[str, Any]:
+    """For `Case.of`, without a batch axis where the operator can do without."""
+    return lay_out(case.laid_out(tokens="packed") if _may_be_packed(case.op) else case)
+
+
 def recipe_holding(case: Case) -> Recipe:
     """The recipe has the case's settings, and an archive has its tensors, without a batch axis."""
-    arguments = lay_out(case.laid_out(tokens="packed") if _may_be_packed(case.op) else case)
+    arguments = arguments_of(case)
     for mod in (each for each in arguments.values() if isinstance(each, Mod)):
         name_of(mod.argument, mod.given)  # a file cannot hold a function that has none
     tensors = {name: a for name, a in arguments.items() if name in PARAMETERS[case.op].tensors}

@@ -1,12 +1,13 @@
 """Read `runs.jsonl`: which runs did not finish, and whether the shares of each plan add up."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sparsecheck.recipes.kernel import kernel_label
 from sparsecheck.run.runs import FINISHED, UNFINISHED
+from sparsecheck.run.watched import Watched
 from sparsecheck.spec.coverage import Coverage
 
 _NO_RECORD = Coverage(gaps=("there is no record of its plan: runs.jsonl is missing or cut off",))
@@ -16,15 +17,19 @@ _TEXTS = "plan", "profile", "forward", "narrower", "declaration"
 
 class Event(NamedTuple):
     started: str
-    kind: str  # "began", "covered" or "ended"
+    kind: str  # "began", "covered", "watched" or "ended"
     text: str  # the run's folder, or how it ended
-    name: str = ""  # this and the rest are of a kernel that was covered
+    name: str = ""  # this and the rest are of a kernel that was covered or watched
     op: str = ""
     coverage: Coverage | None = None
+    watched: Watched | None = None
 
 
 def parse_event(line: dict[str, Any]) -> Event:
     started, kind = str(line["started"]), str(line["event"])
+    if kind == "watched":
+        kernel = str(line["kernel"]), str(line["op"])
+        return Event(started, kind, "", *kernel, watched=_parse_watched(line["watched"]))
     if kind != "covered":
         return Event(started, kind, str(line["folder" if kind == "began" else "how"]))
     stored = line["coverage"]
@@ -40,17 +45,38 @@ def parse_event(line: dict[str, Any]) -> Event:
     return Event(started, kind, "", str(line["kernel"]), str(line["op"]), coverage)
 
 
+def _parse_watched(stored: dict[str, Any]) -> Watched:
+    return Watched(
+        str(stored["process"]),
+        None if stored["rank"] is None else int(stored["rank"]),
+        **{name: int(stored[name]) for name in ("ranks", "calls", "judged", "in_part")},
+        not_judged=Counter({str(reason): int(n) for reason, n in stored["not_judged"].items()}),
+        seconds=float(stored["seconds"]),
+        spent=float(stored["spent"]),
+        is_finished=bool(stored["is_finished"]),
+    )
+
+
 class Ledger:
     def __init__(self, *, owes_all_shares: bool = True) -> None:
         self._owes_all_shares = owes_all_shares
-        self._folders: dict[str, str] = {}
+        self._latest: dict[str, str] = {}  # the last run of each folder
         self._endings: dict[str, str] = {}
         self.kernels: dict[str, tuple[str, str]] = {}  # the name and operator, by label
         self._events: dict[str, list[Event]] = defaultdict(list)
+        self._watched: dict[tuple[str, str, str], Watched] = {}  # by kernel, run and process
 
     def add(self, event: Event) -> None:
+        if event.watched:
+            key = kernel_label(event.name, event.op), event.started, event.watched.process
+            if event.watched.is_finished or key not in self._watched:
+                self._watched[key] = event.watched
+            return
+        if event.kind == "began":
+            self._latest[event.text] = max(event.started, self._latest.get(event.text, ""))
+        elif event.kind == "ended" and self._endings.get(event.started, FINISHED) == FINISHED:
+            self._endings[event.started] = event.text  # each rank ends a command's run too
         if event.coverage is None:
-            (self._folders if event.kind == "began" else self._endings)[event.started] = event.text
             return
         label = kernel_label(event.name, event.op)
         self.kernels[label] = event.name, event.op
@@ -59,9 +85,31 @@ class Ledger:
     @property
     def unfinished(self) -> list[str]:
         """How each folder's last run ended, if badly. An earlier one shows in its coverages."""
-        latest = {folder: started for started, folder in sorted(self._folders.items())}
-        endings = (self._endings.get(started, UNFINISHED) for started in latest.values())
-        return list(dict.fromkeys(how for how in endings if how != FINISHED))
+        latest = sorted(self._latest.values())
+        endings = (self._endings.get(started, UNFINISHED) for started in latest)
+        watched = [each for (_, run, _), each in self._watched.items() if run in latest]
+        bad = [how for how in endings if how != FINISHED] or self._gaps_among(watched)
+        return list(dict.fromkeys(bad))
+
+    def processes(self, kernel: str) -> list[Watched]:
+        """Those that watched it."""
+        return [each for (label, _, _), each in self._watched.items() if label == kernel]
+
+    def _gaps_among(self, watched: list[Watched]) -> list[str]:
+        gaps = [
+            UNFINISHED + f" on rank {each.rank}" * (each.rank is not None)
+            for each in watched
+            if not each.is_finished
+        ]
+        present = {each.rank for each in watched if each.rank is not None}
+        ranks = max((each.ranks for each in watched), default=0) if present else 0
+        if len(present) < ranks and self._owes_all_shares:
+            missing = (str(rank) for rank in range(ranks) if rank not in present)
+            listed = ", ".join(itertools.islice(missing, _MOST_LISTED))
+            gaps.append(
+                f"has no results from {ranks - len(present):,} of {ranks:,} ranks: {listed}"
+            )
+        return gaps
 
     def coverages(self, kernel: str) -> list[Coverage]:
         """One for each of its domains and devices, with the shares put together."""

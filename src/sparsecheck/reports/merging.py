@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from sparsecheck.reports.reading import read_lines, text_lines
-from sparsecheck.run.folders import RESULTS, end_cut_line, make_folder
+from sparsecheck.run.folders import FINDINGS, RESULTS, RUNS, end_cut_line, make_folder, rank_folders
 from sparsecheck.spec.errors import invalid
 
 Parsed = TypeVar("Parsed")
@@ -19,6 +19,21 @@ def results_file(source: Path) -> Path:
     if not file.is_file():
         raise invalid("the folder", str(source), f"one that holds {RESULTS}")
     return file
+
+
+def with_ranks(source: Path) -> list[Path]:
+    """A folder stands for those of its ranks too, and need hold nothing else."""
+    ranks = rank_folders(source)
+    return [source, *ranks] if (source / RESULTS).is_file() or not ranks else ranks
+
+
+def gather_ranks(out: Path, started: str) -> None:
+    """Add what the ranks of one run wrote to the folder above theirs."""
+    for name in (RESULTS, FINDINGS, RUNS):
+        lines = (text for rank in rank_folders(out) for _, text in text_lines(rank / name))
+        with (out / name).open("a", encoding="utf-8") as file:
+            file.writelines(f"{x}\n" for x in lines if started in x)
+    copy_case_files(rank_folders(out), out)
 
 
 def merged_lines(

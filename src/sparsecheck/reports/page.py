@@ -27,7 +27,7 @@ from sparsecheck.spec.tensors import OUTPUTS
 from sparsecheck.spec.verdict import UNDECIDED
 
 # These keep the page small, though it names every kernel. It says what they leave out.
-LIMITS = {"pictured": 24, "findings": 150, "detailed": 200, "runs": 12, "text": 2500}
+LIMITS = {"pictured": 24, "findings": 150, "detailed": 200, "layers": 400, "runs": 12, "text": 2500}
 _SHARE_WORDS = "exact", "≤ 0.25", "≤ 1", "≤ 10", "≤ 100", "more", "not finite"
 _MASK_WORDS = "not attended", "rightly attended", "missed", "wrongly attended"
 
@@ -47,6 +47,7 @@ def render_page(report: Report, has_plots: bool = True) -> str:
         numbers={label: number for number, label in enumerate(labels, start=1)},
         kernels=[label for label in labels if not tally.kernels[label].is_a_test],
         tests=[label for label in labels if tally.kernels[label].is_a_test],
+        watched=[label for label in labels if tally.kernels[label].layers],
         plots=plots,
         pens=pens,
         unplotted=[name for name in dict.fromkeys(measured) if name not in pens],

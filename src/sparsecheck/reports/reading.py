@@ -9,6 +9,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from sparsecheck.files.case_file import Origin
 from sparsecheck.files.text import open_text
 from sparsecheck.properties.diagnosis.pictures import Picture
 from sparsecheck.recipes.kernel import kernel_label
@@ -64,6 +65,7 @@ class Row(NamedTuple):
     started: str
     seed: str
     environment: tuple[tuple[str, str], ...]
+    origin: Origin | None = None  # of a live model's call
 
     @property
     def is_judged(self) -> bool:
@@ -95,6 +97,7 @@ class FindingRecord:
     started: str = ""
     folder: Path = Path()
     cases: int = 0
+    origin: Origin | None = None
 
 
 def text_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -166,6 +169,7 @@ def parse_row(line: dict[str, Any]) -> Row:
         started=str(run.get("started", "")),
         seed=str(run.get("seed", "")).removesuffix(".0"),
         environment=tuple((k, str(v)) for k, v in run.get("environment", {}).items()),
+        origin=_origin(line),
     )
 
 
@@ -183,9 +187,16 @@ def parse_finding(line: dict[str, Any]) -> FindingRecord:
     record.causes, record.needs = (list(map(str, line[name])) for name in ("causes", "needs"))
     record.error_maps = list(map(picture, line["error_maps"]))
     record.mask = line["mask"] and picture(line["mask"])
-    record.sampled = _sampled(line)
+    record.sampled, record.origin = _sampled(line), _origin(line)
     record.started = str(line["run"]["started"])
     return record
+
+
+def _origin(line: dict[str, Any]) -> Origin | None:
+    if not (stored := line.get("origin")):
+        return None
+    rank = None if stored["rank"] is None else abs(int(stored["rank"]))
+    return Origin(str(stored["module"]), abs(int(stored["step"])), rank, str(stored["part"]))
 
 
 def _sampled(line: dict[str, Any]) -> str:

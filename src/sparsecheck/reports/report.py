@@ -14,6 +14,7 @@ from sparsecheck.reports.baseline import Changes
 from sparsecheck.reports.ledger import Event, Ledger
 from sparsecheck.reports.reading import FindingRecord, Row
 from sparsecheck.reports.tally import KernelTally, Tally
+from sparsecheck.run.watched import watched_lines
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.coverage import PARTIAL, Coverage, exit_status_of, kernel_verdict
 from sparsecheck.spec.errors import InputError
@@ -102,7 +103,8 @@ class Report:
     def coverage_lines(self, kernel: str) -> list[tuple[str, str]]:
         verdict, coverages = self.verdicts[kernel], self.coverages.get(kernel, [])
         shown = (c for c in coverages if verdict != PARTIAL or not c.is_whole)
-        return [line for coverage in shown for line in coverage.lines(verdict)]
+        lines = [line for coverage in shown for line in coverage.lines(verdict)]
+        return lines + watched_lines(self.ledger.processes(kernel))
 
     @property
     def partial(self) -> list[str]:
@@ -161,7 +163,9 @@ class Report:
 
 
 def identity(finding: FindingRecord) -> tuple[str, str, str]:
-    return finding.kernel, finding.symptom, next(iter(finding.causes), "")
+    """A live model's calls have no cause until they are replayed, so their modules stand in."""
+    module = finding.origin.module if finding.origin else ""
+    return finding.kernel, finding.symptom, next(iter(finding.causes), module)
 
 
 def not_among(records: Iterable[FindingRecord], shown: list[FindingRecord]) -> list[FindingRecord]:
@@ -177,6 +181,7 @@ def replay_command(finding: FindingRecord) -> str:
 def diagnosis_lines(finding: FindingRecord) -> list[tuple[str, str]]:
     """Labels and texts, as `check` prints them."""
     lines = [
+        ("from", str(finding.origin or "")),
         ("case", finding.case),
         ("ran on", finding.ran_on),
         ("logits", finding.rounding if finding.rounding != str(PLAIN) else ""),
@@ -225,6 +230,5 @@ def _undiagnosed(row: Row) -> FindingRecord:
     except (InputError, KeyError, TypeError):
         case = ""
     ran_on = str(row.backend or "")
-    return FindingRecord(
-        row.kernel, row.symptom, row.op, case, ran_on, row.detail, sampled=row.sampled
-    )
+    record = FindingRecord(row.kernel, row.symptom, row.op, case, ran_on, row.detail)
+    return replace(record, sampled=row.sampled, origin=row.origin)

@@ -8,6 +8,7 @@ from sparsecheck.reports.grid import Cell, build_grid
 from sparsecheck.reports.report import Report, count, coverage_text, diagnosis_text, format_share
 from sparsecheck.reports.tally import ASSERTIONS, Group
 from sparsecheck.spec.coverage import KNOWN, PARTIAL
+from sparsecheck.spec.tensors import OUTPUTS
 from sparsecheck.spec.verdict import UNDECIDED, Status
 
 _MOST_ROWS, _MOST_FINDINGS, _MOST_TEXT = 200, 20, 4000
@@ -66,6 +67,7 @@ def _parts(report: Report) -> Iterator[str]:
     for title, parts in (
         ("Verdicts and what they cover", [*_verdicts(report), *_coverages(report, others)]),
         ("Worst error as a share of its tolerance", list(shares)),
+        ("Error by layer", list(_layers(report))),
     ):
         if len(report.verdicts) > _MOST_UNFOLDED and parts:
             yield markdown.folded(title, "\n\n".join(parts))
@@ -117,6 +119,21 @@ def _verdicts(report: Report) -> Iterator[str]:
     for name, kernel in kernels:
         if kernel.undecided:
             yield f"{markdown.text(name)}: {count(kernel.undecided, 'case')} {UNDECIDED}."
+
+
+def _layers(report: Report) -> Iterator[str]:
+    for name, kernel in report.tally.kernels.items():
+        tensors = [t for t in OUTPUTS if any(t in each.tensors for each in kernel.layers.values())]
+        rows = [
+            (
+                module,
+                f"{layer.calls:,}",
+                *(format_share(t.worst if (t := layer.tensors.get(n)) else None) for n in tensors),
+                f"{layer.symptom} {layer.first_wrong.when}" if layer.first_wrong else "",
+            )
+            for module, layer in kernel.layers_in_order
+        ]
+        yield from _table((f"calls {name}", "judged", *tensors, "first wrong"), rows)
 
 
 def _coverages(report: Report, kernels: list[str]) -> Iterator[str]:

@@ -1,12 +1,14 @@
 """Everything that the reports show, gathered one result at a time."""
 
 import math
+import re
 import statistics
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from sparsecheck.files.case_file import Origin
 from sparsecheck.reports.reading import FAILURES, Figures, Row
 from sparsecheck.spec.styles import StyleTally
 from sparsecheck.spec.verdict import Backend, Status
@@ -88,6 +90,23 @@ class Group:
 
 
 @dataclass
+class LayerTally:
+    """The judged calls of one module of a live model."""
+
+    calls: int = 0
+    tensors: dict[str, TensorTally] = field(default_factory=lambda: defaultdict(TensorTally))
+    first_wrong: Origin | None = None
+    symptom: str = ""  # of that call
+
+    def add(self, row: Row, origin: Origin) -> None:
+        self.calls += 1
+        for name, figures in row.tensors.items():
+            self.tensors[name].add(figures)
+        if row.status in FAILURES and (not self.first_wrong or origin.step < self.first_wrong.step):
+            self.first_wrong, self.symptom = origin, row.symptom
+
+
+@dataclass
 class KernelTally:
     """One kernel, or one test that calls `assert_correct`."""
 
@@ -104,6 +123,7 @@ class KernelTally:
     unjudged: int = 0  # cases in which zeros would have passed some tensor
     styles: StyleTally = field(default_factory=StyleTally)
     has_a_check: bool = False  # and so needs its plan's record
+    layers: dict[str, LayerTally] = field(default_factory=lambda: defaultdict(LayerTally))
     # For each case with tensors: its worst share, length, most keys and logit range.
     points: "array[float]" = field(default_factory=_floats)
 
@@ -114,6 +134,12 @@ class KernelTally:
     @property
     def worst(self) -> float | None:
         return max(self.points[::4], default=None)
+
+    @property
+    def layers_in_order(self) -> list[tuple[str, LayerTally]]:
+        """Layer 2 comes before layer 10."""
+        padded = {name: re.sub(r"\d+", lambda n: n[0].zfill(9), name) for name in self.layers}
+        return sorted(self.layers.items(), key=lambda item: padded[item[0]])
 
     @property
     def is_a_test(self) -> bool:
@@ -194,6 +220,8 @@ class Tally:
         kernel.samples.update([row.sampled] if row.sampled else ())
         kernel.undecided += row.is_undecided
         kernel.unjudged += row.is_unjudged
+        if row.origin:
+            kernel.layers[row.origin.module].add(row, row.origin)
         if row.tensors and row.recipe:
             self._add_figures(row, kernel, group)
             if kernel.implementation not in self.compared and len(self.compared) < MOST_COMPARED:
@@ -217,7 +245,7 @@ class Tally:
         if row.status is Status.PASS and is_measured and not (row.backend and row.backend.stand_in):
             group.every.add(row)
             families = recipe["values"], recipe["grad_values"] or "normal"
-            if families == ("normal", "normal") and recipe["scale"] is None:
+            if families == ("normal", "normal") and recipe["scale"] is None and not row.origin:
                 group.ordinary.add(row)
 
     def _add_distances(self, row: Row) -> None:

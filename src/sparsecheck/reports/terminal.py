@@ -16,7 +16,7 @@ from sparsecheck.properties.diagnosis.findings import Finding
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.reports.columns import table_columns
 from sparsecheck.reports.printable import printable
-from sparsecheck.reports.report import Report, count, format_share
+from sparsecheck.reports.report import Report, count, format_share, replay_command
 from sparsecheck.run.folders import PAGE
 from sparsecheck.run.summary import Summary
 from sparsecheck.spec.coverage import PARTIAL
@@ -120,11 +120,13 @@ def _summary_table(summaries: list[Summary], tensors: tuple[str, ...]) -> Table:
 def print_report(console: Console, report: Report, out: Path) -> None:
     print_text(console, report.headline, "bold")
     for finding in report.findings[:_MOST_LISTED]:
-        print_text(
-            console, f"  {finding.kernel}: {finding.symptom}{' (known)' * bool(finding.known)}"
-        )
+        notes = " (known)" * bool(finding.known) + f" in {finding.origin}" * bool(finding.origin)
+        print_text(console, f"  {finding.kernel}: {finding.symptom}{notes}")
+        if finding.origin and finding.case_file:
+            print_text(console, f"    {replay_command(finding)}")
     for kernel, verdict in list(report.verdicts.items())[:_MOST_LISTED]:
-        for label, text in report.coverage_lines(kernel) if verdict == PARTIAL else ():
+        is_told = verdict == PARTIAL or report.ledger.processes(kernel)
+        for label, text in report.coverage_lines(kernel) if is_told else ():
             print_text(console, f"  {kernel}: {label}: {text}")
     if report.changes:
         print_text(console, report.changes.headline, "bold")

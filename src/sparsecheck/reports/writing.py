@@ -9,7 +9,13 @@ from typing import IO
 from sparsecheck.reports.baseline import Change, Changes, Outcomes, compare_runs
 from sparsecheck.reports.junit import render_junit
 from sparsecheck.reports.ledger import Ledger, parse_event
-from sparsecheck.reports.merging import Additions, copy_case_files, merged_lines, results_file
+from sparsecheck.reports.merging import (
+    Additions,
+    copy_case_files,
+    merged_lines,
+    results_file,
+    with_ranks,
+)
 from sparsecheck.reports.page import render_page
 from sparsecheck.reports.reading import FindingRecord, parse_finding, parse_row, read_lines
 from sparsecheck.reports.report import Report, not_among
@@ -46,7 +52,7 @@ def report_on_run(
 
 def report_on_folders(sources: Sequence[Path], baseline: Path | None, out: Path) -> Report:
     """Nothing is written until every source has been read."""
-    files = [results_file(source) for source in sources]
+    files = [results_file(each) for source in sources for each in with_ranks(source)]
     report, after = Report(Tally(), []), Outcomes()
     with _spool() as new_results, _spool() as new_findings, _spool() as new_events:
         results = Additions(out / RESULTS, new_results)

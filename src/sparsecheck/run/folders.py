@@ -10,6 +10,14 @@ RESULTS, FINDINGS, RUNS = "results.jsonl", "findings.jsonl", "runs.jsonl"
 PAGE, SUMMARY, JUNIT = "report.html", "report.md", "junit.xml"
 
 
+def rank_folder(out: Path, rank: int | None) -> Path:
+    return out if rank is None else out / f"rank-{rank}"
+
+
+def rank_folders(out: Path) -> list[Path]:
+    return sorted(file.parent for file in out.glob(f"rank-*/{RESULTS}"))
+
+
 def make_folder(path: Path) -> Path:
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from sparsecheck.files.case_file import SavedCase, format_case, parse_case
+from sparsecheck.files.case_file import Origin, SavedCase, format_case, parse_case
 from sparsecheck.impls.presets.table import PRESETS
 from sparsecheck.properties.describe import describe_recipe
 from sparsecheck.properties.diagnosis.findings import Finding
@@ -28,6 +28,7 @@ from sparsecheck.run.folders import (
     write_whole,
 )
 from sparsecheck.run.runs import now, run_line
+from sparsecheck.run.watched import Watched
 from sparsecheck.spec.coverage import Coverage
 from sparsecheck.spec.verdict import Status
 
@@ -51,7 +52,14 @@ class OutputFolder:
         self._prepare()
         self._earlier_cases = read_case_files(path) if earlier_cases is None else earlier_cases
 
-    def record(self, ref: KernelRef, trial: Trial, *, of_a_check: bool = False) -> None:
+    def record(
+        self,
+        ref: KernelRef,
+        trial: Trial,
+        *,
+        of_a_check: bool = False,
+        origin: Origin | None = None,
+    ) -> None:
         """The results of a check pass only together with its coverage."""
         verdict, stored = trial.verdict, trial.recipe.tensors
         details = {
@@ -64,10 +72,17 @@ class OutputFolder:
             **{name: getattr(verdict, name) for name in _COPIED},
             "sampled": verdict.sampled and asdict(verdict.sampled),
             "tensors": {name: asdict(found) for name, found in verdict.comparisons.items()},
+            **({"origin": asdict(origin)} if origin else {}),
         }
         self._record(replace(ref, op=trial.recipe.op), verdict.status, verdict.detail, details)
 
-    def record_finding(self, ref: KernelRef, finding: Finding, found: Trial | None = None) -> None:
+    def record_finding(
+        self,
+        ref: KernelRef,
+        finding: Finding,
+        found: Trial | None = None,
+        origin: Origin | None = None,
+    ) -> None:
         """`found` is the failure before it was shrunk, which shows a pattern better."""
         trial, diagnosis, known = finding.trial, finding.diagnosis, finding.expected
         shown = {"the case to replay": trial}
@@ -93,6 +108,7 @@ class OutputFolder:
                 asdict(m) | {"title": f"{m.title} in {words}"} for words, m in maps if m
             ],
             "mask": diagnosis.mask and asdict(diagnosis.mask),
+            **({"origin": asdict(origin)} if origin else {}),
         }
         self._add(FINDINGS, replace(ref, op=trial.recipe.op), line)
 
@@ -101,13 +117,17 @@ class OutputFolder:
         details = {"kernel": ref.name, "op": _op_of(ref), "coverage": asdict(coverage)}
         self.append(RUNS, run_line(self.started, "covered", **details))
 
+    def record_watched(self, ref: KernelRef, watched: Watched) -> None:
+        """It replaces what that process recorded earlier."""
+        details = {"kernel": ref.name, "op": _op_of(ref), "watched": vars(watched)}
+        self.append(RUNS, run_line(self.started, "watched", **details))
+
     def record_gap(self, ref: KernelRef, reason: str) -> None:
         self._record(ref, Status.NOT_RUN, reason, {"backend": None, "recipe": None, "tensors": {}})
 
-    def save_case(self, ref: KernelRef, trial: Trial) -> Path:
-        text = format_case(
-            SavedCase(ref, trial.recipe, trial.symptom, trial.verdict.launches, trial.relation)
-        )
+    def save_case(self, ref: KernelRef, trial: Trial, origin: Origin | None = None) -> Path:
+        how = trial.symptom, trial.verdict.launches, trial.relation
+        text = format_case(SavedCase(ref, trial.recipe, *how, origin))
         label = re.sub(
             r"[^a-z0-9]+", "-", f"{ref.label.rpartition(':')[2]} {trial.symptom}".lower()
         )

@@ -1,0 +1,1 @@
+"""Judge the calls that a live model makes of one function."""
