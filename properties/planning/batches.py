@@ -26,11 +26,12 @@ class PlannedBatch(Batch):
     primer: Recipe | None = None  # the style is measured on it, at far less cost than on the case
 
     def __post_init__(self) -> None:
-        self.is_heavy = self.cases[0].cost >= HEAVY and self.cases[0].launches == 1
+        self.has_race = any(planned.launches > 1 for planned in self.cases)
+        self.is_heavy = self.cases[0].cost >= HEAVY and not self.has_race
         self.memory = bytes_to_judge(self.cases[0].recipe) * self.is_heavy
 
     def __str__(self) -> str:
-        kind = "heavy" if self.is_heavy else "a race" if self.cases[0].launches > 1 else "from"
+        kind = "heavy" if self.is_heavy else "a race" if self.has_race else "from"
         return f"plan, {kind}: {describe_recipe(self.cases[0].recipe)}"
 
     def trials(self, runner: Runner) -> Iterator[Trial]:

@@ -24,6 +24,7 @@ class Batch(ABC):
 
     key: Hashable  # equal for batches that need the same compile
     is_heavy = False
+    has_race = False  # a case that needs its GPU alone
     memory = 0  # bytes of the host's, if they are worth counting
 
     @abstractmethod

@@ -27,7 +27,7 @@ class Quota:
                 plan[position % len(plan)],
                 profile.cases[device],
                 seed * 1000 + position,
-                is_stressed=position < profile.stressed,
+                has_race=device == "cuda" and position < profile.stressed,
                 number=position,
             )
             for position in shard.positions(visits)

@@ -89,8 +89,13 @@ class Search:
             positions = shard.positions(max(len(plan), shard.shards))
             for (lap, cases), position in itertools.product(enumerate(_LAPS[device]), positions):
                 number, specialisation = next(numbers), plan[position % len(plan)]
-                is_stressed = number < _STRESSED_FIRST or number % _STRESS_EVERY == 0
-                own = (choice * 10 + lap) * 10_000 + position
+                is_due = number < _STRESSED_FIRST or number % _STRESS_EVERY == 0
                 yield Visit(
-                    self.capabilities, specialisation, cases, own, is_stressed, every, number
+                    self.capabilities,
+                    specialisation,
+                    cases,
+                    seed=(choice * 10 + lap) * 10_000 + position,
+                    has_race=is_due and device == "cuda",
+                    relation_every=every,
+                    number=number,
                 )

@@ -26,7 +26,7 @@ class Visit(Batch):
     specialisation: Specialisation
     cases: int
     seed: int
-    is_stressed: bool = False
+    has_race: bool = False
     relation_every: int = RELATION_EVERY
     number: int = 0  # among its like; each starts at another property
 
@@ -35,7 +35,7 @@ class Visit(Batch):
 
     def __str__(self) -> str:
         sizes = " ".join(f"{key}={value}" for key, value in self.specialisation.items())
-        return f"search{', with a race' * self.is_stressed}: {sizes}"
+        return f"search{', with a race' * self.has_race}: {sizes}"
 
     def trials(self, runner: Runner) -> Iterator[Trial]:
         # Nothing is known yet of how slow the kernel is.
@@ -54,7 +54,7 @@ class Visit(Batch):
         _, *recipes = self._drawn(capabilities, effort, self.cases, 1)
         for done, (recipe, relation) in enumerate(zip(recipes, self._relations(), strict=False), 2):
             yield run_trial(runner, recipe, 1, relation)
-            if done == _STRESS_AFTER and self.is_stressed and runner.device == "cuda":
+            if done == _STRESS_AFTER and self.has_race:
                 stress = stress_recipe(capabilities, self.specialisation, taken)
                 yield run_trial(runner, stress, STRESS_LAUNCHES)
 

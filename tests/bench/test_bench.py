@@ -14,8 +14,6 @@ from sparsecheck.spec.errors import UnavailableError
 from support import python
 from support.cli import QUICK, plain, run
 
-SMALL = {"group": "1..2", "head_dim": "16", "length": "1..40"}
-
 
 def bench_with(monkeypatch, *figures):
     monkeypatch.setitem(command.PARTS, "help", lambda: list(figures))

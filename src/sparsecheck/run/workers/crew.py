@@ -136,8 +136,10 @@ class Crew(Lanes):
         to_compile = {batch.key for batch in waiting if not batch.is_heavy} - self._compiled
 
         def may_start(batch: Batch) -> bool:
-            if batch.key in compiling or not batch.is_heavy:
-                return batch.key not in compiling
+            if batch.key in compiling:
+                return False
+            if not batch.is_heavy:  # a race would only hold its lane until the heavy ones end
+                return batch is awaited or not (batch.has_race and heavy)
             fits = not heavy or sum(b.memory for b in (batch, *heavy)) <= self._spare_memory
             return fits and (batch is awaited or batch.key not in to_compile)
 
