@@ -322,7 +322,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[PART]...",
-            help="help, assertion, oracle, finding, throughput, long, kernels or ci. Default: all.",
+            help="Such as oracle, long, kernels or watch. Default: all.",
         ),
     ] = None,
 ) -> None:

@@ -38,6 +38,7 @@ class Outcome:
     judged: int = 0
     not_judged: Counter[str] = field(default_factory=Counter)  # calls, by the reason
     wrong: list[WrongCall] = field(default_factory=list)
+    spent: float = 0.0  # seconds
 
 
 @contextmanager
@@ -66,6 +67,7 @@ def watch(
     watcher = Watcher(orders, function_in(module, orders.name), began)
     interception, outcome = Interception(module, orders.name, watcher.observe), Outcome()
     log, how = watcher.log, FINISHED
+    watcher.start()
     try:
         yield outcome
     except BaseException as error:
@@ -77,6 +79,7 @@ def watch(
         watcher.close(how, interception.traced)
         outcome.calls, outcome.judged = log.watched.calls, log.watched.judged
         outcome.not_judged, outcome.wrong = log.watched.not_judged, list(log.wrong.values())
+        outcome.spent = log.watched.spent
         if how != FINISHED and log.wrong:  # it may be why the block failed
             print(_account(function, log), file=sys.stderr)
     if log.wrong or not outcome.judged:

@@ -26,17 +26,16 @@ class Chooser:
         return time.perf_counter() - self._began
 
     def chooses(self, layer: Hashable, shape: Hashable, step: int) -> bool:
-        """Each layer's first call, then new shapes, and then the layers in turn."""
+        """Each layer's first call, then new shapes, and then repeats. The layers take turns."""
         is_new, is_due = hash(shape) not in self._shapes, step % self._every == 0
         tick = next(self._ticks)
         if layer not in self._chosen:
             is_chosen = True
-        elif is_new:
-            is_chosen = len(self._shapes) < FREE_SHAPES or self._has_time(self._cap)
-        elif math.isinf(self._cap):
-            is_chosen = is_due
+        elif math.isinf(self._cap) or (is_new and len(self._shapes) < FREE_SHAPES):
+            is_chosen = is_new or is_due
         else:
-            is_chosen = is_due and self._has_time(_FOR_REPEATS * self._cap) and self._is_next(layer)
+            share = self._cap if is_new else _FOR_REPEATS * self._cap
+            is_chosen = (is_new or is_due) and self._has_time(share) and self._is_next(layer)
         if is_due or is_chosen:
             self._due[layer] = tick
         if is_chosen:
@@ -52,7 +51,7 @@ class Chooser:
 
     def _has_time(self, share: float) -> bool:
         owed = self.spent + (self._waiting + 1) * self._last_cost
-        return math.isinf(share) or owed <= share * (self.elapsed - self.spent)
+        return owed <= share * (self.elapsed - self.spent)
 
     def _is_next(self, layer: Hashable) -> bool:
         """No layer that still runs has waited longer."""

@@ -83,7 +83,7 @@ class Interception:
                 ending(returned)
 
     def _passed_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A tensor subclass, such as a causal bias, compares a function with what its name holds."""
+        """A tensor subclass, like a causal bias, compares a function with what its name holds."""
         if not torch.overrides.has_torch_function((*args, *kwargs.values())):
             return self._function(*args, **kwargs)
         bound = getattr(self._module, self._name)

@@ -1,7 +1,6 @@
 """One process's output folder: a result for each judged call, and a case for each wrong layer."""
 
 import os
-import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -40,7 +39,7 @@ class Log:
     def __init__(self, ref: KernelRef, assumed: Conventions, out: Path, started: str) -> None:
         """`assumed` are the conventions of the preset. `started` names a command's run, if any."""
         rank, ranks = _rank_and_ranks()
-        self.watched = Watched(f"{platform.node()} {os.getpid()}", rank, ranks)
+        self.watched = Watched(os.urandom(4).hex(), rank, ranks)
         self.wrong: dict[tuple[str, str], WrongCall] = {}
         self.out = rank_folder(out, rank).absolute()  # the program may change its folder
         self._ref, self._assumed, self._started = ref, assumed, started or now()

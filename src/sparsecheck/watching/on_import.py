@@ -90,7 +90,7 @@ class _Finder:
 
 class _Process:
     def __init__(self, orders: Orders, module: ModuleType) -> None:
-        from sparsecheck.watching.interception import Interception, function_in
+        from sparsecheck.watching.interception import Interception
 
         self._orders, self._lock = orders, threading.Lock()
         self._watcher: Watcher | None = None
@@ -100,7 +100,7 @@ class _Process:
         except InputError as error:
             self._give_up(error)
             return
-        self._function = function_in(module, orders.name).__wrapped__  # type: ignore[attr-defined]
+        self._function = getattr(module, orders.name)
         atexit.register(self._close)
 
     def _observe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Ending | None":
@@ -115,6 +115,7 @@ class _Process:
 
                 try:
                     self._watcher = Watcher(self._orders, self._function, began)
+                    self._watcher.start()
                 except InputError as error:
                     self._give_up(error)
                 # A child that multiprocessing forked exits without running atexit.

@@ -60,6 +60,9 @@ class Watcher:
         self._abandoned: deque[Capture] = deque()  # their graphs were freed with no backward
         self._turns, self._process = 0, os.getpid()
         self._lock = threading.RLock()  # on a GPU, autograd has threads of its own
+
+    def start(self) -> None:
+        """All the time until now went into setting up."""
         self._chooser.spent = self._chooser.elapsed
 
     def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending | None:
@@ -69,6 +72,8 @@ class Watcher:
 
     def close(self, how: str, traced: int) -> None:
         """Calls whose backward never came are judged without it."""
+        if os.getpid() != self._process:
+            return
         with self._lock:
             for capture, reference in list(self._awaiting.items()):
                 if tap := reference and reference():
