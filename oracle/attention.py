@@ -1,15 +1,16 @@
 """Softmax attention and its gradients on one tile, in float64.
 
 Rows are (token, query head) pairs, and every row sees a key. n counts rows and m counts keys.
+Every array may have a leading axis of tiles, and may lie on a GPU.
 """
 
+import math
 from typing import NamedTuple
-
-import numpy as np
 
 from sparsecheck.oracle.logits import form_logits
 from sparsecheck.oracle.scores import Scored, TileScores
-from sparsecheck.spec.arrays import Floats, row_dots
+from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.portable import namespace, row_dots, row_sums, transposed
 from sparsecheck.spec.precision import Precision
 from sparsecheck.spec.styles import Style
 
@@ -54,37 +55,37 @@ class Backward(NamedTuple):
 
 def forward(x: Operands) -> Forward:
     logits, doubt = form_logits(x.q, x.k, x.scale, x.style or Style(), x.precision, x.k_doubt)
-    copies = x.copies[:, None]
+    xp, copies = namespace(logits), x.copies[..., None, :]
     scored, style = None, x.style or Style(rounds_logits=True)
     if x.scores:
         is_eager = style.rounds_logits or style.rounds_product
         scored = x.scores.apply(logits, is_eager * x.precision.roundoff)
-    by_token = (scored.values if scored else logits).reshape(len(copies), -1, len(x.k))
-    gap = by_token + np.where(copies > 0, 0.0, -np.inf)
-    largest = gap.max(axis=2, keepdims=True)
-    np.subtract(by_token, largest, out=gap)
-    gap *= np.minimum(copies, 1.0)  # exp() is several times slower at -inf
-    p = np.exp(gap)
+    by_token = (scored.values if scored else logits).reshape(*copies.shape[:-2], -1, x.k.shape[-2])
+    gap = by_token + xp.where(copies > 0, 0.0, -math.inf)
+    largest = xp.max(gap, axis=-1, keepdims=True)
+    xp.subtract(by_token, largest, out=gap)
+    gap *= copies.clip(0.0, 1.0)  # exp() is several times slower at -inf
+    p = xp.exp(gap)
     p *= copies
-    total = p.sum(axis=2, keepdims=True)
+    total = row_sums(p)[..., None]
     p /= total
     gap, p = gap.reshape(logits.shape), p.reshape(logits.shape)
-    lse, sink_p = (largest + np.log(total)).ravel(), None
+    lse, sink_p = (largest + xp.log(total)).reshape(logits.shape[:-1]), None
     if x.sinks is not None:
-        of_keys, lse = lse, np.logaddexp(lse, x.sinks)
-        p *= np.exp(of_keys - lse)[:, None]
-        sink_p = np.exp(x.sinks - lse)
+        of_keys, lse = lse, xp.logaddexp(lse, x.sinks)
+        p *= xp.exp(of_keys - lse)[..., None]
+        sink_p = xp.exp(x.sinks - lse)
     return Forward(logits, gap, p, lse, p @ x.v, sink_p, doubt, scored)
 
 
 def backward(x: Operands, y: Forward, grad_out: Floats, grad_lse: Floats | None = None) -> Backward:
     # out = p v gives dp = dO vᵀ. The softmax has dp_j/ds_l = p_j ([j = l] - p_l), and so
     # ds_l = p_l (dp_l - Σ_j p_j dp_j). That sum is delta, which equals dO · out.
-    dp = grad_out @ x.v.T
+    dp = grad_out @ transposed(x.v)
     delta = row_dots(y.p, dp)  # so ds is exactly 0 in a row with one key
     if grad_lse is not None:  # dlse/ds_l = p_l
         delta -= grad_lse
-    excess = dp - delta[:, None]
+    excess = dp - delta[..., None]
     ds = y.p * excess
     dq = y.chained(ds) @ x.k
     dq *= x.scale
@@ -93,4 +94,4 @@ def backward(x: Operands, y: Forward, grad_out: Floats, grad_lse: Floats | None 
 
 def key_gradients(x: Operands, y: Forward, z: Backward) -> tuple[Floats, Floats]:
     """These rows' shares of dk [m, D] and dv [m, Dv]."""
-    return y.chained(z.ds).T @ (x.scale * x.q), y.p.T @ z.grad_out
+    return transposed(y.chained(z.ds)) @ (x.scale * x.q), transposed(y.p) @ z.grad_out

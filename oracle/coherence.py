@@ -5,11 +5,17 @@ errors agree and grow with the number itself. A token's *multiplicity* is the fa
 raises its share of the variance: 1 for unrelated tokens, n for one of n copies.
 """
 
+import functools
+import math
+from collections.abc import Iterator
+
 import numpy as np
 
-from sparsecheck.spec.arrays import Floats, row_dots
+from sparsecheck.spec.arrays import Floats, Integers
+from sparsecheck.spec.portable import add_at, beside, cast, namespace, row_dots, zeros_beside
 
 _CHANCE = 3.0  # standard deviations of resemblance that unrelated tokens reach
+_ELEMENTS_AT_ONCE = 2**15, 2**23  # in numpy, and on a device
 
 
 def multiplicity(cause: Floats, carrier: Floats, *, centred: bool) -> Floats:
@@ -18,43 +24,70 @@ def multiplicity(cause: Floats, carrier: Floats, *, centred: bool) -> Floats:
     `centred` discounts what all tokens have in common, as a softmax over them does. Returns [n].
     """
     if len(cause) < 2:
-        return np.ones(len(cause))
+        return zeros_beside(cause, len(cause)) + 1
     copies = _among_copies(cause, carrier)
     if centred:
-        cause, carrier = cause - cause.mean(axis=0), carrier - carrier.mean(axis=0)
-    return np.maximum(copies, _among_similar(_directions(cause), _directions(carrier)))
+        cause, carrier = cause - cause.mean(0), carrier - carrier.mean(0)
+    most: Floats = namespace(cause).maximum(copies, _among_similar(cause, carrier))
+    return most
 
 
 def _among_copies(cause: Floats, carrier: Floats) -> Floats:
     """Equal causes round alike, and count as far as their carriers point the same way."""
-    # Rows that differ have different fingerprints, but for a chance that only widens a tolerance.
-    # BLAS would not do: it may round equal rows differently.
-    fingerprints = np.einsum("ij,j->i", cause, np.sqrt(np.arange(2, cause.shape[1] + 2) + np.pi))
-    distinct, kind, counts = np.unique(fingerprints, return_inverse=True, return_counts=True)
-    factors, by_kind, ends = np.ones(len(distinct)), kind.argsort(), counts.cumsum()
-    for repeated in np.flatnonzero(counts > 1):
-        carriers = carrier[by_kind[ends[repeated] - counts[repeated] : ends[repeated]]]
-        carriers = carriers.astype(np.float64)
-        total, apart = carriers.sum(axis=0), np.vdot(carriers, carriers)
-        factors[repeated] = max(1.0, total @ total / apart) if apart else 1.0
-    return factors[kind]
+    xp, factors = namespace(cause), zeros_beside(cause, len(cause)) + 1
+    fingerprints = zeros_beside(cause, len(cause), dtype="int64")
+    for rows in _stretches(cause, len(cause)):
+        fingerprints[rows] = _fingerprints(cause[rows])
+    order = xp.argsort(fingerprints)
+    fingerprints = fingerprints[order]
+    is_copy = zeros_beside(cause, len(cause) + 1, dtype="int64")  # of the one before it
+    is_copy[1:-1] = fingerprints[1:] == fingerprints[:-1]
+    is_among_copies = (is_copy[1:] + is_copy[:-1]) > 0
+    if not is_among_copies.any():
+        return factors
+    order, kinds = order[is_among_copies], (1 - is_copy[:-1][is_among_copies]).cumsum(0) - 1
+    count = int(kinds[-1]) + 1
+    totals, apart = zeros_beside(cause, count, carrier.shape[1]), zeros_beside(cause, count)
+    for rows in _stretches(carrier, len(order)):
+        carriers = cast(carrier[order[rows]], "float64")
+        add_at(totals, kinds[rows], carriers)
+        add_at(apart, kinds[rows], row_dots(carriers, carriers))
+    factors[order] = (row_dots(totals, totals) / xp.where(apart > 0, apart, 1.0)).clip(1.0)[kinds]
+    return factors
+
+
+def _fingerprints(rows: Floats) -> Integers:
+    """Rows that differ have different ones, but for a chance that only widens a tolerance.
+
+    Integers add up exactly. A sum of floats may round equal rows differently.
+    """
+    bits = cast(rows + 0.0, "float32").view(namespace(rows).int32)  # the sum turns -0 into 0
+    sums: Integers = (bits * beside(rows, _multipliers(rows.shape[1]))).sum(1)
+    return sums
+
+
+@functools.lru_cache(maxsize=16)
+def _multipliers(count: int) -> Integers:
+    return np.random.PCG64(0).random_raw(count).view(np.int64) | 1
 
 
 def _among_similar(cause: Floats, carrier: Floats) -> Floats:
     """Sum over all tokens of the product of both cosines, without the n × n matrix."""
-    resemblance = row_dots(cause @ (cause.T @ carrier), carrier)
-    chance = np.sqrt(len(cause) / (cause.shape[1] * carrier.shape[1]))
-    beyond_chance: Floats = resemblance - _CHANCE * chance
+    xp, (count, a), b = namespace(cause), cause.shape, carrier.shape[1]
+    weights, resemblance = zeros_beside(cause, 2, count)
+    moment = zeros_beside(cause, a, b)
+    for rows in _stretches(cause, count):
+        causes, carriers = cast(cause[rows], "float64"), cast(carrier[rows], "float64")
+        lengths = xp.sqrt(row_dots(causes, causes) * row_dots(carriers, carriers))
+        weights[rows] = 1 / xp.where(lengths > 0, lengths, math.inf)
+        moment += (causes * weights[rows, None]).T @ carriers
+    for rows in _stretches(cause, count):
+        causes, carriers = cast(cause[rows], "float64"), cast(carrier[rows], "float64")
+        resemblance[rows] = row_dots(causes @ moment, carriers)
+    beyond_chance: Floats = weights * resemblance - _CHANCE * math.sqrt(count / (a * b))
     return beyond_chance
 
 
-def _directions(rows: Floats) -> Floats:
-    """Unit vectors, for which float32 is enough."""
-    try:
-        with np.errstate(under="raise", over="raise"):
-            squares = row_dots(rows, rows)
-    except FloatingPointError:
-        rows = rows.astype(np.float64)
-        squares = row_dots(rows, rows)
-    lengths = np.sqrt(np.where(squares > 0, squares, 1.0))
-    return (rows / lengths[:, None]).astype(np.float32, copy=False)
+def _stretches(rows: Floats, count: int) -> Iterator[slice]:
+    step = max(1, _ELEMENTS_AT_ONCE[namespace(rows) is not np] // max(1, rows.shape[1]))
+    return (slice(start, start + step) for start in range(0, count, step))

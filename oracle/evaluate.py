@@ -1,27 +1,29 @@
 """The truth of any case. The rest of the oracle sees only its problem, rounding and sample."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from sparsecheck.oracle.blas import one_blas_thread
+from sparsecheck.oracle.devices import HOST, Device
 from sparsecheck.oracle.dsa import evaluate_dsa
 from sparsecheck.oracle.indexer import evaluate_indexer
 from sparsecheck.oracle.merge import evaluate_merge
 from sparsecheck.oracle.nsa_full import evaluate_full_nsa
 from sparsecheck.oracle.pooling import evaluate_pooling
 from sparsecheck.oracle.sampling import sample_of
-from sparsecheck.oracle.selected import evaluate_attention
+from sparsecheck.oracle.selected import attention_in_pieces, evaluate_attention
 from sparsecheck.oracle.topk import evaluate_topk
-from sparsecheck.oracle.truth import Truth
-from sparsecheck.spec.attention import GatedNsa, IndexedMla, Pooling
+from sparsecheck.oracle.truth import Piece, Truth
+from sparsecheck.spec.attention import Attention, GatedNsa, IndexedMla, Pooling
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.problem import Indexer, Merge, TopK
 from sparsecheck.spec.threads import spare_threads
 
 
-def evaluate(case: Case, threads: int | None = None) -> Truth:
+def evaluate(case: Case, threads: int | None = None, device: Device = HOST) -> Truth:
     """The operator's results, with gradients only if the case has a grad_out.
 
     They are the same, bit for bit, for any number of threads. By default only a sampled case
@@ -43,11 +45,26 @@ def evaluate(case: Case, threads: int | None = None) -> Truth:
                 return evaluate_dsa(case.problem, case.rounding, threads, given={})
             case GatedNsa():
                 return evaluate_full_nsa(case.problem, case.rounding, threads)
-        return evaluate_attention(case.attention, case.rounding, threads, sample=case.sample)
+        return evaluate_attention(
+            case.attention, case.rounding, threads, sample=case.sample, device=device
+        )
 
 
-def sampled_if_large(case: Case, max_pairs: float | None = None) -> Case:
-    sample = sample_of(case.problem, max_pairs)
+def evaluate_in_pieces(
+    case: Case, threads: int | None = None, device: Device = HOST
+) -> Iterator[Piece]:
+    """As `evaluate`, in memory that does not grow with the results. They stay on the device."""
+    if type(case.problem) is not Attention:
+        return iter([Piece(None, evaluate(case, threads))])
+    threads = threads or (spare_threads() if case.sample else 1)
+    _keep_freed_memory()
+    return attention_in_pieces(
+        case.problem, case.rounding, threads, sample=case.sample, device=device
+    )
+
+
+def sampled_if_large(case: Case, max_pairs: float | None = None, device: Device = HOST) -> Case:
+    sample = sample_of(case.problem, max_pairs or device.max_pairs)
     return replace(case, sample=sample) if sample else case
 
 

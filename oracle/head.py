@@ -1,24 +1,30 @@
-"""One KV head of one sequence: the truth of its tiles, put together."""
+"""One KV head of one sequence: the truth of its tiles, and their sums for its keys."""
 
-import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from sparsecheck.oracle import attention
 from sparsecheck.oracle.coherence import multiplicity
-from sparsecheck.oracle.rounding import KeyShare, Sharing, accumulation_growth, tile_errors
+from sparsecheck.oracle.devices import Device
+from sparsecheck.oracle.key_sums import KeySums, Shares, Tensors
+from sparsecheck.oracle.logits import FLOAT32_ERROR
+from sparsecheck.oracle.rounding import Sharing, accumulation_growth, sigmas_of, tile_errors
 from sparsecheck.oracle.scores import TileScores
-from sparsecheck.oracle.tiling import Tile, tiles_of
+from sparsecheck.oracle.tiling import Batch, Room, Tile, batches_of
+from sparsecheck.oracle.truth import Piece, Truth
 from sparsecheck.oracle.visibility import key_ranges
 from sparsecheck.spec.arrays import Flags, Floats, Integers, first_index
 from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.errors import invalid
+from sparsecheck.spec.portable import add_at, cast, namespace, zeros_beside
 from sparsecheck.spec.precision import Precision
 from sparsecheck.spec.sample import Sample
 from sparsecheck.spec.span import Span
 from sparsecheck.spec.styles import Rounding
-from sparsecheck.spec.threads import in_order
+
+_ROWS_AT_ONCE = 2**12  # of those that see no key
 
 
 class Question(NamedTuple):
@@ -30,181 +36,213 @@ class Question(NamedTuple):
     precision: Precision
     k_doubt: Floats | None  # [key tokens, Hkv, D], how far the kernel's own keys may lie from k
     v_scale: float | None  # as in `Operands`
+    device: Device
+    columns: dict[str, tuple[int, ...]]  # of each result that has a row for each query
 
 
-class Part(NamedTuple):
-    """A head's part of one tensor: [Tq, group, ...] or [Tk, channels]."""
-
-    values: Floats
-    sigmas: Floats
-
-
-class _Leftover(NamedTuple):
-    """What a tile shares with others, and so cannot store by itself."""
-
-    tile: Tile
-    logit_range: float
-    shares: dict[str, tuple[Floats, KeyShare]]  # of dk and dv
+def place_of(
+    problem: Attention, sample: Sample | None, name: str, span: Span, kv_head: int
+) -> tuple[slice, slice]:
+    """Where one KV head of one sequence lies in a tensor of the truth."""
+    tokens, heads = (span.keys, 1) if name == "dk" else (span.queries, problem.group)
+    if sample:
+        flags = sample.flags(name)
+        start = np.count_nonzero(flags[:, :kv_head]) + flags[: tokens.start, kv_head].sum()
+        tokens, kv_head = slice(start, start + flags[tokens, kv_head].sum()), 0
+    return tokens, slice(kv_head * heads, (kv_head + 1) * heads)
 
 
 class HeadTruth:
     """In a sampled case, its queries are the sampled ones alone."""
 
     def __init__(self, question: Question, span: Span, kv_head: int) -> None:
-        problem, rounding, sample, self._precision, k_doubt, _ = question
-        self._problem, self._style = problem, rounding.style_for(span.q_len)
-        self._span, self._first_head = span, kv_head * problem.group
-        self._v_scale = question.v_scale
-        self._k_doubt = None if k_doubt is None else k_doubt[span.keys, kv_head]
-        queries: Flags | slice = slice(None)
-        self._judged_keys: Flags | slice = slice(None)
-        if sample:
-            queries = sample.queries[span.queries, kv_head]
-            keys = sample.keys[span.keys, kv_head]
-            self._judged_keys = slice(None) if keys.all() else keys
+        problem, rounding, sample, self._precision, k_doubt, _, self._device, _ = question
+        self._question, self._problem, self._span, self._kv_head = question, problem, span, kv_head
+        self._style, put = rounding.style_for(span.q_len), self._device.put
+        self._place = place_of(problem, sample, "out", span, kv_head)
+        self._k_doubt = None if k_doubt is None else put(k_doubt[span.keys, kv_head])
+        queries = sample.queries[span.queries, kv_head] if sample else slice(None)
         self._queries = np.arange(span.q_len)[queries]
         self._key_ranges = [ranges.of(queries) for ranges in key_ranges(problem, span, kv_head)]
-        self._readers = np.sum([ranges.readers(span.k_len) for ranges in self._key_ranges], axis=0)
+        readers = np.sum([ranges.readers(span.k_len) for ranges in self._key_ranges], axis=0)
         most_seen = np.max([ranges.keys_seen() for ranges in self._key_ranges], axis=0)
-        seeing, seen = most_seen > 0, self._readers > 0
+        seeing, seen = most_seen > 0, readers > 0
 
         rows = span.queries, slice(kv_head * problem.group, (kv_head + 1) * problem.group)
-        self._sinks = None if problem.sinks is None else problem.sinks[rows[1]]
-        self._q = _live("q", problem.q[rows], seeing, queries)
-        self._k = _live("k", problem.k[span.keys, kv_head], seen).astype(np.float64)
-        self._v = _live("v", problem.v[span.keys, kv_head], seen).astype(np.float64)
-        self._key_multiplicity = np.ones(span.k_len)
-        self._key_multiplicity[seen] = multiplicity(self._k[seen], self._v[seen], centred=True)
-        self._grad_out = None
+        self._sinks = None if problem.sinks is None else problem.sinks[rows[1]].astype(np.float64)
+        self._q = self._live("q", problem.q[rows], seeing, queries)
+        self._k = cast(self._live("k", problem.k[span.keys, kv_head], seen), "float64")
+        self._v = cast(self._live("v", problem.v[span.keys, kv_head], seen), "float64")
+        self._readers, there = put(readers.astype(np.float64)), put(seen)
+        self._key_multiplicity = zeros_beside(self._k, span.k_len) + 1
+        self._key_multiplicity[there] = multiplicity(self._k[there], self._v[there], centred=True)
+        multiplicities = [self._key_multiplicity]
         self._grad_lse = None if problem.grad_lse is None else problem.grad_lse[rows]
-        self._row_multiplicity: Floats = np.ones(0)
+        self._grad_out = self._sums = None
         if problem.grad_out is not None:
-            self._grad_out = _live("grad_out", problem.grad_out[rows], seeing, queries)
+            self._grad_out = self._live("grad_out", problem.grad_out[rows], seeing, queries)
             by_row = multiplicity(_flat(self._q), _flat(self._grad_out), centred=False)
-            self._row_multiplicity = by_row.reshape(-1, problem.group)
+            self._row_multiplicity = by_row.reshape(-1, problem.group, 1)
+            self._sums = KeySums(self._k, self._v)
+            multiplicities.append(by_row)
+        self._multiplicity = max((float(x.max()) for x in multiplicities if len(x)), default=1.0)
+        self._most_keys = int(most_seen.max(initial=0))
 
-        multiplicities = self._key_multiplicity, self._row_multiplicity
-        self.multiplicity = max(float(each.max(initial=1.0)) for each in multiplicities)
-        self.most_keys, self.logit_range = int(most_seen.max(initial=0)), 0.0
-
-    def fill(self, parts: dict[str, Part], slope: Floats, threads: int) -> None:
-        """Write into arrays that start as those of empty rows and unseen keys."""
-        tiles = (tile for ranges in self._key_ranges for tile in tiles_of(ranges))
-        operands = {"dk": self._k, "dv": self._v} if "dk" in parts else {}
-        sums = {
-            name: (*np.zeros((3, *operand.shape)), np.zeros((len(operand), 1)))
-            for name, operand in operands.items()
-        }
-        fill_rows = functools.partial(self._fill_rows, parts, slope)
-        for tile, logit_range, shares in in_order(fill_rows, tiles, threads):
-            self.logit_range = max(self.logit_range, logit_range)
-            for here, there in tile.runs() if shares else ():
-                for name, (values, share) in shares.items():
-                    for total, term in zip(sums[name], (values, *share), strict=True):
-                        total[here] += term[there]
-        for name, totals in sums.items():
-            self._fill_keys(parts[name], *(total[self._judged_keys] for total in totals))
+    def batches(self) -> Iterator[tuple[slice, Batch]]:
+        """Each with the heads of the group that it is for."""
+        channels = self._problem.head_dim + self._problem.value_dim
+        room = Room(self._device, channels, channels + sum(self._question.columns.get("dbias", ())))
+        for ranges in self._key_ranges:
+            yield from ((ranges.heads, batch) for batch in batches_of(ranges, room))
 
     @np.errstate(under="ignore")
-    def _fill_rows(self, parts: dict[str, Part], slope: Floats, tile: Tile) -> _Leftover:
-        rows, keys, precision = (tile.tokens, tile.heads), _as_slice(tile), self._precision
-        q = _flat(self._q[rows]).astype(np.float64)
-        sinks = None if self._sinks is None else np.tile(self._sinks[tile.heads], len(tile.tokens))
+    def rows_of(self, heads: slice, batch: Batch) -> tuple[Piece, Shares | None]:
+        """Any thread may ask. The shares are for `add`."""
+        tile, precision, put = batch.built(heads, self._device), self._precision, self._device.put
+        xp, tokens, count = namespace(tile.keys), put(tile.tokens), len(tile.tokens)
+
+        def by_row(by_token: Floats) -> Floats:
+            return cast(by_token[tokens, heads], "float64").reshape(count, -1, by_token.shape[-1])
+
+        sinks = None
+        if self._sinks is not None:
+            sinks = put(np.tile(self._sinks[heads], tile.tokens.shape))
         x = attention.Operands(
-            *(q, self._k[keys], self._v[keys], tile.copies, float(self._problem.scale)),
+            *(by_row(self._q), self._k[tile.keys], self._v[tile.keys], tile.copies),
+            scale=float(self._problem.scale),
             precision=precision,
             style=self._style,
             sinks=sinks,
-            k_doubt=None if self._k_doubt is None else self._k_doubt[keys],
+            k_doubt=None if self._k_doubt is None else cast(self._k_doubt[tile.keys], "float64"),
             scores=self._scores_of(tile) if self._problem.scores else None,
-            v_scale=self._v_scale,
+            v_scale=self._question.v_scale,
         )
         y, backward = attention.forward(x), None
-        keys_seen = np.count_nonzero(tile.copies, axis=1).repeat(tile.members)[:, None]
+        keys_seen = xp.repeat(tile.copies.clip(0.0, 1.0).sum(-1), tile.members, axis=-1)[..., None]
         if self._grad_out is not None:
-            grad_lse = None if self._grad_lse is None else self._grad_lse[rows].ravel()
-            z = attention.backward(x, y, _flat(self._grad_out[rows]).astype(np.float64), grad_lse)
-            backward = z, Sharing(self._row_multiplicity[rows].reshape(-1, 1), self._readers[keys])
-        among_keys = Sharing(self._key_multiplicity[keys], keys_seen)
-        errors = tile_errors(x, y, among_keys, backward)
+            grad_lse = None
+            if self._grad_lse is not None:
+                grad_lse = put(self._grad_lse[tile.tokens, heads].reshape(count, -1))
+            z = attention.backward(x, y, by_row(self._grad_out), grad_lse)
+            backward = z, Sharing(by_row(self._row_multiplicity), self._readers[tile.keys][:, None])
+        among_keys = Sharing(self._key_multiplicity[tile.keys][:, None], keys_seen)
+        errors = tile_errors(x, y, among_keys, backward, is_rough=self._device.is_rough)
 
-        def store(name: str, values: Floats, variance: Floats, underflow: float) -> None:
-            growth = accumulation_growth(keys_seen, precision)
-            shape = len(tile.tokens), tile.members, *values.shape[1:]
-            parts[name].values[rows] = values.reshape(shape)
-            parts[name].sigmas[rows] = _sigmas(variance, underflow, growth).reshape(shape)
+        values, sigmas, shares = {}, {}, None
+        growth = accumulation_growth(keys_seen, precision)
 
-        store("out", y.out, errors.out, precision.underflow)
-        store("lse", y.lse, errors.lse[:, None], 0.0)
-        slope[rows] = errors.scale_slope.reshape(len(tile.tokens), tile.members, -1)
-        shares = {}
+        def keep(name: str, its_values: Floats, variance: Floats, underflow: float) -> None:
+            shape = tile.tokens.size * tile.members, *self._question.columns[name]
+            values[name] = its_values.reshape(shape)
+            sigmas[name] = sigmas_of(variance, underflow, growth).reshape(shape)
+
+        keep("out", y.out, errors.out, precision.underflow)
+        keep("lse", y.lse, errors.lse[..., None], 0.0)
         if gradients := errors.backward:
-            store("dq", z.dq, gradients.dq, self._gradient_underflow)
+            keep("dq", z.dq, gradients.dq, self._gradient_underflow)
             if y.sink_p is not None and gradients.dsinks is not None:
                 terms = -y.sink_p * z.delta
-                store("dsinks", terms, gradients.dsinks[:, None], precision.underflow)
-            if "dbias" in parts and gradients.dbias is not None:
-                self._fill_pairs(parts["dbias"], tile, z.ds, gradients.dbias)
+                keep("dsinks", terms, gradients.dsinks[..., None], precision.underflow)
+            if "dbias" in self._question.columns and gradients.dbias is not None:
+                is_seen = xp.repeat(tile.copies > 0, tile.members, axis=1)
+                deviations = sigmas_of(gradients.dbias, precision.underflow, is_seen)
+                values["dbias"], sigmas["dbias"] = (
+                    self._by_key(tile, x) for x in (z.ds, deviations)
+                )
             dk, dv = attention.key_gradients(x, y, z)
-            shares = {"dk": (dk, gradients.dk), "dv": (dv, gradients.dv)}
-        return _Leftover(tile, -float(y.gap.min()), shares)
+            shares = Shares(tile.keys, (dk, *gradients.dk), (dv, *gradients.dv))
+        slope = cast(errors.scale_slope, "float64").reshape(values["out"].shape)
+        traits = self._multiplicity, self._most_keys, -float(y.gap.min())
+        return Piece(self._rows(tile.tokens, heads), Truth(values, sigmas, slope, *traits)), shares
+
+    def add(self, shares: Shares | None) -> None:
+        if self._sums and shares:
+            self._sums.add(shares)
+
+    def rest(self) -> Iterator[Piece]:
+        """The rows that see no key and, once all shares are added, the keys' gradients."""
+        for ranges in self._key_ranges:
+            empty, step = (
+                np.flatnonzero(ranges.keys_seen() == 0),
+                1 + _ROWS_AT_ONCE // ranges.members,
+            )
+            for start in range(0, len(empty), step):
+                yield self._without_keys(empty[start : start + step], ranges.heads)
+        if self._sums is None:
+            return
+        problem, sample = self._problem, self._question.sample
+        # Each query head's share may underflow on its own.
+        underflow = problem.group**0.5 * self._gradient_underflow
+        values, sigmas = self._sums.totals(
+            self._readers, underflow, self._precision, problem.v_in_k
+        )
+        tokens, head = place_of(problem, sample, "dk", self._span, self._kv_head)
+        keys = np.arange(self._span.k_len)
+        keys = keys[sample.keys[self._span.keys, self._kv_head]] if sample else keys
+        rows = (
+            np.arange(tokens.start, tokens.stop) * (1 if sample else problem.kv_heads) + head.start
+        )
+        step = 1 + self._device.elements_at_once // problem.head_dim
+        for part in (slice(start, start + step) for start in range(0, len(keys), step)):
+            at = self._device.put(keys[part])
+            its_values, its_sigmas = (
+                {n: x[at] for n, x in each.items()} for each in (values, sigmas)
+            )
+            yield Piece(rows[part], Truth(its_values, its_sigmas, multiplicity=self._multiplicity))
+
+    def _without_keys(self, tokens: Integers, heads: slice) -> Piece:
+        rows = self._rows(tokens, heads)
+        shapes = {name: (len(rows), *shape) for name, shape in self._question.columns.items()}
+        values: Tensors = {name: np.zeros(shape) for name, shape in shapes.items()}
+        sigmas: Tensors = {name: np.zeros(shape) for name, shape in shapes.items()}
+        values["lse"][:] = -np.inf
+        if self._sinks is not None:  # the LSE is the sink itself
+            values["lse"][:] = np.tile(self._sinks[heads], len(tokens))
+            sigmas["lse"][:] = FLOAT32_ERROR * (1 + abs(values["lse"]))
+        if self._sinks is not None and self._grad_lse is not None:
+            values["dsinks"][:] = self._grad_lse[tokens, heads].ravel()
+            sigmas["dsinks"][:] = sigmas["lse"] * abs(values["dsinks"])
+        return Piece(rows, Truth(values, sigmas, values["out"], self._multiplicity))
+
+    def _rows(self, tokens: Integers, heads: slice) -> Integers:
+        first_token, first_head = (part.start for part in self._place)
+        width = self._problem.group if self._question.sample else self._problem.heads
+        starts = (first_token + tokens.reshape(-1, 1)) * width + first_head
+        rows: Integers = (starts + np.arange(heads.start, heads.stop)).ravel()
+        return rows
 
     def _scores_of(self, tile: Tile) -> TileScores:
-        heads = self._first_head + np.arange(tile.heads.start, tile.heads.stop)
-        rows = self._queries[tile.tokens].repeat(tile.members), np.tile(heads, len(tile.tokens))
+        heads = self._kv_head * self._problem.group + np.arange(tile.heads.start, tile.heads.stop)
+        rows = self._queries[tile.tokens].repeat(tile.members, 1), np.tile(heads, tile.tokens.shape)
         return TileScores(self._problem, self._span, *rows, tile.keys)
 
-    def _fill_pairs(self, part: Part, tile: Tile, values: Floats, variance: Floats) -> None:
-        at = np.ix_(tile.tokens, np.arange(tile.heads.start, tile.heads.stop), tile.keys)
-        shape = len(tile.tokens), tile.members, len(tile.keys)
-        part.values[at] = values.reshape(shape)
-        is_seen = (tile.copies > 0)[:, None]
-        part.sigmas[at] = _sigmas(variance.reshape(shape), self._precision.underflow, is_seen)
+    def _by_key(self, tile: Tile, by_place: Floats) -> Floats:
+        """[tiles, n, m] as [rows, the longest sequence's keys]."""
+        (count, rows, _), keys = by_place.shape, self._problem.longest
+        starts = self._device.put(keys * np.arange(count * rows).reshape(count, rows, 1))
+        spread = zeros_beside(by_place, count * rows * keys)
+        add_at(spread, (starts + tile.keys[:, None]).reshape(-1), by_place.reshape(-1))
+        return spread.reshape(-1, keys)
 
-    def _fill_keys(
-        self, part: Part, values: Floats, variance: Floats, drift: Floats, underflows: Floats
-    ) -> None:
-        readers = self._readers[self._judged_keys, None]
-        variance += np.square(drift, out=drift)
-        variance += self._precision.underflow**2 * underflows
-        variance += np.square(np.multiply(values, self._precision.roundoff, out=drift), out=drift)
-        growth = accumulation_growth(readers, self._precision) * (readers > 0)
-        # Each query head's share may underflow on its own.
-        underflow = self._problem.group**0.5 * self._gradient_underflow
-        part.values[:] = values
-        _sigmas(variance, underflow, growth, out=part.sigmas)
+    def _live(
+        self, name: str, every: Floats, used: Flags, wanted: Flags | slice = slice(None)
+    ) -> Floats:
+        """The wanted tokens, with unused ones zeroed: dead memory may hold anything, NaN too."""
+        tokens = every[wanted]
+        if not used.all():
+            tokens = tokens.copy()
+            tokens[~used] = 0.0
+        there = self._device.put(tokens)
+        if tokens.size and not np.isfinite([float(there.min()), float(there.max())]).all():
+            where = first_index(~np.isfinite(tokens))
+            field = f"{name} at token {np.arange(len(every))[wanted][where[0]]} of its sequence"
+            expected = "finite values wherever attention reads"
+            raise invalid(field, float(tokens[tuple(where)]), expected)
+        return there
 
     @property
     def _gradient_underflow(self) -> float:
         return self._precision.underflow * max(1.0, abs(self._problem.scale))
-
-
-def _sigmas(
-    variance: Floats, underflow: float, growth: Floats | Flags, out: Floats | None = None
-) -> Floats:
-    """In float64, which holds the square of any underflow."""
-    total: Floats = np.add(variance, underflow**2, out=out, dtype=np.float64)
-    total *= growth
-    return np.sqrt(total, out=total)
-
-
-def _live(name: str, every: Floats, used: Flags, wanted: Flags | slice = slice(None)) -> Floats:
-    """The wanted tokens, with unused ones zeroed: dead memory may hold anything, NaN included."""
-    tokens = every[wanted]
-    if not used.all():
-        tokens = tokens.copy()
-        tokens[~used] = 0.0
-    if not np.isfinite(tokens).all():
-        where = first_index(~np.isfinite(tokens))
-        field = f"{name} at token {np.arange(len(every))[wanted][where[0]]} of its sequence"
-        raise invalid(field, float(tokens[tuple(where)]), "finite values wherever attention reads")
-    return np.ascontiguousarray(tokens)
-
-
-def _as_slice(tile: Tile) -> Integers | slice:
-    """A run without gaps is indexed far faster as a slice."""
-    first, last = int(tile.keys[0]), int(tile.keys[-1])
-    return slice(first, last + 1) if last - first + 1 == len(tile.keys) else tile.keys
 
 
 def _flat(by_token: Floats) -> Floats:

@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsecheck.spec.arrays import Floats, row_dots
-from sparsecheck.spec.precision import Precision
+from sparsecheck.spec.arrays import Floats
+from sparsecheck.spec.portable import cast, namespace, row_dots, transposed
+from sparsecheck.spec.precision import PRECISIONS, Precision
 from sparsecheck.spec.styles import Style
 
 FLOAT32_ERROR = 4 * 2.0**-23  # of a float32 dot product, exp or log, relative to its terms
 _FACTOR_ERROR = 3 * 2.0**-24  # between the ways to multiply by scale × log2(e) in float32
-_TERMS_AT_ONCE = 2**18
+_FRACTION_BITS = {"float16": 10, "bfloat16": 7, "float32": 23}
+_EXPONENT_BITS = 0x7FF << 52  # of a float64
 Narrow = Callable[[Floats], Floats]
 
 
@@ -29,7 +31,7 @@ def form_logits(
     q: Floats, k: Floats, scale: float, style: Style, precision: Precision, k_doubt: Floats | None
 ) -> Logits:
     """q: [n, D]; k and k_doubt: [m, D]."""
-    narrow = _narrowing(style, precision)
+    xp, narrow = namespace(q), _narrowing(style, precision)
     unit = math.log2(math.e) if style.in_base_2 else 1.0
     factor = scale * unit
     if style.narrows == "scale":
@@ -44,14 +46,14 @@ def form_logits(
     }[style.scaled]
     q, q_doubt = _operand(q, of_q, narrow, style)
     k, k_doubt = _operand(k, of_k, narrow, style, k_doubt)
-    logits = _rounded_terms(q, k, narrow) if style.rounds_terms else q @ k.T
+    logits = _rounded_terms(q, k, narrow) if style.rounds_terms else q @ transposed(k)
 
     doubts = []
     if q_doubt is not None:
-        doubts.append(q_doubt**2 @ (k**2).T)
+        doubts.append(q_doubt**2 @ transposed(k**2))
     if k_doubt is not None:
-        doubts.append(q**2 @ (k_doubt**2).T)
-    doubt = np.sqrt(sum(doubts)) if doubts else None
+        doubts.append(q**2 @ transposed(k_doubt**2))
+    doubt = xp.sqrt(sum(doubts)) if doubts else None
     left = (1.0 if style.scaled else factor) / unit
     if not (style.rounds_product or style.rounds_logits):
         logits *= left
@@ -62,8 +64,8 @@ def form_logits(
         scaled = left * (products + (0.0 if _is_exact(left) else error) * abs(products))
         return narrow(scaled) if style.rounds_logits else scaled
 
-    reach = FLOAT32_ERROR * np.sqrt(np.outer(row_dots(q, q), row_dots(k, k)))
-    reach += 5 * running_sum_error(q.shape[1]) * abs(logits)
+    reach = FLOAT32_ERROR * xp.sqrt(row_dots(q, q)[..., None] * row_dots(k, k)[..., None, :])
+    reach += 5 * running_sum_error(q.shape[-1]) * abs(logits)
     reach += 0.0 if doubt is None else 2 * doubt
     low, high = finished(logits - reach, -_FACTOR_ERROR), finished(logits + reach, _FACTOR_ERROR)
     return Logits((low + high) / 2, abs(high - low) / 2)
@@ -95,20 +97,31 @@ def _is_exact(factor: float, bits: int = 13) -> bool:
 
 
 def _rounded_terms(q: Floats, k: Floats, narrow: Narrow) -> Floats:
-    step = max(1, _TERMS_AT_ONCE // max(1, k.size))
-    parts = (narrow(q[start : start + step, None] * k).sum(2) for start in range(0, len(q), step))
-    return np.concatenate(list(parts))
+    total = narrow(q[..., :1] * k[..., None, :, 0])
+    for channel in range(1, q.shape[-1]):
+        total += narrow(q[..., channel, None] * k[..., None, :, channel])
+    return total
 
 
 def _narrowing(style: Style, precision: Precision) -> Narrow:
     def to_tf32(values: Floats) -> Floats:
-        bits = values.astype(np.float32).view(np.uint32) + 0x1000 * (style.tf32 == "nearest")
-        return (bits & np.uint32(0xFFFFE000)).view(np.float32).astype(np.float64)
+        xp = namespace(values)
+        bits = cast(values, "float32").view(xp.int32) + 0x1000 * (style.tf32 == "nearest")
+        return cast((bits & -0x2000).view(xp.float32), "float64")
 
     def to_dtype(values: Floats) -> Floats:
-        """No style may overflow: past the dtype's range only its digits are kept."""
-        beyond = np.where(abs(values) <= precision.largest, 0, np.frexp(values)[1])
-        rounded = precision.round(np.ldexp(values, -beyond)).astype(np.float64)
-        return np.ldexp(rounded, beyond)
+        return _digits_of(precision, _digits_of(PRECISIONS["float32"], cast(values, "float64")))
 
     return to_tf32 if style.tf32 else to_dtype
+
+
+def _digits_of(precision: Precision, values: Floats) -> Floats:
+    """Rounded, ties to even. No style may overflow, so past the range only the digits are kept."""
+    xp = namespace(values)
+    # A float64 sum drops the bits that the format lacks, if the other term is as much larger.
+    larger = (values.view(xp.int64) & _EXPONENT_BITS).view(xp.float64)
+    xp.clip(larger, precision.smallest, 2.0**900, out=larger)  # subnormals have one spacing
+    larger *= 1.5 * 2.0 ** (52 - _FRACTION_BITS[precision.name])
+    rounded: Floats = values + larger
+    rounded -= larger
+    return rounded

@@ -44,7 +44,7 @@ def scored_by(mod: Mod, pairs: Pairs, logits: Floats, derivatives: int = 2) -> l
 
 def _at_each(mod: Mod, pairs: Pairs, *logits: Tensor) -> Tensor:
     sequence, heads, queries, keys = pairs
-    grid = np.broadcast_arrays(sequence, heads[:, None], queries[:, None], keys)
+    grid = np.broadcast_arrays(sequence, heads[..., None], queries[..., None], keys[..., None, :])
     indices = (torch.from_numpy(each.flatten()) for each in grid)
     function = mod.function
     try:

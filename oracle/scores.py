@@ -13,6 +13,7 @@ from sparsecheck.spec.arrays import Flags, Floats, Integers
 from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.errors import invalid
 from sparsecheck.spec.features import Alibi, Bias, Score, ScoreFn, SoftCap
+from sparsecheck.spec.portable import beside, namespace, on_host
 from sparsecheck.spec.precision import HALF_TYPES
 from sparsecheck.spec.span import Span
 
@@ -34,9 +35,9 @@ class Scored(NamedTuple):
 class TileScores(NamedTuple):
     problem: Attention
     span: Span
-    queries: Integers  # [n], each row's, from the start of the sequence
-    heads: Integers  # [n]
-    keys: Integers  # [m]
+    queries: Integers  # [n], on the host; each row's, from the start of the sequence
+    heads: Integers  # [n], on the host
+    keys: Integers  # [m], where the logits lie
 
     def of(self, rows: Integers, keys: Flags) -> "TileScores":
         return self._replace(
@@ -67,9 +68,10 @@ class TileScores(NamedTuple):
         return logits
 
     def _step(self, score: Score, logits: Floats) -> Scored:
+        xp, keys = namespace(logits), self.keys[..., None, :]
         match score:
             case SoftCap(cap):
-                tanh = np.tanh(logits / cap)
+                tanh = xp.tanh(logits / cap)
                 # Made of exponentials, a tanh errs as much near 0 as anywhere.
                 is_fast = self.problem.dtype in HALF_TYPES
                 error2 = FLOAT32_ERROR**2 + (is_fast * _FAST_TANH * tanh) ** 2
@@ -89,21 +91,23 @@ class TileScores(NamedTuple):
                 return Scored(values, slope, curvature, variance, FLOAT32_ERROR**2 * (1 + slope**2))
             case Alibi(slopes):
                 own = (slopes[self.span.number] if slopes.ndim == 2 else slopes)[self.heads, None]
-                positions = self.span.positions[self.queries, None]
-                values = logits + own * self._from_zero(positions)
+                own = beside(logits, own.astype(np.float64))
+                positions = beside(logits, self.span.positions[self.queries, None])
+                values = logits + own * self._from_zero(positions, keys)
                 # A kernel may count from any key, so its terms grow with the positions.
-                terms2 = values**2 + (own * np.maximum(abs(positions), self.keys)) ** 2
+                terms2 = values**2 + (own * xp.maximum(abs(positions), keys)) ** 2
                 return Scored(values, variance=_ADDITION**2 * terms2)
             case Bias(table):
-                rows = self.span.queries.start + self.queries[:, None]
-                added = table[rows, self.heads[:, None], self.keys].astype(np.float64)
+                rows = self.span.queries.start + self.queries[..., None]
+                added = table[rows, self.heads[..., None], on_host(keys)].astype(np.float64)
                 added[added == -np.inf] = 0.0  # it hides the key instead
                 if not np.isfinite(added).all():
                     raise invalid("bias", float(added[~np.isfinite(added)][0]), "finite or -inf")
+                added = beside(logits, added)
                 return Scored(logits + added, variance=_ADDITION**2 * (logits**2 + added**2))
 
-    def _from_zero(self, positions: Integers) -> Integers:
+    def _from_zero(self, positions: Integers, keys: Integers) -> Integers:
         if self.problem.alibi_zero == "query":
-            distances: Integers = -abs(positions - self.keys)
+            distances: Integers = -abs(positions - keys)
             return distances
-        return self.keys - (self.problem.alibi_zero == "first-query") * self.span.shift
+        return keys - (self.problem.alibi_zero == "first-query") * self.span.shift

@@ -1,25 +1,28 @@
 """Attention over a whole problem, one KV head of one sequence at a time."""
 
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
-from sparsecheck.oracle.head import HeadTruth, Part, Question
-from sparsecheck.oracle.logits import FLOAT32_ERROR
+from sparsecheck.oracle.devices import HOST, Device
+from sparsecheck.oracle.head import HeadTruth, Question
+from sparsecheck.oracle.key_sums import Shares
 from sparsecheck.oracle.rounding import DRIFT_WEIGHT, accumulation_growth
-from sparsecheck.oracle.truth import Truth
+from sparsecheck.oracle.tiling import Batch
+from sparsecheck.oracle.truth import Piece, Truth, joined
 from sparsecheck.oracle.widening import key_doubt, least_value_scale
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.features import Bias
+from sparsecheck.spec.portable import on_host
 from sparsecheck.spec.precision import Precision
 from sparsecheck.spec.sample import Sample
-from sparsecheck.spec.span import Span
 from sparsecheck.spec.styles import Rounding
-from sparsecheck.spec.tensors import TENSORS
+from sparsecheck.spec.tensors import APPENDED, OUTPUTS
 from sparsecheck.spec.threads import in_order
 
-_BY_KEY = "dk", "dv"
+Job = tuple[HeadTruth, tuple[slice, Batch] | None]  # None ends the head
 
 
 def evaluate_attention(
@@ -30,69 +33,109 @@ def evaluate_attention(
     sample: Sample | None = None,
     precision: Precision | None = None,
     k_doubt: Floats | None = None,
+    device: Device = HOST,
 ) -> Truth:
-    """out and lse, and with a grad_out the gradient of every input."""
-    widening = key_doubt(problem) if k_doubt is None else k_doubt, least_value_scale(problem)
-    question = Question(problem, rounding, sample, precision or problem.precision, *widening)
-    names = TENSORS if problem.grad_out is not None else TENSORS[:2]
-    shapes = {name: problem.shape_of(name, sample) for name in names}
-    if problem.sinks is not None and problem.grad_out is not None:
-        shapes["dsinks"] = shapes["lse"]  # each row's term
-    if problem.score(Bias) and problem.grad_out is not None:
-        shapes["dbias"] = problem.shape_of("dbias")
-    values: dict[str, Floats] = {name: np.zeros(shape) for name, shape in shapes.items()}
-    sigmas: dict[str, Floats] = {name: np.zeros(shape) for name, shape in shapes.items()}
-    values["lse"][:] = -np.inf if problem.sinks is None else problem.sinks  # of a row without keys
-    if problem.sinks is not None:
-        sigmas["lse"][:] = FLOAT32_ERROR * (1 + abs(values["lse"]))
-    if problem.sinks is not None and problem.grad_lse is not None:  # that LSE is the sink itself
-        values["dsinks"][:] = problem.grad_lse
-        sigmas["dsinks"][:] = sigmas["lse"] * abs(problem.grad_lse)
-    slope = np.zeros(shapes["out"])
-    heads = list(itertools.product(problem.sequences(), range(problem.kv_heads)))
-    # Whole heads leave the threads less to wait for than one head's tiles do.
-    for_heads, for_tiles = (threads, 1) if problem.kv_heads >= threads else (1, threads)
-
-    @np.errstate(under="ignore")
-    def fill(which: tuple[Span, int]) -> tuple[float, int, float]:
-        places = {name: place_of(problem, sample, name, *which) for name in shapes}
-        parts = {name: Part(values[name][at], sigmas[name][at]) for name, at in places.items()}
-        head = HeadTruth(question, *which)
-        head.fill(parts, slope[places["out"]], for_tiles)
-        return head.multiplicity, head.most_keys, head.logit_range
-
-    extremes = zip((1.0, 0, 0.0), *in_order(fill, heads, for_heads), strict=True)
-    multiplicity, most_keys, logit_range = map(max, extremes)
-    if "dsinks" in values:
-        terms = values["dsinks"], sigmas["dsinks"]
-        values["dsinks"], sigmas["dsinks"] = _summed_over_rows(*terms, question.precision)
-    if problem.v_in_k and problem.grad_out is not None:
-        for tensors, join in ((values, np.add), (sigmas, np.hypot)):
-            tensors["dkv"] = tensors.pop("dk")
-            of_values = tensors["dkv"][..., : problem.value_dim]
-            join(of_values, tensors.pop("dv"), out=of_values)
-    for name in "kv" if problem.appends else ():
-        new = problem.inputs()[f"{name}_new"].astype(np.float64)
-        values[f"{name}_appended"], sigmas[f"{name}_appended"] = new, np.zeros(new.shape)
-    return Truth(values, sigmas, slope, multiplicity, most_keys, logit_range)
+    """out and lse, and with a grad_out the gradient of every input. All of it on the host."""
+    shapes = {name: problem.shape_of(name, sample) for name in _results_of(problem)}
+    values: dict[str, Floats] = {name: np.empty(shape) for name, shape in shapes.items()}
+    sigmas: dict[str, Floats] = {name: np.empty(shape) for name, shape in shapes.items()}
+    slope, traits = np.empty(shapes["out"]), [(1.0, 0, 0.0)]
+    pieces = attention_in_pieces(
+        problem,
+        rounding,
+        threads,
+        sample=sample,
+        precision=precision,
+        k_doubt=k_doubt,
+        device=device,
+    )
+    for rows, piece in pieces:
+        assert rows is not None
+        for name in piece.values:
+            at = np.divmod(rows, shapes[name][1])
+            values[name][at], sigmas[name][at] = map(
+                on_host, (piece.values[name], piece.sigmas[name])
+            )
+            if name == "out":
+                slope[at] = on_host(piece.scale_slope)
+        traits.append(piece.traits)
+    return Truth(values, sigmas, slope, *map(max, zip(*traits, strict=True)))
 
 
-def place_of(
-    problem: Attention, sample: Sample | None, name: str, span: Span, kv_head: int
-) -> tuple[slice, slice | int]:
-    """Where one KV head of one sequence lies in a tensor of the truth."""
-    tokens = span.keys if name in _BY_KEY else span.queries
-    if sample:
-        flags = sample.flags(name)
-        start = np.count_nonzero(flags[:, :kv_head]) + flags[: tokens.start, kv_head].sum()
-        tokens, kv_head = slice(start, start + flags[tokens, kv_head].sum()), 0
-    group = slice(kv_head * problem.group, (kv_head + 1) * problem.group)
-    return tokens, kv_head if name in _BY_KEY else group
+def attention_in_pieces(
+    problem: Attention,
+    rounding: Rounding,
+    threads: int,
+    *,
+    sample: Sample | None = None,
+    precision: Precision | None = None,
+    k_doubt: Floats | None = None,
+    device: Device = HOST,
+) -> Iterator[Piece]:
+    """Every row of every result once, so that nothing need hold them all."""
+    names = _results_of(problem)
+    by_query = (n for n in names if OUTPUTS[n].rows != "keys" and n not in APPENDED)
+    question = Question(
+        *(problem, rounding, sample, precision or problem.precision),
+        k_doubt=key_doubt(problem) if k_doubt is None else k_doubt,
+        v_scale=least_value_scale(problem),
+        device=device,
+        columns={name: problem.shape_of(name)[2:] for name in by_query},
+    )
+    of_sinks = np.zeros((2, problem.queries * problem.heads * ("dsinks" in names)))
+    with device.borrowed():
+        pieces = _of_heads(question, 1 if device.name else threads)
+        for rows, truth in joined(pieces, device.elements_at_once):
+            if "dsinks" in truth.values:  # each row's term
+                of_sinks[:, rows] = [on_host(x.pop("dsinks")) for x in (truth.values, truth.sigmas)]
+            yield Piece(rows, truth)
+    if "dsinks" in names:
+        terms, sigmas = of_sinks.reshape(2, -1, problem.heads)
+        yield _whole("dsinks", *_summed_over_rows(terms, sigmas, question.precision))
+    for name in APPENDED if problem.appends else ():
+        new = problem.inputs()[name.replace("appended", "new")].astype(np.float64)
+        by_row = new.reshape(-1, new.shape[2])
+        yield _whole(name, by_row, np.zeros(by_row.shape))
+
+
+def _results_of(problem: Attention) -> list[str]:
+    names = ["out", "lse"]
+    if problem.grad_out is not None:
+        names += ["dq", "dkv"] if problem.v_in_k else ["dq", "dk", "dv"]
+        names += ["dsinks"] if problem.sinks is not None else []
+        names += ["dbias"] if problem.score(Bias) else []
+    return [*names, *APPENDED] if problem.appends else names
+
+
+def _of_heads(question: Question, threads: int) -> Iterator[Piece]:
+    """Shares are added in one order, so that threads change no bit."""
+
+    def jobs() -> Iterator[Job]:
+        problem = question.problem
+        for span, kv_head in itertools.product(problem.sequences(), range(problem.kv_heads)):
+            head = HeadTruth(question, span, kv_head)
+            yield from ((head, batch) for batch in head.batches())
+            yield head, None
+            del head  # before the next takes its memory
+
+    def work(job: Job) -> tuple[HeadTruth, Piece | None, Shares | None]:
+        head, batch = job
+        return (head, *head.rows_of(*batch)) if batch else (head, None, None)
+
+    for head, piece, shares in in_order(work, jobs(), threads):
+        head.add(shares)
+        del shares
+        yield from [piece] if piece else head.rest()
+        del head, piece
+
+
+def _whole(name: str, values: Floats, sigmas: Floats) -> Piece:
+    return Piece(np.arange(len(values)), Truth({name: values}, {name: sigmas}, multiplicity=1.0))
 
 
 def _summed_over_rows(terms: Floats, sigmas: Floats, precision: Precision) -> tuple[Floats, Floats]:
-    """[rows, heads] as [1, heads], with its deviation."""
-    total = terms.sum(axis=0, keepdims=True)
+    """[rows, heads] as [heads], with its deviation."""
+    total = terms.sum(axis=0)
     variance = (sigmas**2).sum(axis=0) + (precision.roundoff * total) ** 2
     variance += (DRIFT_WEIGHT * np.copysign(sigmas, terms).sum(axis=0)) ** 2
-    return total, np.sqrt(variance * accumulation_growth(len(terms), precision))
+    return total, np.sqrt(variance * accumulation_growth(np.array(len(terms)), precision))

@@ -62,7 +62,7 @@ def investigate(runner: Runner, found: Trial, seconds: float) -> tuple[Trial, Di
 def diagnose(runner: Runner, steps: Sequence[Trial]) -> Diagnosis:
     """`steps` lead from the case as found, which shows a pattern best, to the smallest."""
     smallest, recipe, status = steps[-1], steps[-1].recipe, steps[-1].verdict.status
-    if smallest.verdict.sampled:
+    if smallest.verdict.is_large:
         return Diagnosis(pattern=NOT_DIAGNOSED)
     experiments = Experiments(runner, smallest)
     matches, fits_all = _narrowed(find_causes(smallest), map(evidence_of, steps[-2::-1]))

@@ -5,9 +5,10 @@ import math
 
 import numpy as np
 
-from sparsecheck.properties.judge.errors import PIECE, Errors
-from sparsecheck.spec.arrays import Floats
+from sparsecheck.properties.judge.errors import Errors
+from sparsecheck.spec.arrays import Floats, Integers
 from sparsecheck.spec.noise import Noise
+from sparsecheck.spec.portable import beside, cast, namespace, on_host, row_dots
 from sparsecheck.spec.precision import ASSERT_CLOSE_RTOL
 from sparsecheck.spec.verdict import Closeness
 
@@ -16,29 +17,38 @@ _PERIOD = 65_537  # a prime, so that the signs line up with no tensor's shape
 
 
 class ClosenessTally:
-    """Takes a flattened tensor piece by piece. Only elements finite on both sides count."""
+    """Takes a tensor's rows in any order. Only elements finite on both sides count."""
 
     def __init__(self, dtype: str) -> None:
         self._rtol, self._count = ASSERT_CLOSE_RTOL[dtype], 0
         self._squares = np.zeros(3)  # of the shares, the errors and the truth
         self._largest = np.zeros(3)  # absolute, atol, and atol_and_rtol
-        self._signed_sums = np.zeros(PIECE)
+        self._signed_sums = np.zeros(_SKETCH)
 
-    def add(self, errors: Errors) -> None:
+    def add(self, rows: Integers, errors: Errors) -> None:
+        """errors: [rows, columns]"""
         signed, distance, size = errors.signed_shares, errors.distance, errors.size
-        self._squares += signed @ signed, distance @ distance, size @ size
+        xp, columns = namespace(signed), signed.shape[1]
+        squares = (row_dots(flat := x.reshape(-1), flat) for x in (signed, distance, size))
         needed = distance, distance - self._rtol * size, distance / (1 + size)
-        np.maximum(self._largest, [each.max() for each in needed], out=self._largest)
-        signs = _signs()[self._count % _PERIOD :][: len(signed)]
-        self._signed_sums[: len(signed)] += signs * signed
-        self._count += len(signed)
+        found = on_host(xp.stack([*squares, *(each.max() for each in needed)]))
+        self._squares += found[:3]
+        np.maximum(self._largest, found[3:], out=self._largest)
+
+        # An element's sign and its sum follow from its place in the flattened tensor.
+        firsts, slots, offsets = rows * columns, np.arange(_SKETCH)[:, None], np.arange(columns)
+        places = beside(signed, firsts % _PERIOD)[:, None] + beside(signed, offsets)
+        is_first_slot = beside(signed, firsts % _SKETCH) == beside(signed, slots)
+        sums = cast(is_first_slot, "float64") @ (beside(signed, _signs(columns))[places] * signed)
+        np.add.at(self._signed_sums, ((slots + offsets) % _SKETCH).ravel(), on_host(sums).ravel())
+        self._count += len(rows) * columns
 
     def closeness(self) -> Closeness:
         shares, error, truth = np.sqrt(self._squares).tolist()
         absolute, atol, atol_and_rtol = self._largest.tolist()
         root = math.sqrt(max(1, self._count))
         # Sums with fixed random signs. Two sketches lie about as far apart as their errors.
-        sums = self._signed_sums.reshape(-1, _SKETCH).sum(axis=0) / root
+        sums = self._signed_sums / root
         return Closeness(
             rms_share=shares / root,
             absolute=absolute,
@@ -49,8 +59,8 @@ class ClosenessTally:
         )
 
 
-@functools.cache
-def _signs() -> Floats:
-    """A period and the start of the next, so that any piece's signs are one slice."""
+@functools.lru_cache(maxsize=16)
+def _signs(columns: int) -> Floats:
+    """A period, and as much of the next as a row can reach."""
     period = np.where(Noise(0, "sketch").uniform(_PERIOD) < 0.5, -1.0, 1.0)
-    return np.resize(period, _PERIOD + PIECE)
+    return np.resize(period, _PERIOD + columns)

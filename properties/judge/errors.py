@@ -1,12 +1,12 @@
 """Each element's error, and its share of the tolerance."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from sparsecheck.spec.arrays import Floats
-
-PIECE = 2**14  # elements judged at a time, so that every pass over them stays in cache
+from sparsecheck.spec.portable import namespace
 
 
 class Errors(NamedTuple):
@@ -20,24 +20,25 @@ class Errors(NamedTuple):
 
 def errors_of(got: Floats, expected: Floats, tolerance: Floats, largest: float) -> Errors:
     """`largest` is the last value that the result's dtype holds."""
+    xp = namespace(expected)
     with np.errstate(all="ignore"):
         error = got - expected
         signed = error / tolerance
-    errors = Errors(np.abs(signed), signed, np.abs(error, out=error), np.abs(expected))
-    if np.isfinite(errors.shares.max(initial=0.0)):
+    errors = Errors(abs(signed), signed, abs(error), abs(expected))
+    if 0 in error.shape or math.isfinite(errors.shares.max()):
         return errors
 
     # A zero tolerance, or a non-finite value on either side.
-    undecided = ~np.isfinite(signed)
+    undecided = ~xp.isfinite(signed)
     signed[undecided] = errors.shares[undecided] = 0.0
     undecided &= errors.distance != 0
     if undecided.any():
         a, b, allowed = got[undecided], expected[undecided], tolerance[undecided]
-        agree = (a == b) | (np.isnan(a) & np.isnan(b))
+        agree = (a == b) | (xp.isnan(a) & xp.isnan(b))
         # A right kernel overflows where the tolerance reaches past the dtype's range.
-        beyond_range = (np.abs(b) + allowed > largest) & np.isfinite(allowed)
-        agree |= beyond_range & ((np.sign(a) == np.sign(b)) | (allowed > np.abs(b)))
-        errors.shares[undecided] = np.where(agree, 0.0, np.inf)
-        not_finite = ~np.isfinite(errors.distance)
+        beyond_range = (abs(b) + allowed > largest) & xp.isfinite(allowed)
+        agree |= beyond_range & ((xp.sign(a) == xp.sign(b)) | (allowed > abs(b)))
+        errors.shares[undecided] = xp.where(agree, xp.zeros_like(b), math.inf)
+        not_finite = ~xp.isfinite(errors.distance)
         errors.distance[not_finite] = errors.size[not_finite] = 0.0
     return errors

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparsecheck.oracle import evaluate
-from sparsecheck.properties.judge.pass_rule import compare, judge, needed_for
+from sparsecheck.oracle.devices import HOST, Device
+from sparsecheck.oracle.evaluate import evaluate_in_pieces
+from sparsecheck.properties.judge.pass_rule import judge, needed_for
 from sparsecheck.properties.judge.style_fit import Fit, fit_style, styles_of
 from sparsecheck.recipes.kernel import Launch
 from sparsecheck.spec.case import Case
@@ -24,7 +25,8 @@ def judge_in_one_style(
     """A case may take a path of its own, on which the style is then measured again."""
     rounding, verdict = fit.nearest, under(fit.nearest)
     is_near = np.isfinite([comparison.share for comparison in verdict.comparisons.values()]).all()
-    if verdict.status is Status.WRONG and is_near and _may_be_another(case, result, rounding):
+    is_in_doubt = verdict.status is Status.WRONG and is_near
+    if is_in_doubt and _may_be_another(case, result, rounding, under):
         fit = measure_again() if measure_again else fit
         if fit.is_told and rounding not in fit.possible:
             rounding, verdict = fit.nearest, under(fit.nearest)
@@ -35,19 +37,30 @@ def judge_in_one_style(
     return rounding, replace(verdict, rounding=str(rounding) if fit.is_told else "")
 
 
-def judge_by_its_own_style(case: Case, launch: Launch, threads: int) -> Verdict:
+def judge_by_its_own_style(
+    case: Case, launch: Launch, threads: int, device: Device = HOST
+) -> Verdict:
     """For a kernel that cannot be probed."""
+    return judge_in_pieces(case, launch, threads, device)[1]
+
+
+def judge_in_pieces(
+    case: Case, launch: Launch, threads: int, device: Device
+) -> tuple[Rounding, Verdict]:
+    """In the result's own style, and without ever holding the whole truth."""
     result = launch.outcome
     assert isinstance(result, Result)
 
     def under(rounding: Rounding) -> Verdict:
         needed = needed_for(replace(case, rounding=rounding), result.tensors)
-        return judge(case, launch, evaluate(needed, threads))
+        return judge(case, launch, evaluate_in_pieces(needed, threads, device))
 
-    return judge_in_one_style(case, result, under, fit_style(case, result.tensors))[1]
+    return judge_in_one_style(case, result, under, fit_style(case, result.tensors))
 
 
-def _may_be_another(case: Case, result: Result, used: Rounding) -> bool:
+def _may_be_another(
+    case: Case, result: Result, used: Rounding, under: Callable[[Rounding], Verdict]
+) -> bool:
     """This spares a plain fault the cost of trying every style."""
     if len(styles_of(case)) == 1:
         return False
@@ -55,5 +68,4 @@ def _may_be_another(case: Case, result: Result, used: Rounding) -> bool:
         possible = fit_style(case, result.tensors).possible
         if used not in possible or len(possible) == 1:
             return bool(possible) and used not in possible
-    loosest = compare(replace(case, rounding=Rounding(ANY)), result)
-    return not any(comparison.failed for comparison in loosest.values())
+    return not any(comparison.failed for comparison in under(Rounding(ANY)).comparisons.values())

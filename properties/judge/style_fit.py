@@ -9,14 +9,15 @@ import numpy as np
 
 from sparsecheck.oracle import attention, evaluate
 from sparsecheck.oracle.blas import one_blas_thread
+from sparsecheck.oracle.head import place_of
 from sparsecheck.oracle.logits import FLOAT32_ERROR
 from sparsecheck.oracle.scores import TileScores
-from sparsecheck.oracle.selected import place_of
 from sparsecheck.oracle.tiling import tile_of
 from sparsecheck.oracle.visibility import key_ranges
 from sparsecheck.oracle.widening import key_doubt
-from sparsecheck.spec.arrays import Floats, row_dots
+from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.portable import on_host, row_dots
 from sparsecheck.spec.precision import HALF_TYPES, TF32
 from sparsecheck.spec.span import Span
 from sparsecheck.spec.styles import ANY, HALF_STYLES, PLAIN, STYLES, TF32_STYLES, Rounding, Style
@@ -143,7 +144,9 @@ def _telling_rows(case: Case, span: Span, tensors: Mapping[str, Floats]) -> _Row
     if (doubt := key_doubt(problem)) is not None:
         x = x._replace(k_doubt=doubt[span.keys, 0][tile.keys][has_weight])
     parts = {n: t[place_of(problem, case.sample, n, span, 0)] for n, t in tensors.items()}
-    results = {name: part[tile.tokens[tokens], heads][kept] for name, part in parts.items()}
+    results = {
+        n: on_host(part[tile.tokens[tokens][kept], heads[kept]]) for n, part in parts.items()
+    }
     grad_out = problem.grad_out if "dq" in tensors else None
     return _Rows(
         x._replace(sinks=None if sinks is None else sinks[kept]),

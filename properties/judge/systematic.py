@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsecheck.oracle import Truth
-from sparsecheck.properties.judge.errors import PIECE
-from sparsecheck.spec.arrays import Floats, row_dots
+from sparsecheck.spec.arrays import Flags, Floats, Integers
+from sparsecheck.spec.portable import cast, namespace, on_host, row_dots, row_sums
 from sparsecheck.spec.precision import Precision
 
 _STANDARD_ERRORS = 6.0
@@ -28,33 +27,53 @@ class Gate(NamedTuple):
     least: float | None = None  # the smallest error in all values that fails; None if none would
 
 
-def systematic_error(name: str, got: Floats, truth: Truth, precision: Precision) -> Gate:
-    got, value, sigma = (_rows(each) for each in (got, truth.values[name], truth.sigmas[name]))
-    is_spread = truth.response_to_scale >= _SPREAD_LOGITS
-    directions = {"every value": value}
-    if name == "out" and is_spread:
-        directions["the softmax scale"] = _rows(truth.scale_slope)
-    counts, squares = np.zeros((2, len(sigma)))
-    weights, projections = np.zeros((2, len(directions), len(sigma)))
-    step = max(1, PIECE // max(1, sigma.shape[1]))
-    for start in range(0, len(sigma), step):
-        rows = slice(start, start + step)
-        is_live = (sigma[rows] > 0) & (sigma[rows] < np.inf) & np.isfinite(got[rows])
-        per_sigma = np.divide(1, sigma[rows], out=np.zeros(is_live.shape), where=is_live)
-        deviations = np.where(is_live, got[rows] - value[rows], 0.0) * per_sigma
-        counts[rows], squares[rows] = is_live.sum(axis=1), row_dots(deviations, deviations)
-        for number, direction in enumerate(directions.values()):
-            scaled = np.where(is_live, direction[rows], 0.0) * per_sigma
-            weights[number, rows] = row_dots(scaled, scaled)
-            projections[number, rows] = row_dots(deviations, scaled)
+class RowSums:
+    """All that the gate needs of a tensor: a few sums over each row, in units of σ."""
 
-    alike = max(1.0, truth.multiplicity / _UNRELATED)
-    is_clear = weights[0] * _CLEAR**2 > counts
+    def __init__(self, rows: int, directions: int) -> None:
+        """The errors are projected on the true values, and in out on its slope by the scale too."""
+        self.by_row = np.zeros((2 + 2 * directions, rows))
+
+    def add(self, rows: Integers, got: Floats, sigma: Floats, *directions: Floats) -> None:
+        """All are [rows, columns]."""
+        xp, error = namespace(sigma), got - directions[0]
+        is_live = (sigma > 0) & (sigma < math.inf) & xp.isfinite(got)
+        if not is_live.all():
+            sigma = xp.where(is_live, sigma, math.inf)
+            error, *directions = (xp.where(is_live, each, 0.0) for each in (error, *directions))  # type: ignore[assignment]
+        per_sigma = 1 / sigma
+        error *= per_sigma
+        sums = [row_sums(cast(is_live, "float64")), row_dots(error, error)]
+        for scaled in (direction * per_sigma for direction in directions):
+            sums += row_dots(scaled, scaled), row_dots(error, scaled)
+        for total, part in zip(self.by_row, on_host(xp.stack(sums)), strict=True):
+            total[rows] = part
+
+
+def responses_to_scale(out: Floats, slope: Floats) -> Floats:
+    """Of out's rows that are not 0: the slope's squared norm, relative to the row's own."""
+    of_out, of_slope = (on_host(row_dots(rows, rows)) for rows in (out, slope))
+    ratios: Floats = of_slope[of_out > 0] / of_out[of_out > 0]
+    return ratios
+
+
+def are_spread(responses: Floats) -> bool:
+    return len(responses) > 0 and bool(np.median(np.sqrt(responses)) >= _SPREAD_LOGITS)
+
+
+def systematic_error(
+    sums: RowSums, multiplicity: float, is_spread: bool, precision: Precision
+) -> Gate:
+    counts, squares, *by_direction = sums.by_row
+    weights, projections = by_direction[::2], by_direction[1::2]
+    directions = ("every value", "the softmax scale")[: 1 + is_spread]
+    alike = max(1.0, multiplicity / _UNRELATED)
+    is_clear, is_live = _where(weights[0] * _CLEAR**2 > counts), _where(counts > 0)
     # One rounding of a shared factor, such as the scale, is allowed. Equal weights add two more.
     shared = precision.roundoff * (precision.bias + 2 * (not is_spread))
     biases = {
         subject: _bias(weight[is_clear], projection[is_clear], counts[is_clear], alike, precision)
-        for subject, weight, projection in zip(directions, weights, projections, strict=True)
+        for subject, weight, projection in zip(directions, weights, projections, strict=False)
         if weight[is_clear].any()
     }
     least = shared + biases["every value"].margin if biases else None
@@ -64,7 +83,12 @@ def systematic_error(name: str, got: Floats, truth: Truth, precision: Precision)
         slope, margin, _ = found[subject]
         failure = f"every element is within tolerance, but {subject} is off by {slope:+.2%}"
         return Gate(failure, abs(slope) / (shared + margin), least)
-    return _excess_noise(squares[counts > 0], counts[counts > 0], alike)._replace(least=least)
+    return _excess_noise(squares[is_live], counts[is_live], alike)._replace(least=least)
+
+
+def _where(flags: Flags) -> Flags | slice:
+    """Millions of rows are then mostly not copied."""
+    return slice(None) if flags.all() else flags
 
 
 class _Bias(NamedTuple):
@@ -99,7 +123,3 @@ def _excess_noise(squares: Floats, counts: Floats, alike: float) -> Gate:
             failure = f"the RMS error is {rms:.2f}σ{where}; expected below {limit:.2f}σ"
             return Gate(f"every element is within tolerance, but {failure}", rms / limit)
     return Gate()
-
-
-def _rows(tensor: Floats) -> Floats:
-    return tensor.reshape(-1, tensor.shape[-1])

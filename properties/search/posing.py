@@ -1,14 +1,16 @@
 """Pose one case to a kernel, and hold the result to what that kernel has shown of itself."""
 
 import functools
+import math
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
 from multiprocessing.pool import ThreadPool
 from weakref import WeakKeyDictionary
 
 from sparsecheck.oracle import Truth, evaluate, sampled_if_large
+from sparsecheck.oracle.devices import device_for
 from sparsecheck.properties.judge.pass_rule import between_launches, judge, needed_for
-from sparsecheck.properties.judge.style_choice import judge_in_one_style
+from sparsecheck.properties.judge.style_choice import judge_in_one_style, judge_in_pieces
 from sparsecheck.properties.judge.style_fit import Fit, fit_style
 from sparsecheck.properties.judge.style_probe import StyleBook, Tensors
 from sparsecheck.recipes.build import build_case
@@ -16,8 +18,11 @@ from sparsecheck.recipes.domain import compile_key
 from sparsecheck.recipes.kernel import ONCE, Launch, Repeats, Runner
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.memory import memory_shortfall
+from sparsecheck.spec.result_copy import read_result
 from sparsecheck.spec.styles import ANY, PLAIN, Rounding
 from sparsecheck.spec.tensors import GRADIENTS
+from sparsecheck.spec.threads import spare_threads
 from sparsecheck.spec.verdict import Result, Status, Verdict
 
 NO_GRADIENTS = "no gradients"
@@ -46,7 +51,8 @@ class Posed:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = replace(recipe, rounding=str(PLAIN))
-        self.case = sampled_if_large(build_case(self.recipe))
+        self._whole = build_case(self.recipe)
+        self.case = sampled_if_large(self._whole)
         self._truths: dict[tuple[Rounding, bool], Truth] = {}
         self._probe_seconds = 0.0  # of compiling
 
@@ -59,6 +65,8 @@ class Posed:
 
     def judged_on(self, runner: Runner, launches: int) -> tuple[Launch, Rounding, Verdict]:
         habits, self._probe_seconds = habits_of(runner), 0.0
+        if self.case.sample and launches == 1 and runner.device == "cuda" and self._can_be_whole():
+            return self._judged_on_the_gpu(runner)
         launch = self._launch(runner, launches)
         if not isinstance(result := launch.outcome, Result):
             return launch, PLAIN, judge(self.case, launch)
@@ -75,14 +83,42 @@ class Posed:
         launch = replace(launch, compile_seconds=launch.compile_seconds + self._probe_seconds)
         return launch, rounding, self._held_to_its_gradients(habits, result, verdict)
 
+    def _can_be_whole(self) -> bool:
+        """Its results then lie here and in the worker, in float32."""
+        shapes = map(self._whole.problem.shape_of, self._whole.results)
+        needed = 2 * 4 * sum(map(math.prod, shapes))
+        return self.case.layout.copies == 1 and not memory_shortfall("its result", needed)
+
+    def _judged_on_the_gpu(self, runner: Runner) -> tuple[Launch, Rounding, Verdict]:
+        """By this process, since a kernel can spoil its worker's CUDA context."""
+        with ThreadPool(1) as pool:
+            pool.apply_async(device_for, (self._whole.problem, "cuda"))  # it imports torch
+            specialisation = specialisation_of(runner, self.recipe)
+            launch = runner.launch(self._whole, specialisation, self._after_another(ONCE))
+        if not isinstance(result := launch.outcome, Result):
+            return launch, PLAIN, judge(self.case, launch)
+        device = device_for(self._whole.problem, "cuda")  # by what the worker has left free
+        case = sampled_if_large(self._whole, device=device)
+        if case.sample:
+            result = replace(read_result(case, result.tensors), lse_dtype=result.lse_dtype)
+            launch = replace(launch, outcome=result)
+        rounding, verdict = judge_in_pieces(case, launch, spare_threads(), device)
+        verdict = self._held_to_its_gradients(habits_of(runner), result, verdict)
+        return launch, rounding, replace(verdict, is_large=True)
+
+    def _after_another(self, repeats: Repeats) -> Repeats:
+        recipe = self.recipe
+        if recipe.encoding.reused and recipe.tensors is None:
+            return replace(repeats, after=build_case(replace(recipe, seed=recipe.seed + 1)))
+        return repeats
+
     def _launch(self, runner: Runner, launches: int) -> Launch:
         case, recipe, repeats = self.case, self.recipe, ONCE
         if launches > 1 or case.layout.copies > 1:
             styles = habits_of(runner).styles
             rounding = Rounding(ANY) if case.sample else self._measured(runner, styles).nearest
             repeats = Repeats(launches, between_launches(case, self.truth(rounding)))
-        if recipe.encoding.reused and recipe.tensors is None:
-            repeats = replace(repeats, after=build_case(replace(recipe, seed=recipe.seed + 1)))
+        repeats = self._after_another(repeats)
         if not case.sample:
             return runner.launch(case, specialisation_of(runner, recipe), repeats)
         # Sending a huge case takes long enough for much of its truth to be worked out meanwhile.

@@ -50,7 +50,7 @@ def shrink(
             for candidate in _simpler(failure.recipe, capabilities.forward)
             if candidate not in tried and not capabilities.violations(candidate)
         ]
-        if failure.verdict.sampled:  # one trial of its own size may use up all the time
+        if failure.verdict.is_large:  # one trial of its own size may use up all the time
             candidates.sort(key=bytes_to_judge)
         candidates.sort(
             key=lambda recipe: compile_key(capabilities.forward, recipe) not in compiled

@@ -139,7 +139,7 @@ def cross_check(runners: Sequence[Runner], recipe: Recipe, launches: int = 1) ->
 
 def _launched(posed: Posed, runner: Runner, launches: int) -> tuple[Trial, Launch]:
     launch, rounding, verdict = posed.judged_on(runner, launches)
-    is_kept = verdict.status is not Status.PASS and verdict.comparisons and not verdict.sampled
+    is_kept = verdict.status is not Status.PASS and verdict.comparisons and not verdict.is_large
     result = launch.outcome if is_kept and isinstance(launch.outcome, Result) else None
     recipe = replace(posed.recipe, rounding=str(rounding))
     return Trial(recipe, verdict, launch.compile_seconds, result), launch

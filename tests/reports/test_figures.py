@@ -46,9 +46,9 @@ def test_a_failing_case_loosens_no_tolerance():
 
 
 def test_closeness_by_hand():
-    got, expected = np.array([3.5, 4.0, np.nan]), np.array([3.0, 4.0, 7.0])
+    got, expected = np.array([[3.5, 4.0, np.nan]]), np.array([[3.0, 4.0, 7.0]])
     tally = ClosenessTally("bfloat16")
-    tally.add(errors_of(got, expected, np.ones(3), largest=np.inf))
+    tally.add(np.arange(1), errors_of(got, expected, np.ones((1, 3)), largest=np.inf))
     close = tally.closeness()
     assert (close.absolute, close.relative, close.atol_and_rtol) == (0.5, 0.1, 0.125)
     assert close.atol == pytest.approx(0.5 - 0.016 * 3)

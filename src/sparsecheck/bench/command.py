@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from sparsecheck.bench import checking, judging, kernels, live_model, waiting
+from sparsecheck.bench import checking, contexts, judging, kernels, live_model, waiting
 from sparsecheck.bench.figures import Figure
 from sparsecheck.reports.terminal import plain, print_text
 from sparsecheck.run.environment import describe_environment
@@ -19,7 +19,7 @@ PARTS: dict[str, Callable[[], list[Figure]]] = {
     "finding": waiting.first_finding,
     "throughput": checking.default_check,  # the earlier name
     "check": checking.default_check,
-    "long": judging.long_context,
+    "long": contexts.long_contexts,
     "kernels": kernels.kernels,
     "watch": live_model.watched_training,
     "ci": waiting.ci_profile,

@@ -14,7 +14,9 @@ class Figure(NamedTuple):
 
 def at_most(measure: str, value: float, goal: float, unit: str) -> Figure:
     shown = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-    return Figure(measure, f"{shown} {unit}", goal=f"{goal:g} {unit}", reached=value <= goal)
+    return Figure(
+        measure, f"{shown} {unit}".strip(), goal=f"{goal:g} {unit}".strip(), reached=value <= goal
+    )
 
 
 def times_faster(measure: str, ours: float, peer: str, theirs: float, goal: float | None) -> Figure:

@@ -1,24 +1,17 @@
 """How quickly one case is judged, and how that grows with its size."""
 
-import resource
-import time
 import tracemalloc
 from dataclasses import replace
 
-from sparsecheck.bench.figures import Figure, at_most, times_faster, wrong
+from sparsecheck.bench.figures import Figure, times_faster
 from sparsecheck.bench.stopwatch import median_milliseconds
-from sparsecheck.bench.surroundings import alone, in_upstream, require_gpu
+from sparsecheck.bench.surroundings import alone, in_upstream
 from sparsecheck.oracle import evaluate
 from sparsecheck.oracle.visibility import key_ranges
-from sparsecheck.properties.generate.large import long_context_recipe
-from sparsecheck.properties.search.trial import run_trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.encoding import Encoding
-from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.recipe import Recipe
-from sparsecheck.run.workers.isolation import Sandbox
 from sparsecheck.spec.errors import UnavailableError
-from sparsecheck.spec.verdict import Status
 
 USUAL = Recipe(
     head_dim=64,
@@ -90,23 +83,3 @@ def _oracle(recipe: Recipe) -> Figure:
         f"{1e6 * taken / pairs:.0f} ns a pair; {kept / 1e6:.0f} MB of results, "
         f"{(peak - kept) / 1e6:.0f} MB more at the peak",
     )
-
-
-def long_context() -> list[Figure]:
-    require_gpu()
-    return alone(_long_context, long_context_recipe(), "triton")
-
-
-def _long_context(recipe: Recipe, kernel: str) -> list[Figure]:
-    """From the worker's start to the verdict. The two processes' peaks are added up."""
-    measure, started = f"one case, T={recipe.k_lens[0]:,}", time.monotonic()
-    with Sandbox() as sandbox:
-        verdict = run_trial(sandbox.runner(KernelRef(kernel)), recipe).verdict
-        seconds = time.monotonic() - started
-    if verdict.status is Status.NOT_RUN:
-        raise UnavailableError(verdict.detail)
-    if verdict.status is not Status.PASS:
-        return [wrong(measure, f"{verdict.status}: {verdict.detail}")]
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    gigabytes = sum(usage.ru_maxrss for usage in usages) * 1024 / 1e9
-    return [at_most(measure, seconds, 60, "s"), at_most("  host memory", gigabytes, 16, "GB")]

@@ -21,6 +21,7 @@ from sparsecheck.bench.shapes import (
 )
 
 _SCALE = DIM**-0.5
+_TOKENS_AT_ONCE = 2**15
 
 
 class Work(NamedTuple):
@@ -28,16 +29,22 @@ class Work(NamedTuple):
     amount: int  # operations, or bytes where memory is the bound, of selected blocks alone
 
 
-def nsa(kernel: str, tokens: int, group: int = GROUP, *, backward: bool = False) -> Work:
-    """Each token selects the first, the previous and its own block, and others at random."""
-    q, k, v, grad_out = _normal(*[(1, tokens, KV_HEADS * g, DIM) for g in (group, 1, 1, group)])
-    blocks = torch.arange(tokens // BLOCK, device=q.device)
-    own = torch.arange(tokens, device=q.device)[:, None, None] // BLOCK
-    ranks = torch.rand(1, tokens, KV_HEADS, len(blocks), device=q.device)
-    ranks = ranks + ((blocks == 0) | (blocks >= own - 1)) - 3 * (blocks > own)
-    indices = ranks.topk(PICKS).indices.sort().values
-    indices = indices.where(indices <= own, -1).int()
+def nsa_inputs(tokens: int, group: int = GROUP, device: str = "cuda") -> list[Tensor]:
+    """q, k, v, dO and lists of the first, the previous and the own block, and others at random."""
+    shapes = [(1, tokens, KV_HEADS * g, DIM) for g in (group, 1, 1, group)]
+    operands, blocks = _normal(*shapes, device=device), torch.arange(tokens // BLOCK, device=device)
+    lists = []
+    for its_tokens in torch.arange(tokens, device=device).split(_TOKENS_AT_ONCE):
+        own = its_tokens[:, None, None] // BLOCK
+        ranks = torch.rand(1, len(own), KV_HEADS, len(blocks), device=device)
+        ranks = ranks + ((blocks == 0) | (blocks >= own - 1)) - 3 * (blocks > own)
+        indices = ranks.topk(PICKS).indices.sort().values
+        lists.append(indices.where(indices <= own, -1).int())
+    return [*operands, torch.cat(lists, dim=1)]
 
+
+def nsa(kernel: str, tokens: int, group: int = GROUP, *, backward: bool = False) -> Work:
+    q, k, v, grad_out, indices = nsa_inputs(tokens, group)
     if kernel == "fla":
         function = importlib.import_module("fla.ops.nsa.parallel").parallel_nsa
         options = {"block_counts": PICKS}
@@ -112,6 +119,6 @@ def _ours(kernel: str, op: str) -> Any:
     return getattr(importlib.import_module(f"sparsecheck.impls.{kernel}"), f"{kernel}_{op}")
 
 
-def _normal(*shapes: tuple[int, ...]) -> list[Tensor]:
+def _normal(*shapes: tuple[int, ...], device: str = "cuda") -> list[Tensor]:
     torch.manual_seed(0)  # every kernel gets the same inputs
-    return [torch.randn(shape, dtype=torch.float16, device="cuda") for shape in shapes]
+    return [torch.randn(shape, dtype=torch.float16, device=device) for shape in shapes]

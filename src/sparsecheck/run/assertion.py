@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from sparsecheck.oracle import evaluate, sampled_if_large
+from sparsecheck.oracle.devices import device_for
+from sparsecheck.oracle.evaluate import evaluate_in_pieces, sampled_if_large
 from sparsecheck.oracle.sampling import can_be_sampled, most_pairs
 from sparsecheck.properties.judge.pass_rule import judge, needed_for
 from sparsecheck.properties.judge.style_choice import judge_by_its_own_style
@@ -35,7 +36,8 @@ def assert_correct(
     Pass any of the operator's results, such as out [B, Tq, Hq, Dv], lse [B, Tq, Hq], and gradients
     shaped like their inputs.
     All are held to one style of forming the logits: `rounding`, or else the one that they show.
-    Past `max_pairs` visible query-key pairs, 2²⁷ by default, it judges a sample and warns of that.
+    CUDA tensors are judged on their GPU. Past `max_pairs` visible query-key pairs, by default 2³⁶
+    there and else 2²⁷, it judges a sample and warns of that.
     """
     __tracebackhide__ = True
     verdict = verdict_on(case, tensors, max_pairs=max_pairs, rounding=rounding)
@@ -68,7 +70,9 @@ def verdict_on(
         raise InputError(f"nothing to check; expected at least one of {', '.join(case.results)}")
     if max_pairs is not None and not (isinstance(max_pairs, numbers.Real) and max_pairs >= 1):
         raise invalid("max_pairs", max_pairs, "a number of at least 1, or math.inf")
-    pairs, limit = most_pairs(case.problem), max_pairs or _MOST_UNSAMPLED
+    where = str(getattr(next(iter(tensors.values())), "device", "cpu"))
+    device = device_for(case.problem, where)
+    pairs, limit = most_pairs(case.problem), max_pairs or max(_MOST_UNSAMPLED, device.max_pairs)
     if not can_be_sampled(case.problem) and pairs > limit:
         raise InputError(
             f"the case is too large: it has up to {pairs:,} query-key pairs, and cannot be "
@@ -79,14 +83,14 @@ def verdict_on(
         for name in (name for name in case.results[:last] if name not in (*tensors, "out")):
             raise InputError(f"{name} is missing; expected every stage before {case.results[last]}")
     packed = {name: _packed(case, name, tensor) for name, tensor in tensors.items()}
-    needed = sampled_if_large(needed_for(case, tensors), max_pairs)
-    device = str(getattr(next(iter(packed.values())), "device", "cpu")).partition(":")[0]
-    launch = Launch(read_result(needed, packed), Backend(device))
+    needed = sampled_if_large(needed_for(case, tensors), max_pairs, device)
+    result = read_result(needed, packed, stays=device.name is not None)
+    launch = Launch(result, Backend(where.partition(":")[0]))
     judged = replace(case, sample=needed.sample)
     if rounding is None:
-        return judge_by_its_own_style(judged, launch, spare_threads())
+        return judge_by_its_own_style(judged, launch, spare_threads(), device)
     style = _read_style(case, rounding)
-    truth = evaluate(replace(needed, rounding=style), spare_threads())
+    truth = evaluate_in_pieces(replace(needed, rounding=style), spare_threads(), device)
     return replace(judge(judged, launch, truth), rounding=str(style))
 
 

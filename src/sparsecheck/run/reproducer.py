@@ -39,7 +39,7 @@ def standalone_script(runner: IsolatedRunner, trial: Trial) -> str | None:
         recipe.option("bias")
     )
     elements += sum(recipe.q_lens) * sum(recipe.k_lens) * by_pair
-    is_large = elements > MAX_ELEMENTS or verdict.sampled or recipe.copies > 1
+    is_large = elements > MAX_ELEMENTS or verdict.is_large or recipe.copies > 1
     has_function = recipe.option("mask_mod") or recipe.option("score_mod")
     is_chained = recipe.op == "dsa"  # its truth follows the kernel's own stages
     if not shows_alone or is_large or recipe.encoding.reused or has_function or is_chained:

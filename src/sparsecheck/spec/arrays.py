@@ -1,5 +1,6 @@
 """Array types, and numpy copies of tensors from any framework."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from sparsecheck.spec.errors import invalid
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.signedinteger[Any]]
 Flags = NDArray[np.bool_]
+BYTES_AT_ONCE = 2**25  # of a copy to or from a GPU
 
 
 def dtype_name(field: str, tensor: Any) -> str:
@@ -28,13 +30,26 @@ def float_dtype_name(field: str, tensor: Any) -> str:
 
 def copy_floats(field: str, tensor: Any) -> Floats:
     """An exact copy: float64 stays float64, and every narrower type becomes float32."""
-    name = float_dtype_name(field, tensor)
-    if hasattr(tensor, "detach"):
-        tensor = tensor.detach().cpu()
-        if name not in ("float32", "float64"):  # widening is a copy already
-            return np.ascontiguousarray(tensor.float().numpy())
-        tensor = tensor.numpy()
-    return np.array(tensor, dtype=np.float64 if name == "float64" else np.float32, order="C")
+    dtype = np.float64 if float_dtype_name(field, tensor) == "float64" else np.float32
+    if not hasattr(tensor, "detach"):
+        return np.array(tensor, dtype=dtype, order="C")
+    copy: Floats = np.empty(tensor.shape, dtype)
+    _download(tensor.detach(), sys.modules["torch"].from_numpy(copy))  # a tensor has imported it
+    return copy
+
+
+def _download(source: Any, target: Any) -> None:
+    """In parts through pinned memory, which is several times faster, and widened on the host."""
+    if target.nbytes <= BYTES_AT_ONCE or not source.is_cuda:
+        target.copy_(source.cpu())
+        return
+    axis = next(axis for axis, size in enumerate(source.shape) if size > 1)
+    count = -(-target.nbytes // BYTES_AT_ONCE)
+    for part, its_target in zip(source.chunk(count, axis), target.chunk(count, axis), strict=True):
+        if its_target.nbytes > 2 * BYTES_AT_ONCE:
+            _download(part, its_target)
+        else:
+            its_target.copy_(part.new_empty(part.shape, device="cpu", pin_memory=True).copy_(part))
 
 
 def copy_integers(field: str, tensor: Any) -> Integers:
@@ -51,12 +66,6 @@ def copy_integers(field: str, tensor: Any) -> Integers:
 def copy_flags(tensor: Any) -> Flags:
     flags = tensor != 0
     return np.asarray(flags.cpu() if hasattr(flags, "detach") else flags)
-
-
-def row_dots(left: Floats, right: Floats) -> Floats:
-    """The sum of products along the last axis. Unlike `einsum`, it uses BLAS and heeds errstate."""
-    dots: Floats = (left[..., None, :] @ right[..., None])[..., 0, 0]
-    return dots
 
 
 def first_index(flags: Flags) -> list[int]:

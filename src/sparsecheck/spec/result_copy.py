@@ -13,11 +13,21 @@ from sparsecheck.spec.verdict import Result, Stray
 _PIECE = 2**22  # elements copied from the device at a time
 
 
-def read_result(case: Case, tensors: Mapping[str, Any], deviating: int = 0) -> Result:
-    """`tensors` come from any framework, shaped as `Problem.shape_of` says."""
+def read_result(
+    case: Case, tensors: Mapping[str, Any], deviating: int = 0, *, stays: bool = False
+) -> Result:
+    """`tensors` come from any framework, shaped as `Problem.shape_of` says.
+
+    If the result `stays` and is judged whole, it is not copied from its device.
+    """
     lse_dtype = dtype_name("lse", tensors["lse"]) if "lse" in tensors else "float32"
     if case.sample is None:
-        arrays = {name: copy_floats(name, tensor) for name, tensor in tensors.items()}
+        arrays = {
+            name: tensor.detach()
+            if stays and hasattr(tensor, "detach")
+            else copy_floats(name, tensor)
+            for name, tensor in tensors.items()
+        }
         return Result(arrays, lse_dtype, deviating)
     sifted = {name: _sift(case, case.sample, name, tensor) for name, tensor in tensors.items()}
     strays = {name: stray for name, (_, stray) in sifted.items() if stray}

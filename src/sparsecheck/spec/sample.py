@@ -8,6 +8,7 @@ from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.tensors import OUTPUTS
 
 MAX_PAIRS = 2**27  # visible query-key pairs, over all heads, that are judged whole
+MAX_PAIRS_ON_A_GPU = 2**36
 PAIRS_PER_CHANNEL = 2  # a row of few keys still costs this many for each channel of q and v
 
 

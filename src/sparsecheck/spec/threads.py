@@ -26,8 +26,8 @@ def in_order(
 ) -> Iterator[Answer]:
     """Like `map`. Only a few answers wait at a time, so memory stays bounded."""
     rest = iter(items)
-    first = list(islice(rest, 2))
-    if threads == 1 or len(first) < 2:
+    first = list(islice(rest, 0 if threads == 1 else 2))
+    if len(first) < 2:
         yield from map(function, chain(first, rest))
         return
     with ThreadPoolExecutor(threads) as pool:

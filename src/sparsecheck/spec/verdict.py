@@ -162,4 +162,5 @@ class Verdict:
     logit_range: float | None = None  # the widest within one row
     triggers: tuple[str, ...] = ()
     sampled: SampleSize | None = None  # None: all of it was judged
+    is_large: bool = False  # its result is too large to keep or diagnose
     rounding: str = ""  # the kernel's style, where its results tell that
