@@ -15,7 +15,8 @@ from sparsecheck.spec.profiles import WHOLE, Shard
 
 COMPILE_RATIO = 1.5  # times the budget that compiling may add to it
 # The cases of a visit, in each lap over one choice of specialisations. Then others are chosen.
-_LAPS = {"cuda": (16, 32, 32, 32, 32), "cpu": (4, 8, 16, 16)}
+_LAPS = 16, 32, 32, 32, 32
+_INTERPRETED = 4  # times fewer, so that a slow kernel still gets several specialisations
 _STRESSED_FIRST, _STRESS_EVERY = 2, 32  # visits
 _MOST_PASSED_OVER = 1000  # visits in a row, after which nothing is left that the kernel takes
 _COSTLY_RELATION_EVERY = 16  # where a property's variants need compiles of their own
@@ -72,7 +73,7 @@ class Search:
         passed_over = 0
         while passed_over < _MOST_PASSED_OVER:
             visit = self._next.popleft() if self._next else next(self._rest)
-            if not self._judged and visit.cases > _LAPS[self._lanes.runner.device][0]:
+            if not self._judged and visit.cases > _LAPS[0]:
                 return  # a whole lap was refused
             before = self._judged
             if visit.key not in self._unsupported:
@@ -87,7 +88,7 @@ class Search:
         for choice in itertools.count(seed * 1000):
             plan = plan_specialisations(domain, EFFORT[device], choice)
             positions = shard.positions(max(len(plan), shard.shards))
-            for (lap, cases), position in itertools.product(enumerate(_LAPS[device]), positions):
+            for (lap, cases), position in itertools.product(enumerate(_LAPS), positions):
                 number, specialisation = next(numbers), plan[position % len(plan)]
                 is_due = number < _STRESSED_FIRST or number % _STRESS_EVERY == 0
                 yield Visit(
@@ -98,4 +99,5 @@ class Search:
                     has_race=is_due and device == "cuda",
                     relation_every=every,
                     number=number,
+                    interpreted_cases=cases // _INTERPRETED,
                 )

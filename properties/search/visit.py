@@ -29,6 +29,7 @@ class Visit(Batch):
     has_race: bool = False
     relation_every: int = RELATION_EVERY
     number: int = 0  # among its like; each starts at another property
+    interpreted_cases: int | None = None  # in place of `cases`
 
     def __post_init__(self) -> None:
         self.key = tuple(self.specialisation.items())
@@ -51,8 +52,10 @@ class Visit(Batch):
             capabilities = replace(capabilities, backward=None)
         is_slow = opener.verdict.backend.emulator == INTERPRETER
         effort = INTERPRETED_EFFORT if is_slow else EFFORT[runner.device]
-        _, *recipes = self._drawn(capabilities, effort, self.cases, 1)
-        for done, (recipe, relation) in enumerate(zip(recipes, self._relations(), strict=False), 2):
+        cases = (is_slow and self.interpreted_cases) or self.cases
+        _, *recipes = self._drawn(capabilities, effort, cases, 1)
+        relations = self._relations(cases)
+        for done, (recipe, relation) in enumerate(zip(recipes, relations, strict=False), 2):
             yield run_trial(runner, recipe, 1, relation)
             if done == _STRESS_AFTER and self.has_race:
                 stress = stress_recipe(capabilities, self.specialisation, taken)
@@ -63,10 +66,10 @@ class Visit(Batch):
     ) -> list[Recipe]:
         return draw_recipes(capabilities, self.specialisation, effort, count, 2 * self.seed + draw)
 
-    def _relations(self) -> Iterator[str | None]:
+    def _relations(self, cases: int) -> Iterator[str | None]:
         """For each case after the first. Every few also check a property, each in turn."""
         names, every = [*RELATIONS_OF[self.capabilities.forward.op]], self.relation_every
-        for place in itertools.count(self.number * self.cases + 2):
+        for place in itertools.count(self.number * cases + 2):
             yield None if place % every else names[(place // every - 1) % len(names)]
 
 

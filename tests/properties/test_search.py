@@ -1,10 +1,12 @@
 """The search and the shrinker, on runners that stand in for kernels."""
 
 import itertools
+from types import SimpleNamespace
 
 from sparsecheck import Domain
 from sparsecheck.oracle import evaluate
 from sparsecheck.properties.generate.races import STRESS_LAUNCHES
+from sparsecheck.properties.search import timed
 from sparsecheck.properties.search.shrinking import COMPILE_LIMIT, shrink
 from sparsecheck.properties.search.timed import Search
 from sparsecheck.recipes.domain import violations
@@ -42,9 +44,22 @@ def test_a_budget_of_zero_still_judges_one_case():
 
 
 def test_cases_are_distinct_and_spread_over_specialisations():
-    trials = first(60, FakeRunner())
-    assert len({trial.recipe for trial in trials}) == 60
+    trials = first(96, FakeRunner())
+    assert len({trial.recipe for trial in trials}) == 96
     assert len({(trial.recipe.head_dim, trial.recipe.group) for trial in trials}) == 6
+
+
+def test_the_order_of_cases_does_not_depend_on_the_time_that_compiling_takes():
+    quick, slow = (first(40, FakeRunner(compile_seconds=seconds)) for seconds in (0.0, 25.0))
+    assert [(t.recipe, t.relation) for t in quick] == [(t.recipe, t.relation) for t in slow]
+
+
+def test_compiling_adds_only_so_much_to_the_budget(monkeypatch):
+    runner = FakeRunner(compile_seconds=10.0)
+    clock = SimpleNamespace(monotonic=lambda: 10.0 * len(runner.specialisations))
+    monkeypatch.setattr(timed, "time", clock)
+    assert len(list(Search(runner, budget=10, seed=0))) > 16
+    assert clock.monotonic() == 30
 
 
 def test_a_refused_specialisation_is_not_drawn_again():
@@ -61,7 +76,7 @@ def test_a_refused_backward_leaves_the_forward_checked():
 
 def test_refusing_ragged_lengths_does_not_rule_out_a_specialisation():
     runner = FakeRunner(lambda case: case.problem.k_lens[0] % 16 > 0 and Status.REFUSED)
-    passed = [t.recipe for t in first(80, runner) if t.verdict.status is Status.PASS]
+    passed = [t.recipe for t in first(120, runner) if t.verdict.status is Status.PASS]
     assert len({(recipe.head_dim, recipe.group) for recipe in passed}) == 6
 
 
