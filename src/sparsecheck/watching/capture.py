@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +12,13 @@ from torch import Tensor
 
 from sparsecheck.files.case_file import Origin
 from sparsecheck.run.assertion import verdict_on
+from sparsecheck.spec.arrays import copy_integers
 from sparsecheck.spec.axes import PARAMETERS, axes_of, read_shapes
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.operators import OPERATORS
+from sparsecheck.spec.span import last_keys
 from sparsecheck.spec.tensors import OUTPUTS
 from sparsecheck.spec.verdict import SampleSize, Status, Verdict
 from sparsecheck.watching.cutting import cut_arguments, cut_tensor
@@ -59,8 +61,10 @@ class Capture:
         self._most_pairs = None if turn is None else _SAMPLED_PAIRS.get(self.device.type)
         self._axes, self._part = axes_of(self._op, given) | _RESULT_AXES, Part()
         self._case: Case | None = None
+        self._appended: Callable[[], Arguments] = dict
         if "cache_seqlens" in given:  # a case takes only the live keys of what may be a huge pool
-            self._case, given = self._case_of(given), {}
+            self._case = self._case_of(given)
+            self._appended, given = _new_keys_in(self._case, given), {}
         elif turn is not None and OPERATORS[self._op].attends:
             self._part = self._part_of(given, turn)
             given = cut_arguments(self._op, given, self._part.cut) if self._part.cut else given
@@ -78,6 +82,7 @@ class Capture:
 
     def take(self, results: dict[str, Any]) -> None:
         self._results = {name: self.keep(name, x) for name, x in results.items() if name in OUTPUTS}
+        self._results |= {name: self._copy(x) for name, x in self._appended().items()}
 
     def keep(self, name: str, value: Any) -> Any:
         """A copy of the part that is judged, of a result or of the gradient at that name."""
@@ -90,7 +95,7 @@ class Capture:
 
     def release(self) -> None:
         """A graph that outlives its call's verdict must not keep the copies."""
-        self._given, self._results, self._case = {}, {}, None
+        self._given, self._results, self._case, self._appended = {}, {}, None, dict
 
     def wait(self) -> None:
         """For the copies, and so for the model's own work before them."""
@@ -196,6 +201,17 @@ class Capture:
             yield {of[name]: torch.zeros_like(given[name]) for name in names}
         else:
             self.left_out.append(f"the gradient of {names[0]}, which the call did not give")
+
+
+def _new_keys_in(case: Case, given: Arguments) -> Callable[[], Arguments]:
+    """What it returns reads the places of a cache that the call is to fill."""
+    problem, cache = case.attention, case.layout.cache
+    if cache is None or not problem.appends:
+        return dict
+    table = copy_integers("block_table", given["block_table"]) if cache.table else None
+    is_new = last_keys(problem.q_lens, problem.k_lens)
+    at = tuple(index[is_new] for index in cache.places(problem.k_lens, table))
+    return lambda: {f"{name}_appended": given[name][at] for name in "kv"}
 
 
 def _sum(parts: list[Tensor]) -> Tensor:

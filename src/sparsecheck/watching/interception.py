@@ -43,6 +43,8 @@ class Interception:
         """A stand-in that was stored where none is sought only passes its calls on."""
         self._is_on = False
         rebind(self._stand_in, self._function, self._own_references())
+        if getattr(self._module, self._name) is self._stand_in:
+            setattr(self._module, self._name, self._function)
 
     def _own_references(self) -> list[object]:
         cells = getattr(self._stand_in, "__closure__", ())

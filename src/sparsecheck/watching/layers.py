@@ -31,7 +31,7 @@ class Layers:
 
     def here(self) -> Place | None:
         """None where a checkpoint repeats a call only to get its saved tensors back."""
-        frames = [frame for frame in _stack() if not frame.f_code.co_filename.startswith(_OURS)]
+        frames = _callers()
         is_in_backward = torch._C._current_graph_task_id() != -1
         if is_in_backward and any(frame.f_code.co_name == "recompute_fn" for frame in frames):
             return None
@@ -66,11 +66,15 @@ class Layers:
         self._names[module], self._modules[unique] = unique, module
 
 
-def _stack() -> Iterator[FrameType]:
-    """The innermost frame first."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
+def _callers() -> list[FrameType]:
+    """Those of the watched function, the innermost first."""
+    frame, frames = inspect.currentframe(), []
+    while frame and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    while frame:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
 
 
 def _modules_in(frames: Iterator[FrameType]) -> Iterator[Module]:

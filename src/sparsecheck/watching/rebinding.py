@@ -5,7 +5,7 @@ import functools
 import gc
 import inspect
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import CellType, FrameType, FunctionType
 from typing import Any
@@ -21,7 +21,10 @@ def rebind(old: Any, new: Any, spared: Collection[object] = ()) -> None:
     left_alone = set(map(id, spared))
     # After gc.freeze(), which servers call, the collector no longer knows of the modules.
     frozen = modules.values() if gc.get_freeze_count() else ()
-    for holder in (*gc.get_referrers(old), *frozen):
+    holders = [each for each in (*gc.get_referrers(old), *frozen) if id(each) not in left_alone]
+    # Defaults, and a class's dict, can be changed only through their owners.
+    owned = [h for h in holders if type(h) is tuple or (type(h) is dict and "__module__" in h)]
+    for holder in (*(gc.get_referrers(*owned) if owned else ()), *holders):
         if id(holder) not in left_alone:
             _rebind_in(holder, old, new)
     frame = inspect.currentframe()
@@ -33,33 +36,26 @@ def rebind(old: Any, new: Any, spared: Collection[object] = ()) -> None:
 
 def _rebind_in(holder: Any, old: Any, new: Any) -> None:
     kind = type(holder)  # isinstance would ask a proxy for its __class__
-    if kind is CellType:
+    if kind is CellType and holder.cell_contents is old:
         holder.cell_contents = new
+    elif kind is staticmethod and holder.__func__ is old:
+        holder.__init__(new)
     elif issubclass(kind, functools.partial) and holder.func is old:
         holder.__setstate__((new, holder.args, holder.keywords, vars(holder)))
-    elif kind is staticmethod:
-        holder.__init__(new)
-    elif kind is tuple:
-        for user in gc.get_referrers(holder):
-            if type(user) is FunctionType and user.__defaults__ is holder:
-                user.__defaults__ = tuple(new if each is old else each for each in holder or ())
-    elif issubclass(kind, dict):
-        _rebind_entries(holder, old, new)
-    elif kind.__dictoffset__:  # an object that keeps its attributes inline
-        _rebind_entries(vars(holder), old, new)
+    elif kind is FunctionType and any(each is old for each in holder.__defaults__ or ()):
+        holder.__defaults__ = tuple(new if each is old else each for each in holder.__defaults__)
+    elif issubclass(kind, type):
+        binds = hasattr(type(old), "__get__")  # a builtin gets no `self`, and nor must its stand-in
+        for name in _names_of(old, vars(holder)):
+            setattr(holder, name, new if binds else staticmethod(new))
+    elif issubclass(kind, dict) or (kind.__dictoffset__ and kind is not FunctionType):
+        names = holder if issubclass(kind, dict) else vars(holder)
+        for name in _names_of(old, names):
+            dict.__setitem__(names, name, new)
 
 
-def _rebind_entries(names: dict[Any, Any], old: Any, new: Any) -> None:
-    keys = [key for key, value in list(dict.items(names)) if value is old]
-    may_be_a_class = keys and "__module__" in names
-    owners = gc.get_referrers(names) if may_be_a_class else []
-    owner = next((each for each in owners if issubclass(type(each), type)), None)
-    for key in keys:
-        if owner is None:
-            dict.__setitem__(names, key, new)
-        else:  # a builtin that a class holds gets no `self`, and nor must its stand-in
-            binds = hasattr(type(old), "__get__")
-            setattr(owner, key, new if binds else staticmethod(new))
+def _names_of(value: Any, names: Mapping[Any, Any]) -> list[Any]:
+    return [name for name, each in list(names.items()) if each is value]
 
 
 def _rebind_locals(frame: FrameType, old: Any, new: Any) -> None:
