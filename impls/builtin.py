@@ -14,6 +14,8 @@ from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import UnavailableError
 from sparsecheck.spec.verdict import Result
 
+_BY_PAIR = "torch", "oracle"  # too large or too slow at a real size, so they state their lengths
+
 
 @dataclass(frozen=True)
 class Oracle:
@@ -41,6 +43,8 @@ def load_builtin(name: str, op: str | None) -> Kernel:
     domain = OUR_DOMAINS[op]
     if op == "attention":
         domain = override(domain, OUR_MODS)
+    if name in _BY_PAIR:
+        domain = override(domain, {"length": domain["length"]})
     capabilities = Capabilities(domain, domain, our_conventions(op))
     if found is Oracle:
         return Oracle(capabilities)

@@ -1,6 +1,6 @@
 """Large cases: those that pass a 16- or 32-bit limit, and one of a real context's length."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from sparsecheck.properties.coverage import GRID_LIMIT, OFFSET_LIMIT
@@ -15,7 +15,7 @@ from sparsecheck.properties.generate.specialisations import (
 )
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.recipes.build import bytes_to_judge
-from sparsecheck.recipes.domain import FEW, Domain
+from sparsecheck.recipes.domain import FEW, Domain, override
 from sparsecheck.recipes.encoding import Encoding
 from sparsecheck.recipes.kernel import Capabilities
 from sparsecheck.recipes.keys import KEYS
@@ -25,6 +25,10 @@ from sparsecheck.spec.operators import OPERATORS
 
 _USUAL_LENGTH = KEYS["length"].default[-1]
 _NEVER_SAMPLED = "sinks", "bias", "grad_lse", "append"
+_PLANNED_BY_PAIR = "score_mod", "mask_mod", "tree", "key_mask", "variable_blocks"  # on the host
+_LONGEST = 65_536
+_LONG_LENGTHS = *KEYS["length"].default, *(_LONGEST >> halvings for halvings in (3, 2, 1, 0))
+_REAL_PAIRS, _REAL_VALUES = 2**32, 2**28
 
 
 def is_large_case(recipe: Recipe) -> bool:
@@ -70,8 +74,8 @@ def long_context_recipe() -> Recipe:
         group=16,
         kv_heads=4,
         block_size=64,
-        q_lens=(65_536,),
-        k_lens=(65_536,),
+        q_lens=(_LONGEST,),
+        k_lens=(_LONGEST,),
         pattern="nsa",
         picks=16,
         grad_values="normal",
@@ -82,11 +86,40 @@ def long_context_recipe() -> Recipe:
 
 def long_context_within(capabilities: Capabilities) -> Recipe | None:
     """As near to that as the domain and the memory allow. None if it would not be long."""
-    forward = capabilities.forward
-    is_whole = any(forward[key][0] != KEYS[key].default[0] for key in _NEVER_SAMPLED)
-    if is_whole or not OPERATORS[forward.op].attends:
+
+    def fits(recipe: Recipe) -> bool:
+        return not memory_shortfall("the case", bytes_to_judge(recipe))
+
+    return _longest(capabilities, long_context_recipe(), fits, _NEVER_SAMPLED)
+
+
+def real_size_within(capabilities: Capabilities) -> Recipe | None:
+    """One KV head of that, with a dO for every token, and as long as a GPU judges in seconds."""
+
+    def fits(recipe: Recipe) -> bool:
+        rows, keys = sum(recipe.q_lens) * recipe.kv_heads * recipe.group, recipe.k_lens[0]
+        seen = keys if recipe.operator.selects == "all" else min(keys, recipe.picks * recipe.grain)
+        channels = recipe.head_dim + recipe.value_dim
+        return rows * seen <= _REAL_PAIRS and rows * channels <= _REAL_VALUES
+
+    wish = replace(long_context_recipe(), kv_heads=1, grad_tokens=_LONGEST)
+    forward, backward = (
+        override(domain, {"length": _LONG_LENGTHS}) if domain and domain.is_open_ended else domain
+        for domain in (capabilities.forward, capabilities.backward)
+    )
+    assert forward is not None
+    widened = replace(capabilities, forward=forward, backward=backward)
+    return _longest(widened, wish, fits, (*_NEVER_SAMPLED, *_PLANNED_BY_PAIR))
+
+
+def _longest(
+    capabilities: Capabilities, wish: Recipe, fits: Callable[[Recipe], bool], without: Iterable[str]
+) -> Recipe | None:
+    """None too if every case of the domain has one of the features that it must be `without`."""
+    forward, effort = capabilities.forward, EFFORT["cuda"]
+    has_one = any(forward[key][0] != KEYS[key].default[0] for key in without)
+    if has_one or not OPERATORS[forward.op].attends:
         return None
-    wish, effort = long_context_recipe(), EFFORT["cuda"]
     for domain in filter(None, (capabilities.backward, capabilities.forward)):
         its_capabilities = Capabilities(
             domain, domain if domain is capabilities.backward else None, capabilities.conventions
@@ -96,8 +129,8 @@ def long_context_within(capabilities: Capabilities) -> Recipe | None:
         length = wish.k_lens[0]
         while length > _USUAL_LENGTH:
             recipe = with_fitting_lengths(_grown(plainest, wish, domain, length), domain)
-            fits = not memory_shortfall("the case", bytes_to_judge(recipe))
-            if fits and recipe.k_lens[0] > _USUAL_LENGTH and not capabilities.violations(recipe):
+            is_long = recipe.k_lens[0] > _USUAL_LENGTH
+            if is_long and fits(recipe) and not capabilities.violations(recipe):
                 return recipe
             length //= 2
     return None

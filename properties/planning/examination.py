@@ -13,9 +13,10 @@ from sparsecheck.properties.planning.packing import Owed, Planned, met_by, pack
 from sparsecheck.properties.planning.schedule import (
     HEAVY,
     RACES,
+    REAL_SIZE,
     by_specialisation,
+    gpu_cases,
     plan_name,
-    race_case,
     share_of,
     whole_plan,
 )
@@ -57,6 +58,7 @@ class Examination:
         self._reasons: Counter[str] = Counter()
         self._compiled: list[Recipe] = []
         self._without_gradients: Recipe | None = None  # passed, though it gave none
+        self._real_size = ""
         self._too_slow = math.inf  # the cost of a case that was
         self.batches: deque[PlannedBatch] = deque()  # the queue's, but for one that has begun
 
@@ -127,6 +129,7 @@ class Examination:
             has_gradients=OPERATORS[capabilities.forward.op].has_gradients,
             gaps=tuple(gaps),
             unreached=self._unreached(),
+            real_size=self._real_size,
             narrower=flags_for(limits),
             declaration=declaration(limits, capabilities.declared),
         )
@@ -151,6 +154,9 @@ class Examination:
     def _run(self, batch: PlannedBatch, attempt: int) -> Iterator[Trial]:
         bounds = len(self._narrowing.limits), self._too_slow
         for planned, launched in zip(batch.cases, self._lanes.trials(batch), strict=True):
+            if REAL_SIZE in planned.owed and self._is_let_off(launched):
+                self.queue.popleft()
+                return
             trial = self._excused(planned, launched)
             if trial.verdict.status.is_judged or trial.is_finding(self.capabilities):
                 self._compiled.append(planned.recipe)
@@ -161,12 +167,26 @@ class Examination:
                 self._arrange()
                 return
 
+    def _is_let_off(self, trial: Trial) -> bool:
+        """A kernel may decline a length that its domain never stated. The verdict then says so."""
+        verdict, tokens = trial.verdict, f"{max(trial.recipe.k_lens):,} tokens"
+        self._real_size = f"one case of {tokens}" * verdict.status.is_judged
+        is_declined = verdict.status in (Status.REFUSED, Status.NOT_RUN)
+        if not (is_declined and self.capabilities.forward.is_open_ended):
+            return False
+        self._real_size = f"{tokens} were not judged: {verdict.status}: {in_brief(verdict.detail)}"
+        self._open.pop(REAL_SIZE, None)
+        return True
+
     def _excused(self, planned: Planned, trial: Trial) -> Trial:
-        is_slow = self._runner.device == "cpu" and planned.cost >= HEAVY
+        is_on_cpu = self._runner.device == "cpu"
+        is_unstated = REAL_SIZE in planned.owed and self.capabilities.forward.is_open_ended
+        is_slow = is_unstated or (is_on_cpu and planned.cost >= HEAVY)
         if trial.verdict.status is not Status.HANG or not is_slow:
             return trial
         self._too_slow = planned.cost
-        detail = f"a long case is too slow without a GPU: {trial.verdict.detail}"
+        why = "without a GPU" if is_on_cpu else "or hangs"
+        detail = f"a long case is too slow {why}: {trial.verdict.detail}"
         return replace(trial, verdict=replace(trial.verdict, status=Status.NOT_RUN, detail=detail))
 
     def _credit(self, planned: Planned, verdict: Verdict, attempt: int) -> None:
@@ -199,12 +219,15 @@ class Examination:
 
     def _plan_again(self, goals: Iterable[Owed], attempt: int) -> None:
         """For what is left, inside the domain that the kernel has turned out to have."""
-        owed = [one for one in goals if one != RACES]
+        owed = [one for one in goals if one not in (RACES, REAL_SIZE)]
         if self.capabilities.backward is None:  # the forward is still worth judging
             owed = [one._replace(gradients=False) for one in owed]
             self._open |= dict.fromkeys(owed)
         plan = pack(self.capabilities, self._runner.device, owed, self._compiled, attempt)
-        plan += [race_case(self.capabilities)] if RACES in goals else []
+        if RACES in goals or REAL_SIZE in goals:
+            plan += [each for each in gpu_cases(self.capabilities) if each.owed[0] in goals]
+        if not any(REAL_SIZE in each.owed for each in plan):  # the domain no longer has one
+            self._open.pop(REAL_SIZE, None)
         self.queue.extend(share_of(plan, self.capabilities, WHOLE))
 
     def _seek_gradients(self) -> Iterator[Trial]:

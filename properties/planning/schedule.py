@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
+from sparsecheck.properties.generate.large import real_size_within
 from sparsecheck.properties.generate.races import STRESS_LAUNCHES, stress_recipe
 from sparsecheck.properties.generate.sizes import EFFORT
 from sparsecheck.properties.generate.specialisations import nearest, plan_specialisations
@@ -18,6 +19,8 @@ from sparsecheck.spec.profiles import Shard
 
 HEAVY = 2.0  # the cost from which a case waits for all lighter ones
 RACES = Owed(Goal((Trait("launches", (STRESS_LAUNCHES,)),)), False)
+REAL_SIZE = Owed(Goal((Trait("size", ("real",)),)), False)
+_OF_REAL_SIZE = 100 * HEAVY  # so it is the last to be waited for
 _USUAL_CHANNELS = 64
 _PLANS: dict[str, list[Planned]] = {}
 
@@ -28,11 +31,17 @@ def plan_name(capabilities: Capabilities, device: str) -> str:
 
 def whole_plan(capabilities: Capabilities, device: str) -> list[Planned]:
     if (name := plan_name(capabilities, device)) not in _PLANS:
-        races = [race_case(capabilities)] if device == "cuda" else []
-        _PLANS[name] = (
-            pack(capabilities, device, owed_by(capabilities), [r.recipe for r in races]) + races
-        )
+        own = gpu_cases(capabilities) if device == "cuda" else []
+        compiled = [planned.recipe for planned in own if RACES in planned.owed]
+        _PLANS[name] = pack(capabilities, device, owed_by(capabilities), compiled) + own
     return _PLANS[name]
+
+
+def gpu_cases(capabilities: Capabilities) -> list[Planned]:
+    """Each has a goal of its own, which no packed case meets."""
+    long = real_size_within(capabilities)
+    of_real_size = [Planned(long, (REAL_SIZE,), _OF_REAL_SIZE)] if long else []
+    return [race_case(capabilities), *of_real_size]
 
 
 def race_case(capabilities: Capabilities) -> Planned:

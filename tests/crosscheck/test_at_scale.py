@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from sparsecheck.files.case_file import SavedCase, format_case
-from sparsecheck.properties.generate.large import large_recipes
+from sparsecheck.properties.generate.large import large_recipes, real_size_within
 from sparsecheck.properties.generate.races import STRESS_LAUNCHES, stress_recipe
 from sparsecheck.properties.generate.sizes import EFFORT
 from sparsecheck.properties.generate.specialisations import plan_specialisations
@@ -50,6 +50,14 @@ def test_the_other_operators_repeat_on_a_full_gpu(kernel, op, sandbox):
     assert recipe != plainest
     verdict = run_trial(runner, recipe, STRESS_LAUNCHES).verdict
     assert verdict.status is Status.PASS, verdict.detail
+
+
+@pytest.mark.parametrize("op", ["nsa", "mask2d", "dense", "sparse-mla"])
+def test_a_case_of_real_size_is_judged_whole(op, sandbox, crosscheck):
+    runner = ours(sandbox, "triton", op)
+    trial = run_trial(runner, real_size_within(runner.capabilities))
+    crosscheck.require_right(runner, trial)
+    assert (trial.verdict.is_large, trial.verdict.sampled) == (True, None)
 
 
 def large_verdicts(ref):

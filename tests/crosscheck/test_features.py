@@ -23,7 +23,8 @@ SPECIALISATIONS = plan_specialisations(OUR_DOMAINS["attention"], EFFORT["cuda"],
 BATCHES = list(itertools.product(range(6), range(len(SPECIALISATIONS))))
 # The plan, in one of those specialisations. TileLang takes a minute to compile each.
 ONE_SHAPE = {key: str(value) for key, value in SPECIALISATIONS[0].items()}
-PLANNED = CAPABILITIES_BY_OP["attention"].override(ONE_SHAPE | OUR_MODS, {})
+USUAL_LENGTHS = {"length": KEYS["length"].default}  # dense torch has no room for a real size
+PLANNED = CAPABILITIES_BY_OP["attention"].override(ONE_SHAPE | OUR_MODS | USUAL_LENGTHS, {})
 SHARES = 8
 
 

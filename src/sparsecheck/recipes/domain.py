@@ -101,6 +101,11 @@ class Domain:
     def has(self, key: str) -> bool:
         return key in KEYS and has_key(self.op, key)
 
+    @property
+    def is_open_ended(self) -> bool:
+        """It states no length. Cases then keep to the default's, but for one of real size."""
+        return "length" not in self._declared and self["length"] == KEYS["length"].default
+
     def shows(self, key: str) -> bool:
         """Whether the key matters here. A feature that is off does not."""
         operator = OPERATORS[self.op]
@@ -175,6 +180,8 @@ def violations(domain: Domain, recipe: Recipe) -> list[str]:
         return ["op"]
     outside = (key for key, names in _traits(recipe) if not any(n in domain[key] for n in names))
     keys = [key for key in dict.fromkeys(outside) if has_key(domain.op, key)]
+    if "length" in keys and domain.is_open_ended:
+        keys.remove("length")
     for q_len, k_len in zip(recipe.q_lens, recipe.k_lens, strict=True):
         sizes = zip(MULTIPLES, (q_len, k_len - q_len), strict=True)
         keys += [key for key, size in sizes if size % domain[key][0] and key not in keys]

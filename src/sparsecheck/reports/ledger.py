@@ -143,4 +143,5 @@ class Ledger:
             share=(1, 1) if len(present) == count else fullest.share,
             gaps=tuple(dict.fromkeys(gaps)),
             unreached=tuple(dict.fromkeys(goal for part in parts for goal in part.unreached)),
+            real_size=max(part.real_size for part in parts),  # one shard has it
         )

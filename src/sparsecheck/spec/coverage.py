@@ -21,6 +21,7 @@ class Coverage:
     unreached: tuple[str, ...] = ()  # that part
     narrower: str = ""  # flags that declare the domain in which the kernel ran
     declaration: str = ""  # the same in Python
+    real_size: str = ""  # what came of the plan's longest case
 
     @property
     def is_whole(self) -> bool:
@@ -47,7 +48,7 @@ class Coverage:
             lines.append(
                 ("backward", "none" if self.backward is None else self.backward or "the same")
             )
-        return lines
+        return lines + [("real size", self.real_size)] * bool(self.real_size)
 
 
 def kernel_verdict(
