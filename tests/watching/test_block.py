@@ -7,6 +7,7 @@ import pickle
 import random
 import threading
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -209,6 +210,22 @@ def test_autocast_rounds_mixed_inputs(device):
     assert (judged(), results(OUT)[0]["recipe"]["dtype"]) == ([ALL], "bfloat16")
 
 
+@pytest.mark.parametrize("name", ["eager", "detaches_keys"])
+def test_under_autocast_q_may_be_scaled_before_it_is_rounded(name):
+    q, k, v = inputs()
+    expecting = nullcontext() if name == "eager" else pytest.raises(AssertionError, match="dk: ")
+    with expecting, watch(name), torch.autocast("cpu", torch.bfloat16):
+        getattr(live, name)(3 * q, 3 * k, v, scale=0.3).float().square().sum().backward()
+    assert judged() == [ALL]
+
+
+@pytest.mark.parametrize("is_autocast", [False, True])
+def test_a_float32_bias_is_rounded_only_under_autocast(is_autocast):
+    with watch(), torch.autocast("cpu", torch.bfloat16, is_autocast):
+        imported_early(*inputs(dtype=torch.bfloat16), 100 + torch.randn(12, 12))
+    assert results(OUT)[0]["tensors"]["out"]["share"] < 0.5
+
+
 @pytest.mark.parametrize(("scale", "why"), [(1e6, "dO is not finite"), (3e4, "overflows")])
 def test_a_scaled_loss_that_overflows_is_no_finding(scale, why):
     with pytest.warns(UserWarning, match=why), watch("eager"):
@@ -293,6 +310,12 @@ def test_a_fault_of_ours_does_not_stop_the_model(monkeypatch):
     assert q.grad is not None
 
 
+def test_a_wrong_call_counts_even_if_it_cannot_be_written(monkeypatch):
+    monkeypatch.setattr("sparsecheck.watching.log.recipe_describing", lambda case: 1 / 0)
+    with pytest.raises(AssertionError, match="wrong out"), watch("ignores_scale"):
+        live.ignores_scale(*inputs(), scale=0.7)
+
+
 def test_nothing_is_kept_of_a_call_that_is_over(monkeypatch):
     copies, copy_of = [], capture.Capture._copy
 
@@ -357,6 +380,14 @@ def test_under_a_cap_a_large_call_is_judged_in_parts(monkeypatch):
     assert {line["origin"]["part"] for line in results(OUT)} == parts
     assert judged() == 6 * [ALL]
     assert "6 of them in part" in (OUT / "report.md").read_text()
+
+
+def test_a_part_does_not_hide_that_a_bias_is_broadcast(monkeypatch):
+    monkeypatch.setitem(capture._PART_PAIRS, "cpu", 1)
+    bias = torch.randn(1, 2, 12, 12, requires_grad=True)
+    with pytest.warns(UserWarning, match="a bias that is broadcast"), watch():
+        imported_early(*inputs(), bias).square().sum().backward()
+    assert judged() == [ALL]
 
 
 def test_an_unknown_argument_is_not_ignored_unless_it_is_a_knob(tmp_path):

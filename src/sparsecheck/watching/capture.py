@@ -21,6 +21,7 @@ from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.span import last_keys
 from sparsecheck.spec.tensors import OUTPUTS
 from sparsecheck.spec.verdict import SampleSize, Status, Verdict
+from sparsecheck.watching.autocast import as_computed
 from sparsecheck.watching.cutting import cut_arguments, cut_tensor
 from sparsecheck.watching.dialects import Arguments
 from sparsecheck.watching.masks import features_of
@@ -32,8 +33,6 @@ from sparsecheck.watching.tap import Entrance, Tap
 _PART_PAIRS = {"cpu": 2**20, "cuda": 2**22}
 _SAMPLED_PAIRS = {"cpu": 2**22}
 _RESULT_AXES = {"out": ["B", "Tq", "Hq", "Dv"], "lse": ["B", "Tq", "Hq"]}
-_AUTOCAST = "q", "k", "v", "bias"
-_HALF = torch.float16, torch.bfloat16
 
 
 class Capture:
@@ -60,6 +59,9 @@ class Capture:
         self.device = next(iter(self.inputs.values())).device
         self._most_pairs = None if turn is None else _SAMPLED_PAIRS.get(self.device.type)
         self._axes, self._part = axes_of(self._op, given) | _RESULT_AXES, Part()
+        self._broadcasts_bias = "bias" in given and (
+            given["bias"].shape != (*given["q"].shape[:3], given["k"].shape[1])
+        )
         self._case: Case | None = None
         self._appended: Callable[[], Arguments] = dict
         if "cache_seqlens" in given:  # a case takes only the live keys of what may be a huge pool
@@ -103,20 +105,29 @@ class Capture:
             event.synchronize()
 
     def judged(self, tap: Tap | None) -> tuple[Case, Verdict]:
-        given = _as_computed(self._given, self._results.get("out"))
-        flows, ways = self._gradients(tap, given) if tap else ({}, [{}])
-        case = self._case or self._case_of(given | flows)
-        verdicts = []
-        for gradients in ways:
-            tensors = self._results | gradients
-            verdicts.append(verdict_on(case, tensors, max_pairs=self._most_pairs))
-            if verdicts[-1].status is Status.PASS:
+        """Most calls can be read in one way. Otherwise a call is right if any reading is."""
+        others = as_computed(self._given, self._results.get("out"))
+        usual = next(others)
+        flows, ways = self._gradients(tap, usual) if tap else ({}, [{}])
+        case = self._case or self._case_of(usual | flows)
+        verdict = self._best(case, ways)
+        for given in others if verdict.status is not Status.PASS else ():
+            other = self._best(self._case_of(given | flows).having(dtype=case.problem.dtype), ways)
+            if other.status is Status.PASS:
+                verdict = other
                 break
-        verdict = min(verdicts, key=_badness)
         if self._part.cut:
             rows = verdict.sampled.rows if verdict.sampled else self._part.rows
             verdict = replace(verdict, sampled=SampleSize(rows, self._part.all_rows))
         return case, verdict
+
+    def _best(self, case: Case, ways: list[Arguments]) -> Verdict:
+        verdicts = []
+        for gradients in ways:
+            verdicts.append(verdict_on(case, self._results | gradients, max_pairs=self._most_pairs))
+            if verdicts[-1].status is Status.PASS:
+                break
+        return min(verdicts, key=_badness)
 
     def _part_of(self, given: Arguments, turn: int) -> Part:
         # Under autocast the dtypes may differ, and a mask may lack axes.
@@ -188,7 +199,7 @@ class Capture:
         sent = tap.sent.get(names[0], [])
         if not set(names) <= of.keys():
             self.left_out.append(f"the gradient of {names[0]}, which the oracle lacks")
-        elif names == ["bias"] and given["bias"].shape[:3] != given["q"].shape[:3]:
+        elif names == ["bias"] and self._broadcasts_bias:
             self.left_out.append("the gradient of a bias that is broadcast")
         elif len(names) == 1 and sent:
             yield {of[names[0]]: _sum(sent)}
@@ -216,16 +227,6 @@ def _new_keys_in(case: Case, given: Arguments) -> Callable[[], Arguments]:
 
 def _sum(parts: list[Tensor]) -> Tensor:
     return functools.reduce(torch.add, parts)
-
-
-def _as_computed(given: Arguments, out: Any) -> Arguments:
-    """Autocast rounds wider inputs to the dtype that out then has."""
-    if not isinstance(out, Tensor) or out.dtype not in _HALF:
-        return dict(given)
-    names = [name for name in _AUTOCAST if name in given and given[name].dtype is not torch.bool]
-    is_cast = any(given[name].dtype is not out.dtype for name in names if name != "bias")
-    wide = (name for name in names if is_cast and given[name].itemsize > 1)
-    return given | {name: given[name].to(out.dtype) for name in wide}
 
 
 def _badness(verdict: Verdict) -> tuple[int, float]:

@@ -11,6 +11,7 @@ from sparsecheck.properties.diagnosis.findings import Finding
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.key import format_options
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.recipes.stored_tensors import recipe_describing, recipe_holding
 from sparsecheck.reports.writing import report_on_run
 from sparsecheck.run.folders import rank_folder
@@ -31,8 +32,8 @@ class WrongCall:
     origin: Origin
     symptom: str
     detail: str
-    case_file: Path | None
-    calls: int = 1
+    case_file: Path | None = None
+    calls: int = 0
 
 
 class Log:
@@ -50,21 +51,23 @@ class Log:
         self._folder.record_watched(ref, self.watched)  # in case the process is killed
 
     def add(self, case: Case, verdict: Verdict, origin: Origin) -> None:
+        """A wrong call is noted first, so that it counts even if the disk is full."""
+        first = self._if_first(verdict, origin) if verdict.status is not Status.PASS else None
         self.watched.judged += 1
         self.watched.in_part += bool(verdict.sampled)
         trial = Trial(replace(recipe_describing(case), tensors=str(origin)), verdict)
         self._folder.record(self._ref, trial, origin=origin)
-        if verdict.status is Status.PASS:
-            return
-        if earlier := self.wrong.get((origin.module, trial.symptom)):
-            earlier.calls += 1
-            return
-        call = WrongCall(origin, trial.symptom, verdict.detail, None)
-        self.wrong[origin.module, trial.symptom] = call
-        if len(self.wrong) <= MOST_SAVED:
+        if first and len(self.wrong) <= MOST_SAVED:
             ref, trial = self._replaying(case), replace(trial, recipe=recipe_holding(case))
-            call.case_file = self._folder.save_case(ref, trial, origin)
-            self._folder.record_finding(ref, Finding(trial, call.case_file), origin=origin)
+            first.case_file = self._folder.save_case(ref, trial, origin)
+            self._folder.record_finding(ref, Finding(trial, first.case_file), origin=origin)
+
+    def _if_first(self, verdict: Verdict, origin: Origin) -> WrongCall | None:
+        symptom = Trial(Recipe(), verdict).symptom
+        first = WrongCall(origin, symptom, verdict.detail)
+        call = self.wrong.setdefault((origin.module, symptom), first)
+        call.calls += 1
+        return first if call is first else None
 
     def close(self, how: str) -> None:
         """The page gets no plots, since those take seconds."""
