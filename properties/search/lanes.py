@@ -16,7 +16,7 @@ from sparsecheck.recipes.kernel import ONCE, Launch, Repeats, Runner
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.verdict import Result, Status
 
-BATCHES_AHEAD = 12  # for each lane: enough to go on while the heaviest case runs
+BATCHES_AHEAD = 8  # for each lane: enough to go on while the heaviest case runs
 
 
 class Batch(ABC):

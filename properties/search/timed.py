@@ -15,7 +15,7 @@ from sparsecheck.spec.profiles import WHOLE, Shard
 
 COMPILE_RATIO = 1.5  # times the budget that compiling may add to it
 # The cases of a visit, in each lap over one choice of specialisations. Then others are chosen.
-_LAPS = 16, 32, 32, 32, 32
+_LAPS = 16, 32, 32, 32, 32, 32
 _INTERPRETED = 4  # times fewer, so that a slow kernel still gets several specialisations
 _STRESSED_FIRST, _STRESS_EVERY = 2, 32  # visits
 _MOST_PASSED_OVER = 1000  # visits in a row, after which nothing is left that the kernel takes

@@ -5,6 +5,7 @@ each fork stands a keeper, which reports the fork's end, and kills it once its o
 multiprocessing's own server would import the user's main module, and keep its first environment.
 """
 
+import atexit
 import contextlib
 import importlib
 import os
@@ -84,8 +85,7 @@ def _ask_server(*descriptors: int) -> None:
             requests = _servers[0].requests
             socket.send_fds(requests, [b"."], [*descriptors, requests.fileno()])
             return
-    if _servers:
-        _servers.pop().requests.close()
+    _release_server()
     requests, theirs = socket.socketpair()
     with theirs:
         socket.send_fds(requests, [b"."], [*descriptors, requests.fileno()])
@@ -98,6 +98,12 @@ def _ask_server(*descriptors: int) -> None:
         )
     threading.Thread(target=server.wait, daemon=True).start()
     _servers.append(_Server(requests, _what_imports_read()))
+
+
+@atexit.register
+def _release_server() -> None:
+    if _servers:
+        _servers.pop().requests.close()
 
 
 def _what_imports_read() -> object:
