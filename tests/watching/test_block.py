@@ -370,7 +370,7 @@ def test_every_takes_whole_steps_and_a_new_shape_comes_first():
 
 
 def test_under_a_cap_a_large_call_is_judged_in_parts(monkeypatch):
-    monkeypatch.setitem(capture._PART_PAIRS, "cpu", 2 * 12 * 12)
+    monkeypatch.setattr(capture, "_PART_PAIRS", 2 * 12 * 12)
     q, k, v = inputs(shape=(3, 4, 12, 16))
     mask = torch.rand(3, 1, 12, 12) < 0.9
     with watch(overhead=1e9):
@@ -383,7 +383,7 @@ def test_under_a_cap_a_large_call_is_judged_in_parts(monkeypatch):
 
 
 def test_a_part_does_not_hide_that_a_bias_is_broadcast(monkeypatch):
-    monkeypatch.setitem(capture._PART_PAIRS, "cpu", 1)
+    monkeypatch.setattr(capture, "_PART_PAIRS", 1)
     bias = torch.randn(1, 2, 12, 12, requires_grad=True)
     with pytest.warns(UserWarning, match="a bias that is broadcast"), watch():
         imported_early(*inputs(), bias).square().sum().backward()

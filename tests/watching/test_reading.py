@@ -89,7 +89,7 @@ def test_a_call_is_read_back_as_the_case_that_made_it(like):
 @pytest.mark.parametrize("is_wrong", [False, True])
 @pytest.mark.parametrize("like", [name for name in PRESETS if name != "nsa"])
 def test_every_preset_passes_a_right_function_and_fails_a_wrong_one(like, is_wrong, monkeypatch):
-    monkeypatch.setitem(capture._PART_PAIRS, "cpu", 100)
+    monkeypatch.setattr(capture, "_PART_PAIRS", 100)
     is_seer = PRESETS[like].op in ("mask1d", "mask2d", "decode", "pooling")
     module = sparsecheck.import_file(KERNELS / ("seer.py" if is_seer else "family.py"))
     name, conventions = like.replace("-", "_"), {"slashes": "literal"}

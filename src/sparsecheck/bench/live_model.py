@@ -23,7 +23,7 @@ from sparsecheck.spec.errors import UnavailableError
 MODEL = "SPARSECHECK_MODEL"
 _SDPA = "torch.nn.functional:scaled_dot_product_attention"
 _STEPS, _WARM_STEPS = 100, 3
-_BATCHES = {"cpu": (1, 128, torch.float32), "cuda": (16, 1024, torch.bfloat16)}
+_BATCHES = {"cpu": (1, 128, torch.float32), "cuda": (32, 1024, torch.bfloat16)}
 _FAULT = 1.05  # times the scale
 
 

@@ -29,8 +29,8 @@ from sparsecheck.watching.parts import Part, part_of
 from sparsecheck.watching.reading import Reader
 from sparsecheck.watching.tap import Entrance, Tap
 
-# Under a cap: the query-key pairs in a part of a call, and those past which a part is sampled.
-_PART_PAIRS = {"cpu": 2**20, "cuda": 2**22}
+# These count query-key pairs, and hold under a cap. A GPU's oracle is quick enough for any part.
+_PART_PAIRS = 2**19  # but a part has at least one sequence in one KV head
 _SAMPLED_PAIRS = {"cpu": 2**22}
 _RESULT_AXES = {"out": ["B", "Tq", "Hq", "Dv"], "lse": ["B", "Tq", "Hq"]}
 
@@ -133,8 +133,7 @@ class Capture:
         # Under autocast the dtypes may differ, and a mask may lack axes.
         sized = {n: x for n, x in given.items() if n not in ("bias", "k", "v")}
         sized |= {n: given[n].to("meta", given["q"].dtype) for n in given.keys() & {"k", "v"}}
-        most_pairs = _PART_PAIRS.get(self.device.type, _PART_PAIRS["cpu"])
-        return part_of(read_shapes(self._op, sized), given, most_pairs, turn)
+        return part_of(read_shapes(self._op, sized), given, _PART_PAIRS, turn)
 
     def _copy(self, value: Any, *, may_broadcast: bool = False) -> Any:
         if isinstance(value, tuple | list):
