@@ -23,7 +23,7 @@ _MOST_CASES = 12  # each batch measures the kernel's style anew
 class PlannedBatch(Batch):
     cases: tuple[Planned, ...]
     key: object
-    primer: Recipe | None = None  # the style is measured on it, at far less cost than on the case
+    primer: Recipe | None = None  # it runs first, so that the style is measured on a light case
 
     def __post_init__(self) -> None:
         self.has_race = any(planned.launches > 1 for planned in self.cases)
@@ -35,19 +35,19 @@ class PlannedBatch(Batch):
         return f"plan, {kind}: {describe_recipe(self.cases[0].recipe)}"
 
     def trials(self, runner: Runner) -> Iterator[Trial]:
-        compiling = run_trial(runner, self.primer).compile_seconds if self.primer else 0.0
+        if self.primer:
+            yield run_trial(runner, self.primer)
         for recipe, _, _, launches in self.cases:
             if shortfall := memory_shortfall("the case", bytes_to_judge(recipe)):
                 yield Trial(recipe, Verdict(Status.NOT_RUN, Backend(runner.device), shortfall))
             else:
-                trial = run_trial(runner, recipe, launches)
-                yield replace(trial, compile_seconds=trial.compile_seconds + compiling)
+                yield run_trial(runner, recipe, launches)
 
 
 def batches_of(
     cases: Sequence[Planned], domain: Domain, others: Sequence[Planned]
 ) -> Iterator[PlannedBatch]:
-    """In the same order. A heavy case is alone, after the light one of `others` most like it."""
+    """In the same order. A heavy case has a batch to itself, with a primer from among `others`."""
     for (key, is_light), group in itertools.groupby(
         cases, lambda planned: (compile_key(domain, planned.recipe), planned.cost < HEAVY)
     ):
@@ -61,4 +61,4 @@ def _primer(heavy: Planned, domain: Domain, others: Sequence[Planned]) -> Recipe
 
     alike = (p for p in others if p.cost < HEAVY and path(p.recipe) == path(heavy.recipe))
     nearest = min(alike, key=lambda p: (p.recipe.scale != heavy.recipe.scale, p.cost), default=None)
-    return nearest.recipe if nearest else None
+    return replace(nearest.recipe, seed=heavy.recipe.seed) if nearest else None

@@ -153,7 +153,10 @@ class Examination:
 
     def _run(self, batch: PlannedBatch, attempt: int) -> Iterator[Trial]:
         bounds = len(self._narrowing.limits), self._too_slow
-        for planned, launched in zip(batch.cases, self._lanes.trials(batch), strict=True):
+        trials = self._lanes.trials(batch)
+        if batch.primer:
+            yield from self.watched([next(trials)])
+        for planned, launched in zip(batch.cases, trials, strict=True):
             if REAL_SIZE in planned.owed and self._is_let_off(launched):
                 self.queue.popleft()
                 return

@@ -87,14 +87,14 @@ def test_what_contention_causes_is_not_blamed_on_the_kernel(name, tmp_path, monk
     (roster := tmp_path / "roster").mkdir()
     monkeypatch.setenv("ROSTER", str(roster))
     monkeypatch.setenv("SPARSECHECK_TIMELINE", "timeline")
-    flags = "--jobs=2", "--timeout=3", "--compile-timeout=3"
+    flags = "--jobs=2", "--device=cpu", "--timeout=3", "--compile-timeout=3"
     outcome = run("check", f"{KERNELS}/crowded.py:{name}", *PLANNED, *flags)
     assert outcome.exit_code == 0, outcome.output
     assert "this went well alone" in Path("timeline").read_text()
 
 
 def test_a_hang_that_repeats_alone_is_a_finding():
-    flags = "--jobs=2", "--timeout=2", "--compile-timeout=2", "--domain=static="
+    flags = "--jobs=2", "--timeout=2", "--compile-timeout=2", "--device=cpu", "--domain=static="
     outcome = run("check", plain("hangs_on_long_input"), *PLANNED, *flags)
     assert (outcome.exit_code, "no result after 2 s" in outcome.output) == (1, True)
 
