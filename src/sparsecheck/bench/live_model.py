@@ -1,12 +1,13 @@
 """`watch` on a pretrained model: it must change nothing, name a faulty layer, and cost little."""
 
 import importlib.util
+import io
 import json
 import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -48,6 +49,7 @@ def _figures(name: str) -> list[Figure]:
 class Training:
     def __init__(self, name: str) -> None:
         transformers = importlib.import_module("transformers")
+        transformers.logging.disable_progress_bar()
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self.sequences, self.length, dtype = _BATCHES[self.device]
         try:
@@ -145,7 +147,7 @@ def _watching() -> Iterator[tuple[Any, list[Any]]]:
     """At its defaults. The list gets the lines of its results."""
     lines: list[Any] = []
     with tempfile.TemporaryDirectory(prefix="sparsecheck-bench-") as out:
-        with sparsecheck.watch(_SDPA, like="sdpa", out=out) as seen:
+        with redirect_stderr(io.StringIO()), sparsecheck.watch(_SDPA, like="sdpa", out=out) as seen:
             yield seen, lines
         lines += map(json.loads, Path(out, RESULTS).read_text().splitlines())
 
