@@ -37,8 +37,9 @@ def _timed(
     goal: float,
     least_cases: int | None = None,
 ) -> list[Figure]:
-    results, log = folder / name / RESULTS, folder / f"{name}.log"
-    command = [sys.executable, "-m", "sparsecheck", "check", *arguments, "--out", folder / name]
+    out, log = folder / name, folder / f"{name}.log"
+    results = out / RESULTS
+    command = [sys.executable, "-m", "sparsecheck", "check", *arguments, f"--out={out}"]
     started, measure = time.monotonic(), f"check {arguments[0]}, {name}"
     with (
         log.open("w") as output,
