@@ -15,11 +15,11 @@ from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.portable import add_at, beside, cast, namespace, zeros_beside
 from sparsecheck.spec.span import Span
 
-TILE_PAIRS = 2**16  # query-key pairs in a usual tile on the host: its temporaries stay in cache
+TILE_PAIRS = 2**17  # query-key pairs in a usual tile on the host: its temporaries stay in cache
 TILE_ROWS = 128  # it may always have as many, to pay for gathering its keys
 # Costs, in query-key pairs.
 _KEY_COST = 40  # of gathering a key and adding up its gradients
-_TILE_COST = 10_000  # of the calls that a tile takes, unless it shares them
+_TILE_COST = 30_000  # of the calls that a tile takes, unless it shares them
 _SLOTS_TRIED = 2**15  # for each size of tile
 # Bytes of a tile's temporaries: for a pair, and for a channel of a key and of a row.
 _PAIR_BYTES, _KEY_BYTES, _ROW_BYTES = 280, 48, 160

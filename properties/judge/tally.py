@@ -24,7 +24,7 @@ from sparsecheck.spec.portable import beside, namespace, on_host
 from sparsecheck.spec.tensors import OUTPUTS
 from sparsecheck.spec.verdict import Comparison, Result
 
-_IN_CACHE = 2**14  # elements that numpy judges at a time
+_IN_CACHE = 2**15  # elements that numpy judges at a time
 _UNGATED = "logits", "indices", "top_scores"  # fp8 products are cut one way; the rest are exact
 
 

@@ -49,7 +49,7 @@ def test_an_unknown_part_is_named():
 
 
 def test_parts_that_cannot_run_say_why_and_are_no_pass():
-    parts = "kernels", "throughput", "check", "long", "ci", "finding"
+    parts = "kernels", "throughput", "long", "ci", "finding"
     result = python(
         "-m", "sparsecheck", "bench", *parts, CUDA_VISIBLE_DEVICES="", SPARSECHECK_UPSTREAM=""
     )

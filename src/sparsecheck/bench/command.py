@@ -17,8 +17,7 @@ PARTS: dict[str, Callable[[], list[Figure]]] = {
     "assertion": judging.assertion,
     "oracle": judging.oracle,
     "finding": waiting.first_finding,
-    "throughput": checking.default_check,  # the earlier name
-    "check": checking.default_check,
+    "throughput": checking.default_check,
     "long": contexts.long_contexts,
     "kernels": kernels.kernels,
     "watch": live_model.watched_training,
@@ -33,7 +32,7 @@ def run_bench(names: list[str]) -> int:
         require_choice("the part", name, PARTS)
     console, figures = Console(), []
     print_text(console, ", ".join(map(" ".join, describe_environment().items())), "dim")
-    for name in {PARTS[name]: name for name in chosen}.values():
+    for name in chosen:
         try:
             with console.status(name):
                 measured = PARTS[name]()
