@@ -74,7 +74,7 @@ def device_for(problem: Problem, name: str) -> Device:
     pairs = problem.group * np.multiply(problem.q_lens, problem.k_lens)
     if pairs.sum() < _LEAST_PAIRS * max(1, len(pairs)):
         return HOST
-    for_tiles = min(MEMORY_CAP, _free_bytes(name) // 2) - _bytes_of_a_head(problem)
+    for_tiles = min(MEMORY_CAP, _free_bytes(name) // 2) - _bytes_held(problem)
     return Device(name, for_tiles) if for_tiles >= _LEAST_FOR_TILES else HOST
 
 
@@ -87,7 +87,8 @@ def _free_bytes(name: str) -> int:
     return torch.cuda.mem_get_info(torch.device(name).index)[0] + unused
 
 
-def _bytes_of_a_head(problem: Attention) -> int:
-    """Its q and dO in float32. Its k and v, and the sums for their gradients, in float64."""
+def _bytes_held(problem: Attention) -> int:
+    """One head's q and dO, its k and v with their gradients' sums, and a few sums for every row."""
     rows, keys = problem.group * max(problem.q_lens), problem.longest
-    return (problem.head_dim + problem.value_dim) * (4 * rows + 6 * 8 * keys) + 64 * rows
+    of_a_head = (problem.head_dim + problem.value_dim) * (4 * rows + 6 * 8 * keys) + 64 * rows
+    return of_a_head + 96 * (problem.queries * problem.heads + problem.keys * problem.kv_heads)

@@ -16,7 +16,7 @@ from sparsecheck.oracle.pooling import evaluate_pooling
 from sparsecheck.oracle.sampling import sample_of
 from sparsecheck.oracle.selected import attention_in_pieces, evaluate_attention
 from sparsecheck.oracle.topk import evaluate_topk
-from sparsecheck.oracle.truth import Piece, Truth
+from sparsecheck.oracle.truth import Piece, Truth, joined
 from sparsecheck.spec.attention import Attention, GatedNsa, IndexedMla, Pooling
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.problem import Indexer, Merge, TopK
@@ -58,9 +58,10 @@ def evaluate_in_pieces(
         return iter([Piece(None, evaluate(case, threads))])
     threads = threads or (spare_threads() if case.sample else 1)
     _keep_freed_memory()
-    return attention_in_pieces(
+    pieces = attention_in_pieces(
         case.problem, case.rounding, threads, sample=case.sample, device=device
     )
+    return joined(pieces, device.elements_at_once)
 
 
 def sampled_if_large(case: Case, max_pairs: float | None = None, device: Device = HOST) -> Case:

@@ -8,20 +8,19 @@ import numpy as np
 from sparsecheck.oracle import attention
 from sparsecheck.oracle.coherence import multiplicity
 from sparsecheck.oracle.devices import Device
+from sparsecheck.oracle.head_plan import HeadPlan, place_of
 from sparsecheck.oracle.key_sums import KeySums, Shares, Tensors
 from sparsecheck.oracle.logits import FLOAT32_ERROR
 from sparsecheck.oracle.rounding import Sharing, accumulation_growth, sigmas_of, tile_errors
 from sparsecheck.oracle.scores import TileScores
-from sparsecheck.oracle.tiling import Batch, Room, Tile, batches_of
+from sparsecheck.oracle.tiling import Batch, Tile
 from sparsecheck.oracle.truth import Piece, Truth
-from sparsecheck.oracle.visibility import key_ranges
 from sparsecheck.spec.arrays import Flags, Floats, Integers, first_index
 from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.errors import invalid
 from sparsecheck.spec.portable import add_at, cast, namespace, zeros_beside
 from sparsecheck.spec.precision import Precision
 from sparsecheck.spec.sample import Sample
-from sparsecheck.spec.span import Span
 from sparsecheck.spec.styles import Rounding
 
 _ROWS_AT_ONCE = 2**12  # of those that see no key
@@ -40,40 +39,26 @@ class Question(NamedTuple):
     columns: dict[str, tuple[int, ...]]  # of each result that has a row for each query
 
 
-def place_of(
-    problem: Attention, sample: Sample | None, name: str, span: Span, kv_head: int
-) -> tuple[slice, slice]:
-    """Where one KV head of one sequence lies in a tensor of the truth."""
-    tokens, heads = (span.keys, 1) if name == "dk" else (span.queries, problem.group)
-    if sample:
-        flags = sample.flags(name)
-        start = np.count_nonzero(flags[:, :kv_head]) + flags[: tokens.start, kv_head].sum()
-        tokens, kv_head = slice(start, start + flags[tokens, kv_head].sum()), 0
-    return tokens, slice(kv_head * heads, (kv_head + 1) * heads)
-
-
 class HeadTruth:
     """In a sampled case, its queries are the sampled ones alone."""
 
-    def __init__(self, question: Question, span: Span, kv_head: int) -> None:
+    def __init__(self, question: Question, plan: HeadPlan) -> None:
+        span, kv_head = plan.span, plan.kv_head
         problem, rounding, sample, self._precision, k_doubt, _, self._device, _ = question
         self._question, self._problem, self._span, self._kv_head = question, problem, span, kv_head
         self._style, put = rounding.style_for(span.q_len), self._device.put
         self._place = place_of(problem, sample, "out", span, kv_head)
         self._k_doubt = None if k_doubt is None else put(k_doubt[span.keys, kv_head])
-        queries = sample.queries[span.queries, kv_head] if sample else slice(None)
-        self._queries = np.arange(span.q_len)[queries]
-        self._key_ranges = [ranges.of(queries) for ranges in key_ranges(problem, span, kv_head)]
-        readers = np.sum([ranges.readers(span.k_len) for ranges in self._key_ranges], axis=0)
-        most_seen = np.max([ranges.keys_seen() for ranges in self._key_ranges], axis=0)
-        seeing, seen = most_seen > 0, readers > 0
+        self._queries, self._empty = plan.queries, plan.empty
+        queries = plan.queries if sample else slice(None)
+        seeing, seen = plan.most_seen > 0, plan.readers > 0
 
         rows = span.queries, slice(kv_head * problem.group, (kv_head + 1) * problem.group)
         self._sinks = None if problem.sinks is None else problem.sinks[rows[1]].astype(np.float64)
         self._q = self._live("q", problem.q[rows], seeing, queries)
         self._k = cast(self._live("k", problem.k[span.keys, kv_head], seen), "float64")
         self._v = cast(self._live("v", problem.v[span.keys, kv_head], seen), "float64")
-        self._readers, there = put(readers.astype(np.float64)), put(seen)
+        self._readers, there = put(plan.readers.astype(np.float64)), put(seen)
         self._key_multiplicity = zeros_beside(self._k, span.k_len) + 1
         self._key_multiplicity[there] = multiplicity(self._k[there], self._v[there], centred=True)
         multiplicities = [self._key_multiplicity]
@@ -86,14 +71,7 @@ class HeadTruth:
             self._sums = KeySums(self._k, self._v)
             multiplicities.append(by_row)
         self._multiplicity = max((float(x.max()) for x in multiplicities if len(x)), default=1.0)
-        self._most_keys = int(most_seen.max(initial=0))
-
-    def batches(self) -> Iterator[tuple[slice, Batch]]:
-        """Each with the heads of the group that it is for."""
-        channels = self._problem.head_dim + self._problem.value_dim
-        room = Room(self._device, channels, channels + sum(self._question.columns.get("dbias", ())))
-        for ranges in self._key_ranges:
-            yield from ((ranges.heads, batch) for batch in batches_of(ranges, room))
+        self._most_keys = int(plan.most_seen.max(initial=0))
 
     @np.errstate(under="ignore")
     def rows_of(self, heads: slice, batch: Batch) -> tuple[Piece, Shares | None]:
@@ -161,13 +139,10 @@ class HeadTruth:
 
     def rest(self) -> Iterator[Piece]:
         """The rows that see no key and, once all shares are added, the keys' gradients."""
-        for ranges in self._key_ranges:
-            empty, step = (
-                np.flatnonzero(ranges.keys_seen() == 0),
-                1 + _ROWS_AT_ONCE // ranges.members,
-            )
+        for heads, empty in self._empty:
+            step = 1 + _ROWS_AT_ONCE // (heads.stop - heads.start)
             for start in range(0, len(empty), step):
-                yield self._without_keys(empty[start : start + step], ranges.heads)
+                yield self._without_keys(empty[start : start + step], heads)
         if self._sums is None:
             return
         problem, sample = self._problem, self._question.sample
@@ -225,7 +200,7 @@ class HeadTruth:
         return spread.reshape(-1, keys)
 
     def _live(
-        self, name: str, every: Floats, used: Flags, wanted: Flags | slice = slice(None)
+        self, name: str, every: Floats, used: Flags, wanted: Integers | slice = slice(None)
     ) -> Floats:
         """The wanted tokens, with unused ones zeroed: dead memory may hold anything, NaN too."""
         tokens = every[wanted]

@@ -11,7 +11,7 @@ from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.attention import Attention, GatedNsa
 from sparsecheck.spec.boundary_tokens import spread_tokens
 from sparsecheck.spec.features import Bias
-from sparsecheck.spec.masks import Blocks
+from sparsecheck.spec.masks import Blocks, MaskFn
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.problem import Merge, Problem
 from sparsecheck.spec.sample import Sample
@@ -46,10 +46,16 @@ def sample_of(problem: Problem, max_pairs: float | None = None) -> Sample | None
     """About `max_pairs`, if it has more. A decode's rows are all boundaries."""
     max_pairs = limits.MAX_PAIRS if max_pairs is None else max_pairs
     least = limits.PAIRS_PER_CHANNEL * (problem.head_dim + problem.value_dim)
-    most = max(least, *problem.k_lens, 0)
-    if not can_be_sampled(problem) or len(problem.q) * problem.heads * most <= max_pairs:
+    if not can_be_sampled(problem):
         return None
-    query_block = blocks.query_block if (blocks := problem.mask(Blocks)) else 1
+    most, query_block = problem.longest, 1
+    if blocks := problem.mask(Blocks):
+        query_block = blocks.query_block
+        if not (problem.mask(MaskFn) or problem.scores):  # these may part the heads
+            members = problem.heads // problem.list_heads
+            most = min(most, _factor(members, query_block) * blocks.width * blocks.size)
+    if len(problem.q) * problem.heads * max(least, most) <= max_pairs:
+        return None
     by_row = np.zeros((len(problem.q), problem.heads), dtype=np.int64)
     for span, kv_head, ranges in _every_ranges(problem):
         group = by_row[span.queries, kv_head * problem.group : (kv_head + 1) * problem.group]
@@ -71,9 +77,14 @@ def sample_of(problem: Problem, max_pairs: float | None = None) -> Sample | None
     return Sample(queries, keys, empty, idle)
 
 
+def _factor(members: int, query_block: int) -> int:
+    """Few rows cost as much as `_FEWEST_ROWS` that share their list."""
+    return max(1, _FEWEST_ROWS // (members * query_block))
+
+
 def _pairs_of_rows(ranges: KeyRanges, query_block: int) -> Integers:
-    """[Tq]. Few rows cost as much as `_FEWEST_ROWS` that share their list, or as dense ones."""
-    factor = max(1, _FEWEST_ROWS // (ranges.members * query_block))
+    """[Tq], and no more than dense rows have."""
+    factor = _factor(ranges.members, query_block)
     pairs: Integers = np.minimum(factor * ranges.keys_seen(), ranges.stops.max(axis=1, initial=0))
     return pairs
 

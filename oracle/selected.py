@@ -1,16 +1,18 @@
 """Attention over a whole problem, one KV head of one sequence at a time."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from sparsecheck.oracle.devices import HOST, Device
 from sparsecheck.oracle.head import HeadTruth, Question
+from sparsecheck.oracle.head_plan import plan_head
 from sparsecheck.oracle.key_sums import Shares
 from sparsecheck.oracle.rounding import DRIFT_WEIGHT, accumulation_growth
-from sparsecheck.oracle.tiling import Batch
-from sparsecheck.oracle.truth import Piece, Truth, joined
+from sparsecheck.oracle.tiling import Batch, Room
+from sparsecheck.oracle.truth import Piece, Truth
 from sparsecheck.oracle.widening import key_doubt, least_value_scale
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.attention import Attention
@@ -51,13 +53,10 @@ def evaluate_attention(
     )
     for rows, piece in pieces:
         assert rows is not None
-        for name in piece.values:
-            at = np.divmod(rows, shapes[name][1])
-            values[name][at], sigmas[name][at] = map(
-                on_host, (piece.values[name], piece.sigmas[name])
-            )
-            if name == "out":
-                slope[at] = on_host(piece.scale_slope)
+        for name, its_values in piece.values.items():
+            parts = [(values[name], its_values), (sigmas[name], piece.sigmas[name])]
+            for whole, part in parts + [(slope, piece.scale_slope)] * (name == "out"):
+                whole.reshape(math.prod(whole.shape[:2]), *whole.shape[2:])[rows] = on_host(part)
         traits.append(piece.traits)
     return Truth(values, sigmas, slope, *map(max, zip(*traits, strict=True)))
 
@@ -84,8 +83,7 @@ def attention_in_pieces(
     )
     of_sinks = np.zeros((2, problem.queries * problem.heads * ("dsinks" in names)))
     with device.borrowed():
-        pieces = _of_heads(question, 1 if device.name else threads)
-        for rows, truth in joined(pieces, device.elements_at_once):
+        for rows, truth in _of_heads(question, threads):
             if "dsinks" in truth.values:  # each row's term
                 of_sinks[:, rows] = [on_host(x.pop("dsinks")) for x in (truth.values, truth.sigmas)]
             yield Piece(rows, truth)
@@ -110,19 +108,26 @@ def _results_of(problem: Attention) -> list[str]:
 def _of_heads(question: Question, threads: int) -> Iterator[Piece]:
     """Shares are added in one order, so that threads change no bit."""
 
+    problem, device = question.problem, question.device
+    channels = problem.head_dim + problem.value_dim
+    room = Room(device, channels, channels + sum(question.columns.get("dbias", ())))
+    # A GPU takes one batch at a time, and meanwhile the host plans the next heads.
+    for_plans, for_tiles = (threads, 1) if device.name else (1, threads)
+
     def jobs() -> Iterator[Job]:
-        problem = question.problem
-        for span, kv_head in itertools.product(problem.sequences(), range(problem.kv_heads)):
-            head = HeadTruth(question, span, kv_head)
-            yield from ((head, batch) for batch in head.batches())
-            yield head, None
+        heads = itertools.product(problem.sequences(), range(problem.kv_heads))
+        for plan in in_order(
+            lambda at: plan_head(problem, question.sample, room, *at), heads, for_plans
+        ):
+            head = HeadTruth(question, plan)
+            yield from ((head, batch) for batch in (*plan.batches, None))
             del head  # before the next takes its memory
 
     def work(job: Job) -> tuple[HeadTruth, Piece | None, Shares | None]:
         head, batch = job
         return (head, *head.rows_of(*batch)) if batch else (head, None, None)
 
-    for head, piece, shares in in_order(work, jobs(), threads):
+    for head, piece, shares in in_order(work, jobs(), for_tiles):
         head.add(shares)
         del shares
         yield from [piece] if piece else head.rest()

@@ -9,7 +9,7 @@ import numpy as np
 
 from sparsecheck.oracle import attention, evaluate
 from sparsecheck.oracle.blas import one_blas_thread
-from sparsecheck.oracle.head import place_of
+from sparsecheck.oracle.head_plan import place_of
 from sparsecheck.oracle.logits import FLOAT32_ERROR
 from sparsecheck.oracle.scores import TileScores
 from sparsecheck.oracle.tiling import tile_of

@@ -10,7 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsecheck.spec.arrays import Flags, Floats, Integers
-from sparsecheck.spec.portable import cast, namespace, on_host, row_dots, row_sums
+from sparsecheck.spec.portable import (
+    beside,
+    cast,
+    namespace,
+    row_dots,
+    row_sums,
+    zeros_beside,
+)
 from sparsecheck.spec.precision import Precision
 
 _STANDARD_ERRORS = 6.0
@@ -32,13 +39,16 @@ class RowSums:
 
     def __init__(self, rows: int, directions: int) -> None:
         """The errors are projected on the true values, and in out on its slope by the scale too."""
-        self.by_row = np.zeros((2 + 2 * directions, rows))
+        self._shape = 2 + 2 * directions, rows
+        self.by_row: Floats | None = None  # where the first rows that have an error lie
 
     def add(self, rows: Integers, got: Floats, sigma: Floats, *directions: Floats) -> None:
         """All are [rows, columns]."""
         xp, error = namespace(sigma), got - directions[0]
         is_live = (sigma > 0) & (sigma < math.inf) & xp.isfinite(got)
         if not is_live.all():
+            if not is_live.any():
+                return
             sigma = xp.where(is_live, sigma, math.inf)
             error, *directions = (xp.where(is_live, each, 0.0) for each in (error, *directions))  # type: ignore[assignment]
         per_sigma = 1 / sigma
@@ -46,24 +56,24 @@ class RowSums:
         sums = [row_sums(cast(is_live, "float64")), row_dots(error, error)]
         for scaled in (direction * per_sigma for direction in directions):
             sums += row_dots(scaled, scaled), row_dots(error, scaled)
-        for total, part in zip(self.by_row, on_host(xp.stack(sums)), strict=True):
-            total[rows] = part
+        if self.by_row is None:
+            self.by_row = zeros_beside(sigma, *self._shape)
+        self.by_row[:, beside(self.by_row, rows)] = beside(self.by_row, xp.stack(sums))
 
 
-def responses_to_scale(out: Floats, slope: Floats) -> Floats:
-    """Of out's rows that are not 0: the slope's squared norm, relative to the row's own."""
-    of_out, of_slope = (on_host(row_dots(rows, rows)) for rows in (out, slope))
-    ratios: Floats = of_slope[of_out > 0] / of_out[of_out > 0]
-    return ratios
-
-
-def are_spread(responses: Floats) -> bool:
-    return len(responses) > 0 and bool(np.median(np.sqrt(responses)) >= _SPREAD_LOGITS)
+def responses_to_scale(out: Floats, slope: Floats) -> Integers:
+    """How many of out's rows respond little to the scale, and how many enough. Zeros do neither."""
+    of_out, of_slope = row_dots(out, out), row_dots(slope, slope)
+    is_enough = of_slope >= _SPREAD_LOGITS**2 * of_out
+    return np.array([int((flags & (of_out > 0)).sum()) for flags in (~is_enough, is_enough)])
 
 
 def systematic_error(
-    sums: RowSums, multiplicity: float, is_spread: bool, precision: Precision
+    sums: RowSums, multiplicity: float, responses: Integers, precision: Precision
 ) -> Gate:
+    is_spread = bool(responses[1] > responses[0])
+    if sums.by_row is None:
+        return Gate()
     counts, squares, *by_direction = sums.by_row
     weights, projections = by_direction[::2], by_direction[1::2]
     directions = ("every value", "the softmax scale")[: 1 + is_spread]
@@ -101,25 +111,34 @@ def _bias(
     weights: Floats, projections: Floats, counts: Floats, alike: float, precision: Precision
 ) -> _Bias:
     """All three arrays are [rows]. Errors within a row are related, so a row is one observation."""
-    total = weights.sum()
-    shares, slope = weights / total, projections.sum() / total
-    observations = max(1.0, 1 / (shares @ shares) / alike)
+    total = float(weights.sum())
+    shares, slope = weights / total, float(projections.sum()) / total
+    observations = max(1.0, 1 / float(shares @ shares) / alike)
     relative_sigma = math.sqrt(shares @ counts / (shares @ weights))
-    scatter = np.linalg.norm(projections - slope * weights) / total
+    residuals = (projections - slope * weights) / total
+    scatter = math.sqrt(residuals @ residuals)
     standard_error = min(scatter * math.sqrt(alike), relative_sigma) if scatter else 0.0
     standard_error += relative_sigma / 2 / observations
     one_way = 0.6 * max(0.0, relative_sigma - _WELL_CONDITIONED * precision.roundoff)
-    return _Bias(float(slope), _STANDARD_ERRORS * standard_error + one_way, slope**2 * total)
+    return _Bias(slope, _STANDARD_ERRORS * standard_error + one_way, slope**2 * total)
 
 
 def _excess_noise(squares: Floats, counts: Floats, alike: float) -> Gate:
     """Over all rows and in each stretch of them: a long sum may be wrong at a few keys only."""
     for size in (len(counts), _STRETCH) if len(counts) else ():
-        starts = np.arange(0, max(1, len(counts) - size + 1), size)
-        rms = math.sqrt((np.add.reduceat(squares, starts) / np.add.reduceat(counts, starts)).max())
+        rms = math.sqrt((_by_stretch(squares, size) / _by_stretch(counts, size)).max())
         limit = 1 + math.sqrt(min(1.0, alike / min(size, len(counts))))
         if rms > limit:
             where = "" if size == len(counts) else f" in {size} neighbouring rows"
             failure = f"the RMS error is {rms:.2f}σ{where}; expected below {limit:.2f}σ"
             return Gate(f"every element is within tolerance, but {failure}", rms / limit)
     return Gate()
+
+
+def _by_stretch(by_row: Floats, size: int) -> Floats:
+    """Sums over that many rows. The last has those too that are left over."""
+    size = min(size, len(by_row))
+    whole = len(by_row) // size * size
+    sums = row_sums(by_row[:whole].reshape(-1, size))
+    sums[-1] += by_row[whole:].sum()
+    return sums

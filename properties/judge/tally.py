@@ -14,7 +14,6 @@ from sparsecheck.properties.judge.declared import as_declared, largest_of
 from sparsecheck.properties.judge.errors import errors_of
 from sparsecheck.properties.judge.systematic import (
     RowSums,
-    are_spread,
     responses_to_scale,
     systematic_error,
 )
@@ -33,7 +32,7 @@ class Tally:
         self._case, self._result = case, result
         names = (name for name in case.operator.results if name in result.tensors)
         self._tensors = {name: _TensorTally(case, name, result) for name in names}
-        self._responses: list[Floats] = [np.zeros(0)]
+        self._responses = np.zeros(2, np.int64)
         self.multiplicity, self.most_keys, self.logit_range = 1.0, 0, 0.0
         with one_blas_thread(), np.errstate(over="ignore", under="ignore", invalid="ignore"):
             for piece in pieces:
@@ -55,7 +54,7 @@ class Tally:
             result = replace(result, tensors=tensors)
         self.multiplicity = max(self.multiplicity, truth.multiplicity)
         if 0 not in truth.scale_slope.shape:
-            self._responses.append(responses_to_scale(truth.values["out"], truth.scale_slope))
+            self._responses += responses_to_scale(truth.values["out"], truth.scale_slope)
         for name in (name for name in self._tensors if name in result.tensors):
             self._tensors[name].add(rows, truth, result)
 
@@ -63,11 +62,12 @@ class Tally:
         comparisons = {name: tally.comparison() for name, tally in self._tensors.items()}
         if any(comparison.failed for comparison in comparisons.values()):
             return comparisons
-        is_spread = are_spread(np.concatenate(self._responses))
         for name, tally in self._tensors.items():
             if tally.row_sums:
                 precision = self._case.problem.precision
-                gate = systematic_error(tally.row_sums, self.multiplicity, is_spread, precision)
+                gate = systematic_error(
+                    tally.row_sums, self.multiplicity, self._responses, precision
+                )
                 comparisons[name] = replace(
                     comparisons[name],
                     systematic=gate.failure,

@@ -39,6 +39,7 @@ class Search:
         self.capabilities, self._lanes = capabilities or runner.capabilities, lanes or Lanes(runner)
         self._rest, self._next = self._visits(runner.device, seed, shard), deque[Visit]()
         self._unsupported: set[Hashable] = set()
+        self._visit: Visit | None = None  # that is being taken
         self._judged = 0
         self._waited = self._worked = self._compiling = self._compiling_each = 0.0
 
@@ -46,10 +47,13 @@ class Search:
         resumed = time.monotonic()
         for trial in self._trials():
             self._count(trial, time.monotonic() - resumed)
+            is_last = self._is_spent()
             yield trial
-            if self._judged and self.spent >= self.budget:
-                return
+            if is_last:
+                break
             resumed = time.monotonic()
+        for visit in self._begun():  # a slow case before them is no reason to lose these
+            yield from self._lanes.settled(self._lanes.done_ahead(visit))
 
     def upcoming(self) -> list[Visit]:
         wanted = max(0, BATCHES_AHEAD * self._lanes.jobs - len(self._next))
@@ -57,27 +61,39 @@ class Search:
         return [visit for visit in self._next if visit.key not in self._unsupported]
 
     def _count(self, trial: Trial, waited: float) -> None:
-        """What lanes did ahead of time counts as much as what was waited for."""
         self._judged += trial.verdict.status.is_judged
         self._waited += waited
         self._compiling += trial.compile_seconds
         self._worked += trial.seconds / self._lanes.jobs
         self._compiling_each += trial.compile_seconds / self._lanes.jobs
+
+    def _is_spent(self) -> bool:
+        """What lanes have done ahead of time counts as much as what was waited for."""
+        ahead = [each.trial for visit in self._begun() for each in self._lanes.done_ahead(visit)]
+        worked = self._worked + sum(trial.seconds for trial in ahead) / self._lanes.jobs
+        compiling = sum(trial.compile_seconds for trial in ahead) / self._lanes.jobs
         self.spent = max(
+            self.spent,
             self._waited - self._compiling,
-            self._worked - self._compiling_each,
-            max(self._waited, self._worked) / (1 + COMPILE_RATIO),
+            worked - self._compiling_each - compiling,
+            max(self._waited, worked) / (1 + COMPILE_RATIO),
         )
+        return self._judged > 0 and self.spent >= self.budget
+
+    def _begun(self) -> list[Visit]:
+        return [visit for visit in (self._visit, *self._next) if visit]
 
     def _trials(self) -> Iterator[Trial]:
         passed_over = 0
         while passed_over < _MOST_PASSED_OVER:
-            visit = self._next.popleft() if self._next else next(self._rest)
+            visit = self._visit = self._next.popleft() if self._next else next(self._rest)
             if not self._judged and visit.cases > _LAPS[0]:
                 return  # a whole lap was refused
             before = self._judged
             if visit.key not in self._unsupported:
-                yield from self._lanes.trials(visit)
+                yield from self._lanes.trials(visit, self._is_spent)
+            if self._is_spent():
+                return
             if self._judged == before:
                 self._unsupported.add(visit.key)
             passed_over = 0 if self._judged > before else passed_over + 1

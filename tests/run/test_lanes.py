@@ -112,6 +112,22 @@ def test_a_lane_that_is_killed_loses_no_case():
         assert recipes == [next(alone).recipe for _ in range(12)]
 
 
+def test_a_slow_batch_neither_outlasts_the_budget_nor_loses_what_came_after_it(monkeypatch):
+    ref = KernelRef(plain("right"), "nsa", TINY | {"group": "1", "head_dim": "16"})
+    with Sandbox() as sandbox, closing(Crew(sandbox.runner(ref), 2, None, None)) as crew:
+        search = Search(crew.runner, 2.0, seed=0, lanes=crew)
+        crew.upcoming, (_, stuck, *_) = search.upcoming, search.upcoming()
+        choose = crew._choose
+        monkeypatch.setattr(
+            crew,
+            "_choose",
+            lambda waiting, awaited: choose([b for b in waiting if b is not stuck], awaited),
+        )
+        recipes = [trial.recipe for trial in search]
+    assert len(set(recipes)) > 32
+    assert search.spent >= 2.0
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
 def test_stopping_leaves_no_lane_behind(number, tmp_path):
     (temporary := tmp_path / "temporary").mkdir()

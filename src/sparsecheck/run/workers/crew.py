@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import tempfile
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -31,6 +31,7 @@ _GRACE, _GRACE_BEFORE_A_RERUN = 1.0, 15.0
 class _Work:
     batch: Batch
     outcomes: list[Outcome] = field(default_factory=list)
+    taken: int = 0
     failures: int = 0
     is_over: bool = False
     trouble: str = ""  # the rest of it must run alone
@@ -89,22 +90,29 @@ class Crew(Lanes):
             lane.process.stop(max(0, deadline - time.monotonic()))
             del self._lanes[number]
 
-    def _outcomes(self, batch: Batch) -> Iterator[Outcome]:
+    def done_ahead(self, batch: Batch) -> list[Outcome]:
+        work = self._work.get(batch)
+        return work.outcomes[work.taken :] if work else []
+
+    def _outcomes(self, batch: Batch, is_enough: Callable[[], bool]) -> Iterator[Outcome]:
         """A batch that had to start again repeats its first outcomes, which are passed over."""
         taken, trouble = 0, ""
         while self.jobs > 1 and not trouble:
             self._deal(batch)
             work = self._work.get(batch) or _Work(batch)
+            work.taken = taken  # also of a batch that has started again
             if taken < len(work.outcomes):
-                yield work.outcomes[taken]
-                taken += 1
+                taken = work.taken = taken + 1
+                yield work.outcomes[taken - 1]
                 self._collect(0)
             elif not work.is_over:
+                if is_enough():
+                    return
                 self._collect(None)
             elif not (trouble := work.trouble):
                 return
         self.dismiss()
-        for outcome in itertools.islice(super()._outcomes(batch), taken, None):
+        for outcome in itertools.islice(super()._outcomes(batch, is_enough), taken, None):
             if trouble and not _is_suspect(outcome):
                 self.jobs = max(1, self.jobs // 2)
                 note(f"down to {self.jobs} lanes, since this went well alone: {trouble}")
@@ -199,5 +207,7 @@ def _is_suspect(outcome: Outcome) -> bool:
 def _account(work: _Work) -> str:
     trials = [outcome.trial for outcome in work.outcomes]
     seconds, compiling = sum(t.seconds for t in trials), sum(t.compile_seconds for t in trials)
-    text = f"{len(trials)} in {seconds:.1f} s, {compiling:.1f} s of it compiling; {work.batch}"
+    launching = sum(outcome.launching for outcome in work.outcomes)
+    text = f"{len(trials)} in {seconds:.1f} s, {launching:.1f} s of it launching"
+    text += f" and {compiling:.1f} s of that compiling; {work.batch}"
     return f"{text}; to run alone: {work.trouble}" if work.trouble else text

@@ -70,6 +70,7 @@ def _prepare(device: str | None) -> str:
         threadpool_limits(int(threads))
         torch.set_num_threads(int(threads))
     if torch.cuda.is_available():
+        _device_works("cuda")  # its context takes seconds where many start at once
         return "cuda"
     if device == "cuda":
         raise UnavailableError("the device is cuda, and torch sees no GPU")
