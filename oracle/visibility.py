@@ -1,5 +1,6 @@
 """Which keys each query sees."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -64,6 +65,15 @@ def key_ranges(problem: Attention, span: Span, kv_head: int) -> Iterator[KeyRang
         for first in range(ranges.heads.start, ranges.heads.stop, members):
             runs = thinned(problem, span, kv_head * problem.group + first, slots)
             yield KeyRanges(*runs, False, slice(first, first + members), is_aligned=False)
+
+
+def rows_without_keys(problem: Attention) -> Flags:
+    """[query tokens, Hq]"""
+    flags = np.zeros((problem.queries, problem.kv_heads, problem.group), dtype=bool)
+    for span, kv_head in itertools.product(problem.sequences(), range(problem.kv_heads)):
+        for ranges in key_ranges(problem, span, kv_head):
+            flags[span.queries, kv_head, ranges.heads] = (ranges.keys_seen() == 0)[:, None]
+    return flags.reshape(problem.queries, problem.heads)
 
 
 def _unthinned(

@@ -18,6 +18,11 @@ def eager(query, key, value, is_causal=False, scale=None):
     return logits.masked_fill(is_later & is_causal, -torch.inf).softmax(-1) @ value
 
 
+def masks_finitely(query, key, value, attn_mask=None, is_causal=False, scale=None):
+    added = torch.where(attn_mask, 0.0, -1e30)
+    return scaled_dot_product_attention(query, key, value, added, is_causal=is_causal, scale=scale)
+
+
 def detaches_keys(query, key, value, is_causal=False, scale=None):
     return eager(query, key.detach(), value, is_causal, scale)
 

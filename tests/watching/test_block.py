@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import sparsecheck
 from sparsecheck.files.case_file import read_case
-from sparsecheck.watching import capture
+from sparsecheck.watching import aside, call, capture, watcher
 from support import KERNELS
 from support.cli import results
 
@@ -302,8 +302,45 @@ def test_graph_capture_goes_through():
     assert torch.equal(out, expected)
 
 
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_calls_that_are_put_aside_get_the_same_verdicts(is_lost, monkeypatch):
+    def verdicts():
+        torch.manual_seed(0)
+        with pytest.raises(AssertionError, match=r"wrong in layers\.1\n"), watch("ignores_scale"):
+            live.Model(live.ignores_scale)(torch.randn(2, 24, 32)).backward()
+        return [(line["origin"], line["verdict"], {*line["tensors"]}) for line in results(OUT)[-3:]]
+
+    here, asked, ask = verdicts(), [], aside.WorkerProcess.ask
+
+    def counted(worker, *question):
+        if is_lost:
+            worker.ask_to_stop()
+        asked.append(ask(worker, *question))
+        return asked[-1]
+
+    monkeypatch.setattr(watcher, "ASIDE", ("cpu",))
+    monkeypatch.setattr(aside.WorkerProcess, "ask", counted)
+    assert verdicts() == here
+    assert len(asked) == (0 if is_lost else 3)
+
+
+def test_gradients_are_undefined_where_out_is():
+    """A finite mask gives a row without keys the mean of all values, and them its gradient."""
+    q, k, v = inputs()
+    mask = torch.ones(12, 12, dtype=torch.bool).tril(-1)
+    with pytest.raises(AssertionError, match="wrong out"), watch("masks_finitely"):
+        live.masks_finitely(q, k, v, mask).sum().backward()
+    undefined = watch("masks_finitely", conventions={"empty_out": "any"})
+    with pytest.warns(UserWarning, match="a row that sees no key has an out and a dO"), undefined:
+        live.masks_finitely(q, k, v, mask).sum().backward()
+    assert judged()[-1] == {"out"}
+    with watch("masks_finitely", conventions={"empty_out": "any"}):
+        live.masks_finitely(q, k, v, mask)[:, :, 1:].sum().backward()
+    assert judged()[-1] == ALL
+
+
 def test_a_fault_of_ours_does_not_stop_the_model(monkeypatch):
-    monkeypatch.setattr(capture, "verdict_on", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(call, "verdict_on", lambda *_, **__: 1 / 0)
     q, k, v = inputs()
     with pytest.raises(AssertionError, match="own code failed: ZeroDivision"), watch():
         imported_early(q, k, v).sum().backward()

@@ -81,7 +81,7 @@ def test_a_call_is_read_back_as_the_case_that_made_it(like):
         named = reader.named(*called.value.args)
         assert not reader.obstacle(named)
         taken = capture.Capture(reader, named, case.conventions, Origin("", 0), None)
-        read = taken._case or taken._case_of(dict(taken._given))
+        read = taken._case or taken._reading.case_of(dict(taken._given))
         truths = (evaluate(each).values for each in (case, read))
         torch.testing.assert_close(*truths, rtol=1e-9, atol=1e-9, equal_nan=True)
 

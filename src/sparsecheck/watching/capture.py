@@ -1,4 +1,4 @@
-"""Copies of what one call was given and gave, and the verdict on them."""
+"""Copies of what one call was given and gave."""
 
 import functools
 import itertools
@@ -11,20 +11,17 @@ import torch
 from torch import Tensor
 
 from sparsecheck.files.case_file import Origin
-from sparsecheck.run.assertion import verdict_on
 from sparsecheck.spec.arrays import copy_integers
 from sparsecheck.spec.axes import PARAMETERS, axes_of, read_shapes
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.conventions import Conventions
-from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.span import last_keys
 from sparsecheck.spec.tensors import OUTPUTS
-from sparsecheck.spec.verdict import SampleSize, Status, Verdict
 from sparsecheck.watching.autocast import as_computed
+from sparsecheck.watching.call import Call, Reading
 from sparsecheck.watching.cutting import cut_arguments, cut_tensor
 from sparsecheck.watching.dialects import Arguments
-from sparsecheck.watching.masks import features_of
 from sparsecheck.watching.parts import Part, part_of
 from sparsecheck.watching.reading import Reader
 from sparsecheck.watching.tap import Entrance, Tap
@@ -48,16 +45,18 @@ class Capture:
     ) -> None:
         """`turn` chooses a part of a large call. With None, all of it is taken."""
         self._reader, self._op, self._conventions = reader, reader.op, conventions
-        self._knobs = {name: named[name] for name in reader.knobs if named.get(name) is not None}
+        knobs = {name: named[name] for name in reader.knobs if named.get(name) is not None}
         self._copied: dict[torch.cuda.Stream, torch.cuda.Event] = {}
         self._results: dict[str, Any] = {}
-        self.left_out: list[str] = []  # why some gradients are not judged
+        self._left_out: list[str] = []  # why some gradients are not judged
         raw = reader.arguments(named)
         self.inputs = {name: x for name, x in raw.items() if isinstance(x, Tensor)}
         self._learnt = {name for name, x in self.inputs.items() if x.requires_grad}
+        self._reading = Reading(self._op, conventions, knobs, "bias" in self._learnt)
         given = raw | {n: reader.arranged(n, x.detach()) for n, x in self.inputs.items()}
         self.device = next(iter(self.inputs.values())).device
         self._most_pairs = None if turn is None else _SAMPLED_PAIRS.get(self.device.type)
+        self.is_small = False  # numpy judges it in about a second
         self._axes, self._part = axes_of(self._op, given) | _RESULT_AXES, Part()
         self._broadcasts_bias = "bias" in given and (
             given["bias"].shape != (*given["q"].shape[:3], given["k"].shape[1])
@@ -65,10 +64,11 @@ class Capture:
         self._case: Case | None = None
         self._appended: Callable[[], Arguments] = dict
         if "cache_seqlens" in given:  # a case takes only the live keys of what may be a huge pool
-            self._case = self._case_of(given)
+            self._case = self._reading.case_of(given)
             self._appended, given = _new_keys_in(self._case, given), {}
         elif turn is not None and OPERATORS[self._op].attends:
             self._part = self._part_of(given, turn)
+            self.is_small = self._part.pairs <= _SAMPLED_PAIRS["cpu"]
             given = cut_arguments(self._op, given, self._part.cut) if self._part.cut else given
         self._given = {
             name: self._copy(x, may_broadcast=name == "bias") for name, x in given.items()
@@ -104,30 +104,15 @@ class Capture:
         for event in self._copied.values():
             event.synchronize()
 
-    def judged(self, tap: Tap | None) -> tuple[Case, Verdict]:
-        """Most calls can be read in one way. Otherwise a call is right if any reading is."""
-        others = as_computed(self._given, self._results.get("out"))
-        usual = next(others)
+    def call(self, tap: Tap | None) -> Call:
+        usual = next(as_computed(self._given, self._results.get("out")))
         flows, ways = self._gradients(tap, usual) if tap else ({}, [{}])
-        case = self._case or self._case_of(usual | flows)
-        verdict = self._best(case, ways)
-        for given in others if verdict.status is not Status.PASS else ():
-            other = self._best(self._case_of(given | flows).having(dtype=case.problem.dtype), ways)
-            if other.status is Status.PASS:
-                verdict = other
-                break
-        if self._part.cut:
-            rows = verdict.sampled.rows if verdict.sampled else self._part.rows
-            verdict = replace(verdict, sampled=SampleSize(rows, self._part.all_rows))
-        return case, verdict
-
-    def _best(self, case: Case, ways: list[Arguments]) -> Verdict:
-        verdicts = []
-        for gradients in ways:
-            verdicts.append(verdict_on(case, self._results | gradients, max_pairs=self._most_pairs))
-            if verdicts[-1].status is Status.PASS:
-                break
-        return min(verdicts, key=_badness)
+        return Call(
+            *(self._reading, self._given, self._case, self._results, flows, ways),
+            part=self._part,
+            most_pairs=self._most_pairs,
+            left_out=self._left_out,
+        )
 
     def _part_of(self, given: Arguments, turn: int) -> Part:
         # Under autocast the dtypes may differ, and a mask may lack axes.
@@ -148,16 +133,6 @@ class Capture:
             self._copied[stream] = stream.record_event()
         return copy
 
-    def _case_of(self, given: Arguments) -> Case:
-        if "bias" in given:
-            mask, is_learnt = given.pop("bias"), "bias" in self._learnt
-            given |= features_of(mask, given["q"], given["k"], is_learnt=is_learnt)
-        for name in ("q", "k", "v") if "cache_seqlens" not in given else ("q",):
-            if name in given and not given[name].float().isfinite().all():
-                raise InputError(f"{name} is not finite")
-        case = Case.of(self._op, conventions=self._conventions, **given)
-        return replace(case, knobs=self._knobs)
-
     def _gradients(self, tap: Tap, given: Arguments) -> tuple[Arguments, list[Arguments]]:
         """What flowed in, and each way to read what came out. Neither, if not to be judged."""
         flows = {}
@@ -167,7 +142,7 @@ class Capture:
             elif not torch.equal(arrived, _sum(tap.sent[name])):
                 flows[f"grad_{name} from within"] = arrived
         if reason := self._unjudgeable(tap, flows, given):
-            self.left_out.append(f"the gradients, since {reason}")
+            self._left_out.append(f"the gradients, since {reason}")
             return {}, [{}]
         if "grad_lse" in flows and self._conventions.lse_base == "2":
             flows["grad_lse"] = flows["grad_lse"] / math.log(2)
@@ -197,20 +172,20 @@ class Capture:
         of = {OUTPUTS[result].gradient_of: result for result in results}
         sent = tap.sent.get(names[0], [])
         if not set(names) <= of.keys():
-            self.left_out.append(f"the gradient of {names[0]}, which the oracle lacks")
+            self._left_out.append(f"the gradient of {names[0]}, which the oracle lacks")
         elif names == ["bias"] and self._broadcasts_bias:
-            self.left_out.append("the gradient of a bias that is broadcast")
+            self._left_out.append("the gradient of a bias that is broadcast")
         elif len(names) == 1 and sent:
             yield {of[names[0]]: _sum(sent)}
         elif len(sent) == len(names):
             for order in itertools.permutations(sent):
                 yield {of[name]: share for name, share in zip(names, order, strict=True)}
         elif sent:
-            self.left_out.append(f"the gradients of {' and '.join(names)}, which are one tensor")
+            self._left_out.append(f"the gradients of {' and '.join(names)}, which are one tensor")
         elif tap.is_whole and tap.is_closed:
             yield {of[name]: torch.zeros_like(given[name]) for name in names}
         else:
-            self.left_out.append(f"the gradient of {names[0]}, which the call did not give")
+            self._left_out.append(f"the gradient of {names[0]}, which the call did not give")
 
 
 def _new_keys_in(case: Case, given: Arguments) -> Callable[[], Arguments]:
@@ -226,8 +201,3 @@ def _new_keys_in(case: Case, given: Arguments) -> Callable[[], Arguments]:
 
 def _sum(parts: list[Tensor]) -> Tensor:
     return functools.reduce(torch.add, parts)
-
-
-def _badness(verdict: Verdict) -> tuple[int, float]:
-    found = verdict.comparisons.values()
-    return sum(each.is_wrong for each in found), max(each.share for each in found)

@@ -25,7 +25,7 @@ class Chooser:
     def elapsed(self) -> float:
         return time.perf_counter() - self._began
 
-    def chooses(self, layer: Hashable, shape: Hashable, step: int) -> bool:
+    def chooses(self, layer: Hashable, shape: Hashable, step: int, is_busy: bool = False) -> bool:
         """Each layer's first call, then new shapes, and then repeats. The layers take turns."""
         is_new, is_due = hash(shape) not in self._shapes, step % self._every == 0
         tick = next(self._ticks)
@@ -35,7 +35,8 @@ class Chooser:
             is_chosen = is_new or is_due
         else:
             share = self._cap if is_new else _FOR_REPEATS * self._cap
-            is_chosen = (is_new or is_due) and self._has_time(share) and self._is_next(layer)
+            has_time = not is_busy and self._has_time(share)
+            is_chosen = (is_new or is_due) and has_time and self._is_next(layer)
         if is_due or is_chosen:
             self._due[layer] = tick
         if is_chosen:

@@ -1,5 +1,6 @@
 """Sequences and KV heads do not mix, so a large call can be judged on some of them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ class Part(NamedTuple):
     words: str = ""
     rows: int = 0  # this and `all_rows` count a token in one head
     all_rows: int = 0
+    pairs: float = math.inf  # about so many, visible or not
 
 
 def part_of(shapes: Shapes, given: Mapping[str, Any], most_pairs: float, turn: int) -> Part:
@@ -20,7 +22,7 @@ def part_of(shapes: Shapes, given: Mapping[str, Any], most_pairs: float, turn: i
     count, kv_heads, group = len(q_lens), sizes["Hkv"], sizes["Hq"] // sizes["Hkv"]
     each = group * sum(q * k for q, k in zip(q_lens, k_lens, strict=True)) / count
     if each * count * kv_heads <= most_pairs:
-        return Part()
+        return Part(pairs=each * count * kv_heads)
     heads = _range(kv_heads, most_pairs / each, turn)
     # A sink's gradient sums over the sequences, and a cut needs tokens on both sides.
     may_part = "sinks" not in given and min(*q_lens, *k_lens) > 0
@@ -33,7 +35,8 @@ def part_of(shapes: Shapes, given: Mapping[str, Any], most_pairs: float, turn: i
     if len(heads) < kv_heads:
         words.append(_named("head", range(group * heads.start, group * heads.stop)))
     rows = group * len(heads) * sum(q_lens[some.start : some.stop])
-    return Part(cut, ", ".join(words), rows, sizes["Hq"] * sum(q_lens)) if words else Part()
+    part = Part(cut, ", ".join(words), rows, sizes["Hq"] * sum(q_lens)) if words else Part()
+    return part._replace(pairs=each * len(heads) * len(some))
 
 
 def _range(count: int, fitting: float, turn: int) -> range:

@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +22,9 @@ from sparsecheck.files.case_file import Origin
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.errors import InputError
-from sparsecheck.spec.verdict import OUR_FAULT
+from sparsecheck.spec.verdict import OUR_FAULT, Backend
+from sparsecheck.watching.aside import Aside
+from sparsecheck.watching.call import Judgement
 from sparsecheck.watching.capture import Capture
 from sparsecheck.watching.choosing import Chooser
 from sparsecheck.watching.dialects import Arguments, dialect_of
@@ -41,6 +44,7 @@ from sparsecheck.watching.tap import Entrance, Tap
 
 Answer = TypeVar("Answer")
 _MOST_REASONS = 20
+ASIDE = ("cuda",)  # on these devices a model leaves the cores idle
 
 
 class Watcher:
@@ -58,6 +62,9 @@ class Watcher:
         self._layers, self._chooser = Layers(), Chooser(orders.every or 1, orders.cap, began)
         self._awaiting: dict[Capture, weakref.ref[Tap] | None] = {}  # their verdicts
         self._abandoned: deque[Capture] = deque()  # their graphs were freed with no backward
+        self._aside: Aside | None = None
+        self._pending: deque[tuple[Future[Judgement], Capture]] = deque()  # they were put aside
+        self._is_closing = False
         self._turns, self._process = 0, os.getpid()
         self._lock = threading.RLock()  # on a GPU, autograd has threads of its own
 
@@ -75,10 +82,16 @@ class Watcher:
         if os.getpid() != self._process:
             return
         with self._lock:
+            self._is_closing = True  # at exit no thread can be started
             for capture, reference in list(self._awaiting.items()):
                 if tap := reference and reference():
                     tap.remove()
                 self._judge(capture, None)
+            try:
+                self._collect(waits=True)
+            finally:
+                if self._aside:
+                    self._aside.close()
             watched = self.log.watched
             watched.calls += traced
             watched.not_judged.update([COMPILED] * traced)
@@ -94,9 +107,11 @@ class Watcher:
             raise InputError(reason)
         while self._abandoned:
             self._judge(self._abandoned.popleft(), None)
+        self._collect(waits=False)
         tensors = [value for value in named.values() if isinstance(value, Tensor)]
         learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        if not self._chooser.chooses((place.layer, learns), _shape_of(named), place.step):
+        is_busy = bool(self._pending)
+        if not self._chooser.chooses((place.layer, learns), _shape_of(named), place.step, is_busy):
             return None
         self._turns += 1
         turn = None if math.isinf(self._orders.cap) else self._turns - 1
@@ -153,12 +168,12 @@ class Watcher:
 
     def _judge(self, capture: Capture, tap: Tap | None) -> None:
         def judge() -> None:
-            case, verdict = unnoticed(lambda: capture.judged(tap))
-            for reason in capture.left_out:
-                self._note(reason)
-            if zeros := [name for name, found in verdict.comparisons.items() if found.unjudged]:
-                self._note(f"{', '.join(zeros)}, since zeros would pass on those inputs")
-            self.log.add(case, verdict, capture.origin)
+            call = unnoticed(lambda: capture.call(tap))
+            if capture.is_small and capture.device.type in ASIDE and not self._is_closing:
+                aside = self._aside = self._aside or Aside()
+                self._pending.append((unnoticed(lambda: aside.submit(call)), capture))
+            else:
+                self._record(unnoticed(call.judged), capture)
 
         with self._lock:
             if capture not in self._awaiting:
@@ -171,6 +186,20 @@ class Watcher:
             began = time.perf_counter()
             self._guarded(judge)
             self._drop(capture, time.perf_counter() - began)
+
+    def _collect(self, *, waits: bool) -> None:
+        """In the order of the calls."""
+        while self._pending and (waits or self._pending[0][0].done()):
+            future, capture = self._pending.popleft()
+            self._guarded(lambda: self._record(future.result(), capture))  # noqa: B023
+
+    def _record(self, judgement: Judgement, capture: Capture) -> None:
+        case, verdict, left_out = judgement
+        for reason in left_out:
+            self._note(reason)
+        if zeros := [name for name, found in verdict.comparisons.items() if found.unjudged]:
+            self._note(f"{', '.join(zeros)}, since zeros would pass on those inputs")
+        self.log.add(case, replace(verdict, backend=Backend(capture.device.type)), capture.origin)
 
     def _guarded(self, work: Callable[[], Answer]) -> Answer | None:
         """On the clock. None if it fails, and the call then counts as not judged."""
