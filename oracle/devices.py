@@ -44,7 +44,7 @@ class Device:
         step = max(1, BYTES_AT_ONCE * len(array) // max(1, array.nbytes))
         for part, its_source in zip(there.split(step), source.split(step), strict=True):
             # From pinned memory a copy is several times faster, and nobody waits for it.
-            pinned = torch.empty(part.shape, dtype=part.dtype, pin_memory=there.is_cuda)
+            pinned = its_source.new_empty(part.shape, pin_memory=there.is_cuda)
             part.copy_(pinned.copy_(its_source), non_blocking=True)
         return there  # type: ignore[return-value]
 
@@ -59,6 +59,8 @@ class Device:
         before = torch.cuda.memory_reserved(self.name)
         try:
             yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(f"the oracle ran out of memory on {self.name}") from error
         finally:
             if torch.cuda.memory_reserved(self.name) > before + _LEAST_FOR_TILES:
                 torch.cuda.empty_cache()

@@ -143,27 +143,24 @@ class HeadTruth:
             step = 1 + _ROWS_AT_ONCE // (heads.stop - heads.start)
             for start in range(0, len(empty), step):
                 yield self._without_keys(empty[start : start + step], heads)
-        if self._sums is None:
-            return
+        if self._sums:
+            yield from self._of_keys(self._sums)
+
+    def _of_keys(self, sums: KeySums) -> Iterator[Piece]:
         problem, sample = self._problem, self._question.sample
         # Each query head's share may underflow on its own.
         underflow = problem.group**0.5 * self._gradient_underflow
-        values, sigmas = self._sums.totals(
-            self._readers, underflow, self._precision, problem.v_in_k
-        )
+        totals = sums.totals(self._readers, underflow, self._precision, problem.v_in_k)
         tokens, head = place_of(problem, sample, "dk", self._span, self._kv_head)
-        keys = np.arange(self._span.k_len)
-        keys = keys[sample.keys[self._span.keys, self._kv_head]] if sample else keys
-        rows = (
-            np.arange(tokens.start, tokens.stop) * (1 if sample else problem.kv_heads) + head.start
-        )
+        keys, width = np.arange(self._span.k_len), problem.kv_heads
+        if sample:
+            keys, width = keys[sample.keys[self._span.keys, self._kv_head]], 1
+        rows = np.arange(tokens.start, tokens.stop) * width + head.start
         step = 1 + self._device.elements_at_once // problem.head_dim
         for part in (slice(start, start + step) for start in range(0, len(keys), step)):
             at = self._device.put(keys[part])
-            its_values, its_sigmas = (
-                {n: x[at] for n, x in each.items()} for each in (values, sigmas)
-            )
-            yield Piece(rows[part], Truth(its_values, its_sigmas, multiplicity=self._multiplicity))
+            values, sigmas = ({name: x[at] for name, x in each.items()} for each in totals)
+            yield Piece(rows[part], Truth(values, sigmas, multiplicity=self._multiplicity))
 
     def _without_keys(self, tokens: Integers, heads: slice) -> Piece:
         rows = self._rows(tokens, heads)

@@ -87,7 +87,7 @@ class _TensorTally:
         self._case, self._name, self._stray = case, name, result.strays.get(name)
         self._shape = tuple(result.tensors[name].shape)
         self._closeness = ClosenessTally(case.problem.dtype)
-        self._share, self._failed, self._undecided = 0.0, 0, 0
+        self._share, self._failed, self._undecided, self._rows = 0.0, 0, 0, 0
         self._worst: tuple[int, float, float, float] | None = None  # place, got, expected, budget
         self._fails_zeros, self._largest = False, 0.0
         self._of_a_choice: Comparison | None = None
@@ -101,6 +101,7 @@ class _TensorTally:
             self._of_a_choice = self._choice(truth.ranking, result.tensors[name].astype(np.int64))
             return
         rows = np.arange(math.prod(self._shape[:2])) if rows is None else rows
+        self._rows += len(rows)
         expected, sigma = as_declared(self._case, name, truth, result)
         if truth.on_indices and OUTPUTS[name].rows != "blocks":  # a ragged block's mean is free
             self._undecided += int(np.isinf(sigma).sum())
@@ -143,6 +144,7 @@ class _TensorTally:
     def comparison(self) -> Comparison:
         if self._of_a_choice:
             return self._of_a_choice
+        assert self._rows == math.prod(self._shape[:2]), f"rows of {self._name} were not judged"
         # Below the dtype's normal range, zero is the answer.
         is_normal = self._largest > self._case.problem.precision.smallest
         comparison = Comparison(

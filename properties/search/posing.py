@@ -8,7 +8,7 @@ from multiprocessing.pool import ThreadPool
 from weakref import WeakKeyDictionary
 
 from sparsecheck.oracle import Truth, evaluate, sampled_if_large
-from sparsecheck.oracle.devices import device_for
+from sparsecheck.oracle.devices import HOST, Device, device_for
 from sparsecheck.properties.judge.pass_rule import between_launches, judge, needed_for
 from sparsecheck.properties.judge.style_choice import judge_in_one_style, judge_in_pieces
 from sparsecheck.properties.judge.style_fit import Fit, fit_style
@@ -97,14 +97,19 @@ class Posed:
             launch = runner.launch(self._whole, specialisation, self._after_another(ONCE))
         if not isinstance(result := launch.outcome, Result):
             return launch, PLAIN, judge(self.case, launch)
-        device = device_for(self._whole.problem, "cuda")  # by what the worker has left free
-        case = sampled_if_large(self._whole, device=device)
-        if case.sample:
-            result = replace(read_result(case, result.tensors), lse_dtype=result.lse_dtype)
-            launch = replace(launch, outcome=result)
-        rounding, verdict = judge_in_pieces(case, launch, spare_threads(), device)
+        try:
+            rounding, verdict = self._judged_by(device_for(self._whole.problem, "cuda"), launch)
+        except MemoryError:  # another process has taken what was free
+            rounding, verdict = self._judged_by(HOST, launch)
         verdict = self._held_to_its_gradients(habits_of(runner), result, verdict)
         return launch, rounding, replace(verdict, is_large=True)
+
+    def _judged_by(self, device: Device, launch: Launch) -> tuple[Rounding, Verdict]:
+        case, result = sampled_if_large(self._whole, device=device), launch.outcome
+        assert isinstance(result, Result)
+        if case.sample:
+            result = replace(read_result(case, result.tensors), lse_dtype=result.lse_dtype)
+        return judge_in_pieces(case, replace(launch, outcome=result), spare_threads(), device)
 
     def _after_another(self, repeats: Repeats) -> Repeats:
         recipe = self.recipe

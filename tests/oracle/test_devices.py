@@ -94,6 +94,8 @@ def test_every_row_comes_in_exactly_one_piece(device):
     for name in case.results:
         rows = np.concatenate([rows for rows, truth in pieces if name in truth.values])
         assert sorted(rows) == list(range(np.prod(case.problem.shape_of(name)[:2])))
+    with pytest.raises(AssertionError, match="were not judged"):
+        compare(case, Result(rounded(case)), pieces[1:])
 
 
 @pytest.mark.parametrize("name", ["out", "lse", "dq", "dk", "dv"])

@@ -99,14 +99,19 @@ def test_anything_else_is_a_finding_or_a_gap(status, stated, taken_as, examined)
     assert bool(coverage.gaps) == (taken_as is Status.NOT_RUN)
 
 
-@pytest.mark.parametrize("device", [Device("cpu", 2**27), HOST], ids=["device", "no room"])
+class Crowded(Device):
+    def put(self, array):
+        raise MemoryError
+
+
+@pytest.mark.parametrize("device", [Device("cpu", 2**27), HOST, Crowded("cpu", 2**27)])
 def test_it_is_judged_whole_where_the_device_has_room(device, monkeypatch):
     monkeypatch.setattr(sample, "MAX_PAIRS", 20_000)
     monkeypatch.setattr(posing, "device_for", lambda *_: device)
     runner = OnAGpu(wrong_token=2345, length="1..4300")
     trial = run_trial(runner, real_size_within(runner.capabilities))
     assert (trial.verdict.is_large, trial.result) == (True, None)
-    if device is HOST:
+    if device is HOST or isinstance(device, Crowded):
         assert trial.verdict.sampled.rows < 4300
     else:
         assert (trial.verdict.sampled, trial.verdict.comparisons["out"].token) == (None, 2345)
