@@ -3,10 +3,13 @@
 On a GPU their time would go into launches, which the model would have to wait for.
 """
 
+import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
+import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -17,6 +20,7 @@ from sparsecheck.spec.threads import spare_threads
 from sparsecheck.watching.call import Call, Judgement
 
 _TIMEOUT = 300.0  # seconds
+_NICENESS = 10
 
 
 class Aside:
@@ -53,6 +57,9 @@ class Aside:
 
 
 def serve(connection: Connection) -> None:
+    threadpool_limits(1)  # idle OpenMP threads spin, on the cores that launch the model's kernels
+    torch.set_num_threads(1)
+    os.nice(_NICENESS)
     while True:
         try:
             wire.send(connection, wire.receive(connection).judged())
