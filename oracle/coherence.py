@@ -15,7 +15,7 @@ from sparsecheck.spec.arrays import Floats, Integers
 from sparsecheck.spec.portable import add_at, beside, cast, namespace, row_dots, zeros_beside
 
 _CHANCE = 3.0  # standard deviations of resemblance that unrelated tokens reach
-_ELEMENTS_AT_ONCE = 2**15, 2**23  # in numpy, and on a device
+_ELEMENTS_AT_ONCE = 2**18, 2**23  # in numpy, and on a device
 
 
 def multiplicity(cause: Floats, carrier: Floats, *, centred: bool) -> Floats:
@@ -72,20 +72,28 @@ def _multipliers(count: int) -> Integers:
 
 
 def _among_similar(cause: Floats, carrier: Floats) -> Floats:
-    """Sum over all tokens of the product of both cosines, without the n × n matrix."""
-    xp, (count, a), b = namespace(cause), cause.shape, carrier.shape[1]
-    weights, resemblance = zeros_beside(cause, 2, count)
-    moment = zeros_beside(cause, a, b)
-    for rows in _stretches(cause, count):
-        causes, carriers = cast(cause[rows], "float64"), cast(carrier[rows], "float64")
-        lengths = xp.sqrt(row_dots(causes, causes) * row_dots(carriers, carriers))
-        weights[rows] = 1 / xp.where(lengths > 0, lengths, math.inf)
-        moment += (causes * weights[rows, None]).T @ carriers
-    for rows in _stretches(cause, count):
-        causes, carriers = cast(cause[rows], "float64"), cast(carrier[rows], "float64")
-        resemblance[rows] = row_dots(causes @ moment, carriers)
-    beyond_chance: Floats = weights * resemblance - _CHANCE * math.sqrt(count / (a * b))
+    """Sum over all tokens of the product of both cosines. Only few get the n × n matrix."""
+    (count, a), b = cause.shape, carrier.shape[1]
+    if count * (a + b) < 4 * a * b:
+        causes, carriers, weights = _weighed(cause, carrier)
+        resemblance = weights * (((causes @ causes.T) * (carriers @ carriers.T)) @ weights)
+    else:
+        resemblance, moment = zeros_beside(cause, count), zeros_beside(cause, a, b)
+        for rows in _stretches(cause, count):
+            causes, carriers, resemblance[rows] = _weighed(cause[rows], carrier[rows])
+            moment += (causes * resemblance[rows, None]).T @ carriers
+        for rows in _stretches(cause, count):
+            causes, carriers = cast(cause[rows], "float64"), cast(carrier[rows], "float64")
+            resemblance[rows] *= row_dots(causes @ moment, carriers)
+    beyond_chance: Floats = resemblance - _CHANCE * math.sqrt(count / (a * b))
     return beyond_chance
+
+
+def _weighed(cause: Floats, carrier: Floats) -> tuple[Floats, Floats, Floats]:
+    """Both in float64, and one over the product of their lengths, or else 0."""
+    xp, cause, carrier = namespace(cause), cast(cause, "float64"), cast(carrier, "float64")
+    lengths = xp.sqrt(row_dots(cause, cause) * row_dots(carrier, carrier))
+    return cause, carrier, 1 / xp.where(lengths > 0, lengths, math.inf)
 
 
 def _stretches(rows: Floats, count: int) -> Iterator[slice]:

@@ -384,8 +384,9 @@ def _rounding(sizes: Floats, roundoff: float, underflow: float) -> Floats:
 def _outer_plus(left: Floats, right: Floats, constant: float) -> Floats:
     """left [n] × right [m] + constant. One matrix product is faster than two broadcasts."""
     xp = namespace(left)
-    columns = xp.stack([left, xp.full_like(left, constant)], axis=-1)
-    total: Floats = columns @ xp.stack([right, xp.ones_like(right)], axis=-2)
+    left, right = left[..., None], right[..., None, :]
+    columns = xp.concatenate([left, xp.full_like(left, constant)], axis=-1)
+    total: Floats = columns @ xp.concatenate([right, xp.ones_like(right)], axis=-2)
     return total
 
 

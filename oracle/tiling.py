@@ -68,8 +68,8 @@ class Batch(NamedTuple):
         (count, tokens), lengths = self.tokens.shape, self.stops.max(axis=1)
         size, numbers = int(lengths.max()) + 1, np.arange(count)[:, None]
         rows = size * (tokens * numbers + self.owners)
-        flat = np.stack([size * numbers + self.starts, rows + self.starts, rows + self.stops])
-        in_tile, opening, closing, gaps = device.put(np.vstack([flat, [self.gaps]]).reshape(4, -1))
+        flat = size * numbers + self.starts, rows + self.starts, rows + self.stops, self.gaps
+        in_tile, opening, closing, gaps = device.put(np.concatenate(flat).reshape(4, -1))
 
         steps = zeros_beside(gaps, count * size, dtype="int64")
         add_at(steps, in_tile, gaps)
