@@ -8,8 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
-import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -57,8 +55,6 @@ class Aside:
 
 
 def serve(connection: Connection) -> None:
-    threadpool_limits(1)  # idle OpenMP threads spin, on the cores that launch the model's kernels
-    torch.set_num_threads(1)
     os.nice(_NICENESS)
     while True:
         try:

@@ -23,6 +23,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from threadpoolctl import threadpool_limits
+
 OUR_EXIT_STATUS = os.EX_SOFTWARE
 # A backward imports the second.
 _PRELOADED = "torch", "torch.fx.experimental.symbolic_shapes", "sparsecheck.run.workers.worker"
@@ -173,10 +175,19 @@ def _become(request: _Request, connection: int, requests: int) -> None:
     for name in _READ_LATER:
         os.environ.pop(name, None)
     os.environ.update(request.environment)
+    _heed_the_thread_limit()
     tempfile.tempdir = None
     importlib.invalidate_caches()
     _servers[:] = [_Server(socket.socket(fileno=requests), _what_imports_read())]
     pkgutil.resolve_name(request.function)(Connection(connection))
+
+
+def _heed_the_thread_limit() -> None:
+    """The server's libraries have read another. Their idle threads would spin on every core."""
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    if threads.isdecimal() and int(threads) and (torch := sys.modules.get("torch")):
+        threadpool_limits(int(threads))
+        torch.set_num_threads(int(threads))
 
 
 def _exit_after(function: Callable[..., None], *arguments: object) -> NoReturn:

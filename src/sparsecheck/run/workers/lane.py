@@ -6,8 +6,6 @@ from contextlib import nullcontext
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from threadpoolctl import threadpool_limits
-
 from sparsecheck.properties.search.lanes import Batch, outcomes_of
 from sparsecheck.recipes.kernel import KernelRef, Runner
 from sparsecheck.run.workers import wire
@@ -28,7 +26,6 @@ def serve(connection: Connection) -> None:
     """Answers a batch with its outcomes. None says that it is idle, or tells it to become so."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     post: Post = wire.receive(connection)
-    threadpool_limits(1)
     with Sandbox(post.device, post.timeout, post.compile_timeout) as sandbox:
         runner = SharingRunner(sandbox.runner(post.ref), post.turns)
         while True:

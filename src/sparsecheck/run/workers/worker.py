@@ -6,8 +6,6 @@ import os
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from threadpoolctl import threadpool_limits
-
 from sparsecheck.recipes.kernel import KernelRef, Repeats, Runner
 from sparsecheck.run.workers import wire
 from sparsecheck.run.workers.heartbeat import mark_while_at_work
@@ -65,10 +63,6 @@ def _prepare(device: str | None) -> str:
 
     from sparsecheck.impls.emulation.setup import emulate_gpu
 
-    # Their libraries were loaded before this process had its own environment.
-    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(threads):
-        threadpool_limits(int(threads))
-        torch.set_num_threads(int(threads))
     if torch.cuda.is_available():
         _device_works("cuda")  # its context takes seconds where many start at once
         return "cuda"
