@@ -1,11 +1,10 @@
 """Choose what is judged of a problem that is too large to judge whole."""
 
-from collections.abc import Iterator
 from typing import TypeGuard
 
 import numpy as np
 
-from sparsecheck.oracle.visibility import KeyRanges, key_ranges
+from sparsecheck.oracle.visibility import KeyRanges, every_ranges
 from sparsecheck.spec import sample as limits
 from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.attention import Attention, GatedNsa
@@ -15,7 +14,6 @@ from sparsecheck.spec.masks import Blocks, MaskFn
 from sparsecheck.spec.noise import Noise
 from sparsecheck.spec.problem import Merge, Problem
 from sparsecheck.spec.sample import Sample
-from sparsecheck.spec.span import Span
 
 _FEWEST_ROWS = 16
 _FOR_ROWS = 0.25  # of the pairs; the rest go to the readers of sampled keys
@@ -57,7 +55,7 @@ def sample_of(problem: Problem, max_pairs: float | None = None) -> Sample | None
     if len(problem.q) * problem.heads * max(least, most) <= max_pairs:
         return None
     by_row = np.zeros((len(problem.q), problem.heads), dtype=np.int64)
-    for span, kv_head, ranges in _every_ranges(problem):
+    for span, kv_head, ranges in every_ranges(problem):
         group = by_row[span.queries, kv_head * problem.group : (kv_head + 1) * problem.group]
         group[:, ranges.heads] = _pairs_of_rows(ranges, query_block)[:, None]
     by_unit = len(problem.q), problem.kv_heads, problem.group
@@ -104,7 +102,7 @@ def _choose_queries(problem: Attention, pairs: Integers, active: Flags, max_pair
 def _readers_of_blocks(problem: Attention, pairs: Integers, allowed: float) -> Flags:
     """The units [query tokens, Hkv] that read some key blocks, each of which fits in turn."""
     costs = np.zeros((len(problem.k), problem.kv_heads))  # of each block, at its first key
-    for span, kv_head, ranges in _every_ranges(problem):
+    for span, kv_head, ranges in every_ranges(problem):
         is_first = np.diff((span.origin + np.arange(span.k_len)) // problem.block_size, prepend=-1)
         weights = pairs[span.queries, kv_head]
         costs[span.keys, kv_head] += is_first.clip(0, 1) * ranges.summed(span.k_len, weights)
@@ -126,7 +124,7 @@ def _readers_of_blocks(problem: Attention, pairs: Integers, allowed: float) -> F
         chosen.flat[blocks[costs.flat[blocks].argmin()]] = True
 
     readers = np.zeros(pairs.shape, dtype=bool)
-    for span, kv_head, ranges in _every_ranges(problem):
+    for span, kv_head, ranges in every_ranges(problem):
         keys = np.flatnonzero(chosen[span.keys, kv_head])
         holds_one = keys.searchsorted(ranges.starts) < keys.searchsorted(ranges.stops)
         readers[span.queries, kv_head] |= holds_one.any(axis=1)
@@ -136,13 +134,6 @@ def _readers_of_blocks(problem: Attention, pairs: Integers, allowed: float) -> F
 def _read_by(problem: Attention, units: Flags) -> Flags:
     """The keys [key tokens, Hkv] that any of those units [query tokens, Hkv] sees."""
     read = np.zeros((len(problem.k), problem.kv_heads), dtype=bool)
-    for span, kv_head, ranges in _every_ranges(problem) if units.any() else ():
+    for span, kv_head, ranges in every_ranges(problem) if units.any() else ():
         read[span.keys, kv_head] |= ranges.of(units[span.queries, kv_head]).readers(span.k_len) > 0
     return read
-
-
-def _every_ranges(problem: Attention) -> Iterator[tuple[Span, int, KeyRanges]]:
-    for span in problem.sequences():
-        for kv_head in range(problem.kv_heads):
-            for ranges in key_ranges(problem, span, kv_head):
-                yield span, kv_head, ranges

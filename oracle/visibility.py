@@ -1,6 +1,5 @@
 """Which keys each query sees."""
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -67,12 +66,18 @@ def key_ranges(problem: Attention, span: Span, kv_head: int) -> Iterator[KeyRang
             yield KeyRanges(*runs, False, slice(first, first + members), is_aligned=False)
 
 
+def every_ranges(problem: Attention) -> Iterator[tuple[Span, int, KeyRanges]]:
+    for span in problem.sequences():
+        for kv_head in range(problem.kv_heads):
+            for ranges in key_ranges(problem, span, kv_head):
+                yield span, kv_head, ranges
+
+
 def rows_without_keys(problem: Attention) -> Flags:
     """[query tokens, Hq]"""
     flags = np.zeros((problem.queries, problem.kv_heads, problem.group), dtype=bool)
-    for span, kv_head in itertools.product(problem.sequences(), range(problem.kv_heads)):
-        for ranges in key_ranges(problem, span, kv_head):
-            flags[span.queries, kv_head, ranges.heads] = (ranges.keys_seen() == 0)[:, None]
+    for span, kv_head, ranges in every_ranges(problem):
+        flags[span.queries, kv_head, ranges.heads] = (ranges.keys_seen() == 0)[:, None]
     return flags.reshape(problem.queries, problem.heads)
 
 

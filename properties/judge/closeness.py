@@ -39,7 +39,8 @@ class ClosenessTally:
         firsts, slots, offsets = rows * columns, np.arange(_SKETCH)[:, None], np.arange(columns)
         places = beside(signed, firsts % _PERIOD)[:, None] + beside(signed, offsets)
         is_first_slot = beside(signed, firsts % _SKETCH) == beside(signed, slots)
-        sums = cast(is_first_slot, "float64") @ (beside(signed, _signs(columns))[places] * signed)
+        signs = beside(signed, _signs(periods=2 + columns // _PERIOD))
+        sums = cast(is_first_slot, "float64") @ (signs[places] * signed)
         np.add.at(self._signed_sums, ((slots + offsets) % _SKETCH).ravel(), on_host(sums).ravel())
         self._count += len(rows) * columns
 
@@ -59,8 +60,8 @@ class ClosenessTally:
         )
 
 
-@functools.lru_cache(maxsize=16)
-def _signs(columns: int) -> Floats:
-    """A period, and as much of the next as a row can reach."""
+@functools.cache
+def _signs(periods: int) -> Floats:
+    """A row starts in the first period, and may reach into the next ones."""
     period = np.where(Noise(0, "sketch").uniform(_PERIOD) < 0.5, -1.0, 1.0)
-    return np.resize(period, _PERIOD + columns)
+    return np.tile(period, periods)

@@ -63,10 +63,16 @@ def compare(case: Case, result: Result, truth: Known = None) -> dict[str, Compar
 def _tallied(case: Case, result: Result, truth: Known) -> Tally:
     if truth is None:
         truth = evaluate_in_pieces(needed_for(case, result.tensors))
+    pieces = [Piece(None, truth)] if isinstance(truth, Truth) else truth
+    return Tally(case, cut_to_sample(case, result), pieces)
+
+
+def cut_to_sample(case: Case, result: Result) -> Result:
+    """As it is, if the case has no sample or the result is that already."""
     shape_of = case.problem.shape_of
     if case.sample and any(t.shape != shape_of(n, case.sample) for n, t in result.tensors.items()):
-        result = replace(read_result(case, result.tensors), lse_dtype=result.lse_dtype)
-    return Tally(case, result, [Piece(None, truth)] if isinstance(truth, Truth) else truth)
+        return replace(read_result(case, result.tensors), lse_dtype=result.lse_dtype)
+    return result
 
 
 def describe_failures(comparisons: dict[str, Comparison]) -> str:

@@ -9,7 +9,12 @@ from weakref import WeakKeyDictionary
 
 from sparsecheck.oracle import Truth, evaluate, sampled_if_large
 from sparsecheck.oracle.devices import HOST, Device, device_for
-from sparsecheck.properties.judge.pass_rule import between_launches, judge, needed_for
+from sparsecheck.properties.judge.pass_rule import (
+    between_launches,
+    cut_to_sample,
+    judge,
+    needed_for,
+)
 from sparsecheck.properties.judge.style_choice import judge_in_one_style, judge_in_pieces
 from sparsecheck.properties.judge.style_fit import Fit, fit_style
 from sparsecheck.properties.judge.style_probe import StyleBook, Tensors
@@ -19,7 +24,6 @@ from sparsecheck.recipes.kernel import ONCE, Launch, Repeats, Runner
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.memory import memory_shortfall
-from sparsecheck.spec.result_copy import read_result
 from sparsecheck.spec.styles import ANY, PLAIN, Rounding
 from sparsecheck.spec.tensors import GRADIENTS
 from sparsecheck.spec.threads import spare_threads
@@ -107,9 +111,8 @@ class Posed:
     def _judged_by(self, device: Device, launch: Launch) -> tuple[Rounding, Verdict]:
         case, result = sampled_if_large(self._whole, device=device), launch.outcome
         assert isinstance(result, Result)
-        if case.sample:
-            result = replace(read_result(case, result.tensors), lse_dtype=result.lse_dtype)
-        return judge_in_pieces(case, replace(launch, outcome=result), spare_threads(), device)
+        launch = replace(launch, outcome=cut_to_sample(case, result))
+        return judge_in_pieces(case, launch, spare_threads(), device)
 
     def _after_another(self, repeats: Repeats) -> Repeats:
         recipe = self.recipe

@@ -24,7 +24,7 @@ COMPILE_LIMIT = 6  # launches that take long enough to count as a compile
 _LONG = 4096  # tokens, from which halving takes too long
 _SLOW_COMPILE = 1.0
 _RELIABLE_RATE = 0.25
-_CLEAR_SHARE = 1.5
+CLEAR_SHARE = 1.5
 
 
 def shrink(
@@ -43,7 +43,7 @@ def shrink(
     # A race fades as a case shrinks. Keep it frequent enough that a replay will show it.
     compiles, least_rate = 0, min(_rate(failure), _RELIABLE_RATE)
     # So does a small error, and one on the edge of its tolerance convinces nobody.
-    least_share = min(_share(failure), _CLEAR_SHARE)
+    least_share = min(largest_share(failure), CLEAR_SHARE)
     while True:
         candidates = [
             candidate
@@ -65,7 +65,7 @@ def shrink(
             compiled.add(key)
             trial = run_trial(runner, candidate, failure.verdict.launches, failure.relation)
             compiles += trial.compile_seconds > _SLOW_COMPILE
-            is_clear = _rate(trial) >= least_rate and _share(trial) >= least_share
+            is_clear = _rate(trial) >= least_rate and largest_share(trial) >= least_share
             is_alike = (trial.symptom, trial.error) == (failure.symptom, failure.error)
             if is_alike and is_clear and accepts(trial):
                 failure = trial
@@ -78,7 +78,7 @@ def _rate(trial: Trial) -> float:
     return trial.verdict.deviating / trial.verdict.launches
 
 
-def _share(trial: Trial) -> float:
+def largest_share(trial: Trial) -> float:
     """The largest among the wrong tensors. Any other failure is as clear as can be."""
     wrong = (found for found in trial.verdict.comparisons.values() if found.is_wrong)
     return max((max(found.share, found.systematic_share) for found in wrong), default=math.inf)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sparsecheck.spec.errors import invalid, require_choice
+from sparsecheck.spec.errors import invalid, require_choice, require_integer
 
 if TYPE_CHECKING:
     from sparsecheck.recipes.kernel import KernelRef
@@ -123,6 +123,4 @@ def read_package(name: str) -> str:
 
 
 def read_jobs(jobs: int | None) -> int | None:
-    if jobs is not None and jobs < 1:
-        raise invalid("--jobs", jobs, "1 or more")
-    return jobs
+    return None if jobs is None else require_integer("--jobs", jobs, 1)

@@ -8,6 +8,7 @@ from typing import Any
 from sparsecheck.properties.diagnosis import Diagnosis, diagnose, investigate
 from sparsecheck.properties.diagnosis.evidence import evidence_of
 from sparsecheck.properties.diagnosis.matches import clear_causes, still_explain
+from sparsecheck.properties.search.shrinking import CLEAR_SHARE, largest_share
 from sparsecheck.properties.search.trial import Trial, run_trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.kernel import Runner
@@ -19,7 +20,6 @@ from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.verdict import Status
 from sparsecheck.watching import cutting
 
-_CLEAR_SHARE = 1.5  # an error on the edge of its tolerance convinces nobody
 _MOST_COMPARED = 3  # of the smallest failures; a cause must explain each
 
 
@@ -67,13 +67,8 @@ def _has_the_cause_of(failure: Trial, other: Trial) -> bool:
 
 
 def _is_alike(trial: Trial, failure: Trial) -> bool:
-    is_clear = _share(trial) >= min(_share(failure), _CLEAR_SHARE)
+    is_clear = largest_share(trial) >= min(largest_share(failure), CLEAR_SHARE)
     return (trial.symptom, trial.error) == (failure.symptom, failure.error) and is_clear
-
-
-def _share(trial: Trial) -> float:
-    wrong = (found for found in trial.verdict.comparisons.values() if found.is_wrong)
-    return max((max(found.share, found.systematic_share) for found in wrong), default=_CLEAR_SHARE)
 
 
 def _smaller(recipe: Recipe) -> Iterator[Recipe]:
