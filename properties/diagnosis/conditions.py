@@ -17,6 +17,8 @@ _SEQUENCES = 3
 # Conditions that are two ways to one thing, such as several heads.
 _TRAITS = {
     "heads": ("kv_heads", "group", "odd group"),
+    "padding": ("varied picks", "empty_rows", "holes"),
+    "size": ("length", "block_size"),  # lengths are drawn in blocks
     "ragged": ("ragged", "ragged queries", "short"),
     "sequences": ("sequences", "many sequences", "unequal sequences", "empty sequences"),
 }

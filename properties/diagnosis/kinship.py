@@ -42,7 +42,8 @@ def are_one_fault(old: Form, new: Form, is_strict: bool) -> bool:
 def _have_a_trait_in_common(one: Form, other: Form) -> bool:
     """Two faults seldom do. A model often misses some detail of a kernel's, so none is asked."""
     own, others = (
-        {need.trait for need in _telling(form.needs) if need.is_a_path} for form in (one, other)
+        {need.trait for need in _telling(form.needs) if need.role is not Role.NUMBERS}
+        for form in (one, other)
     )
     return bool(own & others or one.core.narrow_places & other.core.narrow_places)
 

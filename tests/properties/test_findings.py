@@ -109,6 +109,24 @@ def test_a_group_and_several_kv_heads_are_two_ways_to_one_fault():
     assert len(findings_of(Changed(spoil), (HEADS, replace(PLAIN, group=2)))) == 1
 
 
+def test_short_lists_and_empty_ones_are_two_ways_to_one_fault():
+    def spoil(case, tensors):
+        is_padded = (case.visited_blocks().indices[-16:, :, :3] < 0).any()
+        return tensors | {"out": tensors["out"] + is_padded}
+
+    recipes = replace(PLAIN, varied_picks=True), replace(PLAIN, empty_rows=True)
+    assert all(findings_of(Changed(spoil), [recipe]) for recipe in recipes)
+    assert len(findings_of(Changed(spoil), recipes)) == 1
+
+
+def test_many_blocks_and_large_ones_are_two_ways_to_one_fault():
+    def spoil(case, tensors):
+        return tensors | {"out": tensors["out"] + (max(case.problem.k_lens) > 64)}
+
+    long = replace(PLAIN, q_lens=(128,), k_lens=(128,))
+    assert len(findings_of(Changed(spoil), (long, replace(long, block_size=32)))) == 1
+
+
 def test_failures_with_one_need_that_differ_only_in_their_shapes_are_one_fault():
     def spoil(case, tensors):
         problem = case.problem
