@@ -7,7 +7,7 @@ and only shows more, or otherwise, under some numbers.
 from sparsecheck.properties.diagnosis.conditions import SEVERAL_BLOCKS, Condition, Role
 from sparsecheck.properties.diagnosis.forms import Form
 
-_TANGLED = 3  # needs
+_TANGLED = 2  # needs
 
 
 def are_one_fault(old: Form, new: Form, is_strict: bool) -> bool:
@@ -67,12 +67,17 @@ def _is_seen_by_a_property(one: Form, other: Form) -> bool:
 def _goes_beyond(general: Form, special: Form, is_strict: bool) -> bool:
     """A model is exact on ordinary numbers. On extreme ones, it still knows what is finite."""
     is_refuted = general.is_refuted_by(special.core)
-    if _shared_needs(general, special) and not is_strict:  # under those, a model may fit by chance
-        is_refuted &= general.is_proven
+    is_exceeded = general.is_exceeded_by(special.core)
+    if not is_strict:
+        # One case may fit a model, or have its errors in few places, by chance. And a second
+        # fault that needed no more than the first would have shown in the first one's case.
+        is_telling = bool(general.is_proven or special.models) and general.needs != special.needs
+        is_refuted &= is_telling
+        is_exceeded &= is_telling or general.core.is_slight
     extremes = {need.name for need in special.needs - general.needs if need.role is Role.NUMBERS}
     has_one_symptom = general.core.trial.symptom == special.core.trial.symptom
     if not extremes or (is_strict and has_one_symptom):  # another must be listed itself
-        return is_refuted or general.is_exceeded_by(special.core)
+        return is_refuted or is_exceeded
     is_infinite = special.core.trial.symptom.startswith("non-finite")
     return is_refuted and is_infinite and "dead_memory" not in extremes
 
@@ -107,12 +112,8 @@ def _telling(needs: frozenset[Condition]) -> set[Condition]:
     return {need for need in needs if need.name not in (SEVERAL_BLOCKS.name, "gradients")}
 
 
-def _shared_needs(one: Form, other: Form) -> set[Condition]:
-    return _telling(one.needs & other.needs)
-
-
 def _shared_paths(one: Form, other: Form) -> set[Condition]:
-    return {need for need in _shared_needs(one, other) if need.is_a_path}
+    return {need for need in _telling(one.needs & other.needs) if need.is_a_path}
 
 
 def _shared(one: Form, other: Form) -> set[Role]:

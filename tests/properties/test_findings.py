@@ -87,9 +87,35 @@ def test_two_faults_with_one_symptom_are_two_even_in_one_case(with_or_without_mo
     assert len(names) == 2
 
 
+def diagnosed_findings_of(runner, recipes):
+    def explain(finding):
+        _, finding.diagnosis = investigate(runner, finding.trial, 0.0)
+
+    return findings_of(runner, recipes, investigate=explain)
+
+
 def test_a_model_shows_a_second_fault_beneath_one_that_every_case_has():
-    assert len(findings_of(kernel("no-scale"), (PLAIN, HEADS, BOTH))) == 1
-    assert len(findings_of(kernel("no-scale", "first-kv-head"), (PLAIN, HEADS, BOTH))) == 2
+    recipes = PLAIN, HEADS, BOTH
+    assert len(diagnosed_findings_of(kernel("no-scale"), recipes)) == 1
+    assert len(diagnosed_findings_of(kernel("no-scale", "first-kv-head"), recipes)) == 2
+
+
+def test_a_model_that_fits_only_some_cases_of_a_fault_does_not_divide_it():
+    def spoil(case, tensors):
+        tensors = run_model(case, FAULTS["no-scale"])
+        return tensors | {"out": tensors["out"] + np.sin(case.problem.heads - 1)}
+
+    (finding,) = diagnosed_findings_of(Changed(spoil), (PLAIN, HEADS))
+    assert finding.diagnosis.causes == ()
+
+
+def test_errors_that_lie_in_few_places_by_chance_do_not_divide_a_fault():
+    def spoil(case, tensors):
+        out = tensors["out"].copy()
+        out[-1 if case.problem.kv_heads == 1 else slice(None)] += np.arange(out.shape[2]) % 3
+        return tensors | {"out": out}
+
+    assert len(findings_of(Changed(spoil), (PLAIN, HEADS))) == 1
 
 
 @pytest.mark.parametrize(("listed", "count"), [((), 1), (["wrong out"], 2)])
@@ -142,11 +168,11 @@ def test_a_failure_that_needs_much_is_another_fault_only_by_a_models_word(first,
     def spoil(case, tensors):
         problem = case.problem
         has_counts = case.visited_blocks().counts is not None
-        is_rare = has_counts and not problem.causal and len(problem.k_lens) > 1
+        is_rare = has_counts and not problem.causal
         tensors = run_model(case, FAULTS.get(first))
         return tensors | {"out": tensors["out"] + (is_rare or (problem.kv_heads > 1 and not first))}
 
-    rare = replace(COUNTS, causal=False, q_lens=(64, 64), k_lens=(64, 64))
+    rare = replace(COUNTS, causal=False)
     assert len(findings_of(Changed(spoil), (HEADS, rare))) == count
 
 
