@@ -22,6 +22,13 @@ def takes(kind: Callable[..., Arguments]) -> Callable[[Callable[[Arguments], Any
     return lambda body: lambda *args, **kwargs: body(kind(*args, **kwargs))
 
 
+def _pages(q: Tensor, block_table: Tensor | None) -> Tensor:
+    """The block table. A padded cache has one page for each sequence."""
+    if block_table is not None:
+        return block_table
+    return torch.arange(len(q), dtype=torch.int32, device=q.device)[:, None]
+
+
 class MaskedArguments(NamedTuple):
     """In SeerAttention's order. Our functions return out [query tokens, Hq, Dv] and their LSE."""
 
@@ -65,10 +72,7 @@ class DecodeArguments(NamedTuple):
 
     @property
     def pages(self) -> Tensor:
-        """The block table. A padded cache has one page for each sequence."""
-        if self.block_table is not None:
-            return self.block_table
-        return torch.arange(len(self.q), dtype=torch.int32, device=self.q.device)[:, None]
+        return _pages(self.q, self.block_table)
 
 
 class FullNsaArguments(NamedTuple):
@@ -139,6 +143,10 @@ class MlaDecodeArguments(NamedTuple):
     block_table: Tensor | None = None  # [batch, pages for each]
     left_padded: bool = False
     num_splits: int = 1
+
+    @property
+    def pages(self) -> Tensor:
+        return _pages(self.q, self.block_table)
 
 
 class VerticalSlashArguments(NamedTuple):

@@ -24,6 +24,7 @@ class Config:
     on_gpu: bool
     query_block: int = 1  # tokens that share a row of a mask
     quantized_dtype: str | None = None  # of K and V, where they come with scales
+    in_parts: bool = False  # out is for a merge, and so in float32
 
     @property
     def tiles(self) -> tuple[int, int, int]:

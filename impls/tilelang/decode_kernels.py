@@ -11,7 +11,7 @@ from sparsecheck.impls.tilelang.tiles import tile_macros
 
 def split_kernel(config: Config):
     dtype, D, DV, BLOCK = config.dtype, config.head_dim, config.value_dim, config.block_size
-    D_TILE, DV_TILE, KEYS = config.tiles
+    D_TILE, DV_TILE, KEYS = (max(32, size) for size in config.wide_tiles)  # 8 columns for a warp
     shared, fragment, parallel = config.dialect
     _, _, softmax_step = tile_macros(config)
     batch, kv_heads, group = T.dynamic("batch"), T.dynamic("kv_heads"), T.dynamic("group")
@@ -23,22 +23,27 @@ def split_kernel(config: Config):
         Q: T.Tensor((batch, kv_heads, group, D), dtype),
         K: T.Tensor((cells, D), dtype),  # [pages, page size, Hkv]: one axis compiles faster
         V: T.Tensor((cells, DV), dtype),
-        Bounds: T.Tensor((batch, 2), "int32"),  # the places of the first key, and past the last
+        Lengths: T.Tensor((batch,), "int32"),
         Blocks: T.Tensor((batch, kv_heads, width), "int32"),
         Table: T.Tensor((batch, pages), "int32"),
         PartOut: T.Tensor((splits, batch, kv_heads, group, DV), "float32"),
         PartLse: T.Tensor((splits, batch, kv_heads, group), "float32"),
         scale: T.float32,
         page_size: T.int32,
+        left_padded: T.int32,
     ):
-        with T.Kernel(batch * splits, kv_heads, T.ceildiv(group, HEADS), threads=32) as (x, kv, z):
+        with T.Kernel(batch * splits, kv_heads, T.ceildiv(group, HEADS), threads=128) as (
+            x,
+            kv,
+            z,
+        ):
             q = shared((HEADS, D_TILE), dtype)
             k = shared((KEYS, D_TILE), dtype)
             v = shared((KEYS, DV_TILE), dtype)
             place = shared((KEYS,), "int32")
             cell = shared((KEYS,), "int32")
             logits = fragment((HEADS, KEYS), "float32")
-            weights = fragment((HEADS, KEYS), dtype)
+            weights = shared((HEADS, KEYS), dtype)
             out = fragment((HEADS, DV_TILE), "float32")
             largest = fragment((HEADS,), "float32")
             total = fragment((HEADS,), "float32")
@@ -48,17 +53,19 @@ def split_kernel(config: Config):
             s = T.truncdiv(x, splits)
             split = T.truncmod(x, splits)
             head = z * HEADS
+            origin = left_padded * (pages * page_size - Lengths[s])
+            stop = origin + Lengths[s]
             for h, d in parallel(HEADS, D_TILE):
-                q[h, d] = T.if_then_else(head + h < group and d < D, Q[s, kv, head + h, d], 0)
+                q[h, d] = T.if_then_else(d < D, Q[s, kv, T.min(head + h, group - 1), d], 0)
             T.fill(out, 0)
             T.fill(total, 0)
             T.fill(largest, LOWEST)
 
             for turn in T.serial(T.truncdiv(width - split + splits - 1, splits)):
                 block = Blocks[s, kv, turn * splits + split]
-                if block >= 0 and block < T.ceildiv(Bounds[s, 1], BLOCK):
-                    first = T.max(Bounds[s, 0], block * BLOCK)
-                    end = T.min(Bounds[s, 1], (block + 1) * BLOCK)
+                if block >= 0 and block < T.ceildiv(stop, BLOCK):
+                    first = T.max(origin, block * BLOCK)
+                    end = T.min(stop, (block + 1) * BLOCK)
                     for step in T.serial(T.ceildiv(T.max(end - first, 0), KEYS)):
                         left = end - first - step * KEYS
                         for j in parallel(KEYS):
@@ -69,19 +76,19 @@ def split_kernel(config: Config):
                             offset = T.truncmod(place[j], page_size)
                             cell[j] = (page * page_size + offset) * kv_heads + kv
                         for j, d in parallel(KEYS, D_TILE):
-                            k[j, d] = T.if_then_else(j < left and d < D, K[cell[j], d], 0)
+                            k[j, d] = T.if_then_else(d < D, K[cell[j], d], 0)
                         for j, d in parallel(KEYS, DV_TILE):
-                            v[j, d] = T.if_then_else(j < left and d < DV, V[cell[j], d], 0)
+                            v[j, d] = T.if_then_else(d < DV, V[cell[j], d], 0)
 
                         T.clear(logits)
-                        T.gemm(q, k, logits, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)
+                        T.gemm(q, k, logits, transpose_B=True, policy=T.GemmWarpPolicy.FullCol)
                         for h, j in parallel(HEADS, KEYS):
                             logits[h, j] = T.if_then_else(j < left, logits[h, j] * scale, LOWEST)
                         softmax_step(logits, largest, total, decay, of_tile)
                         for h, d in parallel(HEADS, DV_TILE):
                             out[h, d] *= decay[h]
                         T.copy(logits, weights)
-                        T.gemm(weights, v, out, policy=T.GemmWarpPolicy.FullRow)
+                        T.gemm(weights, v, out, policy=T.GemmWarpPolicy.FullCol)
 
             for h, d in parallel(HEADS, DV_TILE):
                 if head + h < group and d < DV:

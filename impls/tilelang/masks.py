@@ -1,5 +1,6 @@
 """Attention under a block mask, in TileLang. `presets.signatures` has the arguments."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,13 +10,16 @@ from torch.autograd.function import once_differentiable
 from sparsecheck.impls.presets.packed import dense
 from sparsecheck.impls.presets.signatures import MaskedArguments, takes
 from sparsecheck.impls.tilelang.compiler import compiled
+from sparsecheck.impls.tilelang.config import Config
 from sparsecheck.impls.tilelang.function import tilelang_nsa
 from sparsecheck.impls.tilelang.mask_kernels import (
+    delta_kernel,
     masked_forward_kernel,
     masked_key_gradient_kernel,
     masked_query_gradient_kernel,
 )
 from sparsecheck.impls.tilelang.operands import config_for, operands, spans_of
+from sparsecheck.impls.tilelang.visit_kernels import blocks_of_tiles_kernel, tiles_of_blocks_kernel
 
 
 @takes(MaskedArguments)
@@ -54,20 +58,32 @@ def _in_tiles(x: MaskedArguments, query_block: int) -> tuple[Tensor, Tensor]:
     return out.to(x.q.dtype), lse
 
 
+def _list_visits(
+    kernel: Any, config: Config, tables: Sequence[Tensor], shape: tuple[int, int], causal: int
+) -> Tensor:
+    """shape: the lists in each plane of the mask, and the most entries in one."""
+    mask, (lists, entries) = tables[0], shape
+    visits = mask.new_empty(*mask.shape[:2], lists, 1 + entries, dtype=torch.int32)
+    compiled(kernel, config)(*tables, visits, causal)
+    return visits
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, x: MaskedArguments, query_block: int
     ) -> tuple[Tensor, Tensor]:
         ctx.config = config_for(q, v, x.block_size, query_block)
-        ctx.scalars = x.scale, q.shape[1] // k.shape[1], int(x.causal)
+        ctx.scalars = x.scale, q.shape[1] // k.shape[1], (causal := int(x.causal))
         ctx.has_work = x.block_mask.numel() > 0  # TileLang rejects empty tensors
         mask = dense(x.block_mask).view(torch.uint8)
         tables = mask, spans_of(x.cu_seqlens_q), spans_of(x.cu_seqlens_k)
         out = q.new_empty(*q.shape[:2], v.shape[2])
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         if ctx.has_work:
-            inputs = q.detach(), k.detach(), v.detach(), *tables
+            ctx.grid = -(-mask.shape[2] * query_block // ctx.config.wide_tiles[2]), mask.shape[3]
+            ctx.visits = _list_visits(blocks_of_tiles_kernel, ctx.config, tables, ctx.grid, causal)
+            inputs = q.detach(), k.detach(), v.detach(), *tables, ctx.visits
             compiled(masked_forward_kernel, ctx.config)(*inputs, out, lse, *ctx.scalars)
         else:
             out.zero_()
@@ -81,9 +97,16 @@ class _Attention(torch.autograd.Function):
         out, lse, *inputs = (tensor.detach() for tensor in ctx.saved_tensors)
         if not ctx.has_work:
             return *map(torch.zeros_like, inputs[:3]), None, None
-        delta = torch.linalg.vecdot(grad_out.float(), out.float()) - grad_lse
+        grad_out, delta = dense(grad_out.detach()), torch.empty_like(lse)
+        by_rows = (tensor.flatten(0, 1) for tensor in (out, grad_out, grad_lse.detach(), delta))
+        compiled(delta_kernel, ctx.config)(*map(dense, by_rows))
         grad_q, grad_k, grad_v = map(torch.empty_like, inputs[:3])
-        inputs += dense(grad_out.detach()), lse, dense(delta)
-        compiled(masked_query_gradient_kernel, ctx.config)(*inputs, grad_q, *ctx.scalars)
-        compiled(masked_key_gradient_kernel, ctx.config)(*inputs, grad_k, grad_v, *ctx.scalars)
+        rows, tables, causal = (grad_out, lse, delta), inputs[3:], ctx.scalars[2]
+        compiled(masked_query_gradient_kernel, ctx.config)(
+            *inputs, ctx.visits, *rows, grad_q, *ctx.scalars
+        )
+        visitors = _list_visits(tiles_of_blocks_kernel, ctx.config, tables, ctx.grid[::-1], causal)
+        compiled(masked_key_gradient_kernel, ctx.config)(
+            *inputs, visitors, *rows, grad_k, grad_v, *ctx.scalars
+        )
         return grad_q, grad_k, grad_v, None, None

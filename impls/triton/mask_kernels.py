@@ -30,7 +30,7 @@ def selecting_rows(
 
 @triton.jit(do_not_specialize=DYNAMIC)
 def visits_kernel(
-    Visits,  # [row tiles, 1 + blocks]: how many blocks a tile visits, and then their ids
+    Visits,  # [planes × owners, 1 + others]: how many others an owner meets, and then their ids
     Mask,
     QStarts,
     KStarts,
@@ -44,26 +44,28 @@ def visits_kernel(
     ROWS: tl.constexpr,
     QUERY_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
+    BY_BLOCKS: tl.constexpr,
 ):
-    """Lists the blocks beforehand, since a loop that skips some cannot load ahead."""
-    plane, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS
+    """Lists each tile's blocks, or each block's tiles: a loop that skips some cannot load ahead."""
+    owners, others = (blocks, tiles) if BY_BLOCKS else (tiles, blocks)
+    plane, owner = tl.program_id(0) // owners, tl.program_id(0) % owners
     _, q_len = sequence_span(QStarts, plane // (kv_heads * group))
     _, k_len = sequence_span(KStarts, plane // (kv_heads * group))
-    last_key = last_visible_key(tl.minimum(first + ROWS, q_len) - 1, q_len, k_len, causal)
-    end = tl.where((first < q_len) & (last_key >= 0), last_key // block_size + 1, 0)
-    token = first + tl.arange(0, 1 if QUERY_BLOCK % ROWS == 0 else ROWS)[:, None]
-    visits = Visits + tl.program_id(0).to(tl.int64) * (1 + blocks)
+    visits = Visits + tl.program_id(0).to(tl.int64) * (1 + others)
 
     done, count = 0, 0
-    while done < end:
-        block = done + tl.arange(0, COLUMNS)
-        wanted = (block < end).to(tl.int32)
+    while done < others:
+        other = done + tl.arange(0, COLUMNS)
+        first, block = (other * ROWS, owner) if BY_BLOCKS else (owner * ROWS, other)
+        last_key = last_visible_key(tl.minimum(first + ROWS, q_len) - 1, q_len, k_len, causal)
+        wanted = (first < q_len) & (block * block_size <= last_key)
         if QUERY_BLOCK > 1:
-            asked = (token < q_len) & (block < end)
+            token = first + tl.arange(0, 1 if QUERY_BLOCK % ROWS == 0 else ROWS)[:, None]
+            asked = (token < q_len) & wanted
             rows = selecting_rows(Mask, plane, token, asked, block, mask_rows, blocks, QUERY_BLOCK)
-            wanted = tl.max(rows.to(tl.int32), 0)
-        tl.store(visits + count + tl.cumsum(wanted, 0), block, mask=wanted != 0)
-        count += tl.sum(wanted, 0)
+            wanted = tl.max(rows.to(tl.int32), 0) != 0
+        tl.store(visits + count + tl.cumsum(wanted.to(tl.int32), 0), other, mask=wanted)
+        count += tl.sum(wanted.to(tl.int32), 0)
         done += COLUMNS
     tl.store(visits, count)
 
@@ -150,9 +152,11 @@ def masked_query_gradient_kernel(
     Q,
     K,
     V,
+    Out,
+    GradLse,
     GradOut,
     Lse,
-    Delta,
+    Delta,  # [query tokens, Hq], written for the key kernel: dO · out, less GradLse
     GradQ,
     Visits,
     Mask,
@@ -185,7 +189,11 @@ def masked_query_gradient_kernel(
     q = load_vectors(Q, row_index, present, D, D_TILE)
     grad_out = load_vectors(GradOut, row_index, present, DV, DV_TILE)
     lse = tl.load(Lse + row_index, mask=present, other=0.0)
-    delta = tl.load(Delta + row_index, mask=present, other=0.0)
+    out = load_vectors(Out, row_index, present, DV, DV_TILE).to(tl.float32)
+    # An empty row has no gradient, whatever arrives for its LSE of -inf.
+    delta = tl.sum(grad_out * out, 1) - tl.load(GradLse + row_index, mask=present, other=0.0)
+    delta = tl.where(lse == float("-inf"), 0.0, delta)
+    tl.store(Delta + row_index, delta, mask=present)
 
     grad_q = tl.full([ROWS, D_TILE], 0.0, tl.float32)
     visits = Visits + tl.program_id(0).to(tl.int64) * (1 + blocks)
@@ -221,6 +229,7 @@ def masked_key_gradient_kernel(
     Delta,
     GradK,
     GradV,
+    Visits,  # by blocks
     Mask,
     QStarts,
     KStarts,
@@ -230,6 +239,7 @@ def masked_key_gradient_kernel(
     causal,
     mask_rows,
     blocks,
+    tiles,
     D: tl.constexpr,
     DV: tl.constexpr,
     D_TILE: tl.constexpr,
@@ -255,14 +265,18 @@ def masked_key_gradient_kernel(
 
     grad_k = tl.full([KEYS, D_TILE], 0.0, tl.float32)
     grad_v = tl.full([KEYS, DV_TILE], 0.0, tl.float32)
-    first_tile = causal * tl.maximum(block * BLOCK + q_len - k_len, 0) // ROWS
-    visit, tiles = 0, (q_len + ROWS - 1) // ROWS - first_tile
-    while visit < tiles * group:
-        member, token = visit // tiles, (first_tile + visit % tiles) * ROWS + tl.arange(0, ROWS)
-        plane, present = owner * group + member, token < q_len
-        selects = selecting_rows(Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK)
-        row_end = tl.where(selects, last_visible_key(token, q_len, k_len, causal) + 1, 0)
-        if (tl.max(row_end, 0) > block * BLOCK) | (QUERY_BLOCK == 1):
+    for member in range(group):
+        plane = owner * group + member
+        visits = Visits + (plane * blocks + block).to(tl.int64) * (1 + tiles)
+        for visit in range(tl.load(visits)):
+            token = tl.load(visits + 1 + visit) * ROWS + tl.arange(0, ROWS)
+            present = token < q_len
+            selects = present
+            if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
+                selects = selecting_rows(
+                    Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK
+                )
+            row_end = tl.where(selects, last_visible_key(token, q_len, k_len, causal) + 1, 0)
             row_index = ((q_start + token) * kv_heads + kv_head) * group + member
             q = load_vectors(Q, row_index, present, D, D_TILE)
             grad_out = load_vectors(GradOut, row_index, present, DV, DV_TILE)
@@ -274,7 +288,6 @@ def masked_key_gradient_kernel(
             grad_v = tl.dot(p.to(grad_out.dtype), grad_out, grad_v)
             grad_logits = p * (tl.dot(v, tl.trans(grad_out)) - delta[None, :])
             grad_k = tl.dot(grad_logits.to(q.dtype), q, grad_k)
-        visit += 1
 
     store_vectors(GradK, key_index, exists, grad_k * scale, D, D_TILE)
     store_vectors(GradV, key_index, exists, grad_v, DV, DV_TILE)

@@ -73,16 +73,23 @@ class _Launcher:
         self._tiles = triton.cdiv(mask_rows * query_block, self._sizes["ROWS"])
         tables = dense(x.block_mask).view(torch.uint8), x.cu_seqlens_q, x.cu_seqlens_k
         shape = self._kv_heads, heads // self._kv_heads, int(x.causal), mask_rows, self._blocks
-        self._arguments = *tables, x.scale, *shape
+        self._arguments = *tables, x.scale, *shape, self._tiles
+        self._listing = *tables, *shape, self._tiles, x.block_size
+        self._planes, self._device = self._sequences * heads, x.q.device
+        self._visits = self._list_visits(by_blocks=False)
 
-        programs = self._sequences * heads * self._tiles
-        self._visits = x.q.new_empty(programs, 1 + self._blocks, dtype=torch.int32)
-        if programs:
-            visits_kernel[(programs,)](
-                *(self._visits, *tables, *shape, self._tiles, x.block_size),
-                *(self._sizes["ROWS"], query_block, COLUMNS),
-                num_warps=1 if query_block % self._sizes["ROWS"] == 0 else 4,
+    def _list_visits(self, *, by_blocks: bool) -> Tensor:
+        owners, others = (self._blocks, self._tiles) if by_blocks else (self._tiles, self._blocks)
+        rows, query_block = self._sizes["ROWS"], self._sizes["QUERY_BLOCK"]
+        visits = torch.empty(
+            self._planes * owners, 1 + others, dtype=torch.int32, device=self._device
+        )
+        if len(visits):
+            visits_kernel[(len(visits),)](
+                *(visits, *self._listing, rows, query_block, COLUMNS, by_blocks),
+                num_warps=1 if query_block % rows == 0 else 4,
             )
+        return visits
 
     def descriptors(self, k: Tensor, v: Tensor) -> list[Any]:
         """For Hopper's copy engine, which is a tenth faster but takes only whole tiles."""
@@ -94,13 +101,14 @@ class _Launcher:
 
     def over_rows(self, kernel: Any, tuning: dict[str, int], *tensors: Any) -> None:
         if programs := len(self._visits):
-            arguments = *tensors, self._visits, *self._arguments, self._tiles
+            arguments = *tensors, self._visits, *self._arguments
             kernel[(programs,)](*arguments, **self._sizes, **tuning)
 
     def over_keys(self, kernel: Any, *tensors: Tensor) -> None:
         parts = triton.cdiv(self._sizes["BLOCK"], self._sizes["KEYS"])
         if programs := self._sequences * self._kv_heads * self._blocks:
-            kernel[(programs, parts)](*tensors, *self._arguments, **self._sizes)
+            arguments = *tensors, self._list_visits(by_blocks=True), *self._arguments
+            kernel[(programs, parts)](*arguments, **self._sizes, **QUERY_GRADIENT)
 
 
 class _Attention(torch.autograd.Function):
@@ -120,9 +128,9 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        delta = (grad_out.float() * out.float()).sum(dim=2) - grad_lse
-        inputs = q, k, v, dense(grad_out), lse, dense(delta.masked_fill(lse == -torch.inf, 0.0))
+        rows = dense(grad_out), lse, torch.empty_like(lse)
         grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))
-        ctx.launcher.over_rows(masked_query_gradient_kernel, QUERY_GRADIENT, *inputs, grad_q)
-        ctx.launcher.over_keys(masked_key_gradient_kernel, *inputs, grad_k, grad_v)
+        tensors = q, k, v, out, dense(grad_lse), *rows, grad_q
+        ctx.launcher.over_rows(masked_query_gradient_kernel, QUERY_GRADIENT, *tensors)
+        ctx.launcher.over_keys(masked_key_gradient_kernel, q, k, v, *rows, grad_k, grad_v)
         return grad_q, grad_k, grad_v, None

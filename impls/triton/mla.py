@@ -38,14 +38,12 @@ def triton_sparse_mla(x: SparseMlaArguments) -> tuple[Tensor, Tensor]:
 def triton_mla_decode(x: MlaDecodeArguments) -> tuple[Tensor, Tensor]:
     sizes, (q, kv) = _sizes(x.q, x.value_dim), runnable(x.q, x.kv_cache)
     (batch, heads, _), (_, page_size, kv_heads, _) = q.shape, kv.shape
-    group, splits, table = heads // kv_heads, x.num_splits, x.block_table
-    if table is None:  # a padded cache has one page for each sequence
-        table = torch.arange(batch, dtype=torch.int32, device=q.device)[:, None]
+    group, splits, table, sizes = heads // kv_heads, x.num_splits, x.pages, _for_forward(sizes)
     part_out = q.new_empty(batch, heads, splits, x.value_dim, dtype=torch.float32)
     part_lse = q.new_empty(batch, heads, splits, dtype=torch.float32)
     out, lse = q.new_empty(batch, heads, x.value_dim), part_lse.new_empty(batch, heads)
     with torch.cuda.device_of(q):
-        cache_split_kernel[(batch * kv_heads * splits, triton.cdiv(group, HEADS))](
+        cache_split_kernel[(batch * kv_heads * splits, triton.cdiv(group, sizes["ROWS"]))](
             *(q, kv, part_out, part_lse, integers(x.cache_seqlens), integers(table)),
             *(float(x.scale), kv_heads, group, splits, page_size, table.shape[1]),
             int(x.left_padded),
@@ -53,7 +51,8 @@ def triton_mla_decode(x: MlaDecodeArguments) -> tuple[Tensor, Tensor]:
         )
         merge_kernel[(triton.cdiv(batch * heads, HEADS),)](
             *(part_out, part_lse, out, lse, batch * heads, splits),
-            **{name: sizes[name] for name in ("DV", "DV_TILE", "ROWS")},
+            **{name: sizes[name] for name in ("DV", "DV_TILE")},
+            ROWS=HEADS,
         )
     return out.to(x.q.dtype), lse
 
@@ -81,19 +80,26 @@ def _sizes(q: Tensor, value_dim: int) -> dict[str, int]:
     }
 
 
+def _for_forward(sizes: dict[str, int]) -> dict[str, int]:
+    """64 heads make a warp group's product. With two stages of keys, they fill shared memory."""
+    if sizes["DV"] % 8 or sizes["ROPE"] % 8:  # such keys load singly, and large tiles would spill
+        return sizes
+    return sizes | {"ROWS": 64, "KEYS": 64, "num_stages": 3}  # one stage is for the indices
+
+
 class _Lists(NamedTuple):
     indices: Tensor  # [query tokens, Hkv, width]
     ranges: Ranges
     scale: float
     sizes: dict[str, int]
 
-    def follow(self, kernel: Any, q: Tensor, *tensors: Tensor) -> None:
+    def follow(self, kernel: Any, sizes: dict[str, int], q: Tensor, *tensors: Tensor) -> None:
         tokens, kv_heads, width = self.indices.shape
         group = q.shape[1] // kv_heads
         if tokens:
-            kernel[(tokens * kv_heads, triton.cdiv(group, HEADS))](
+            kernel[(tokens * kv_heads, triton.cdiv(group, sizes["ROWS"]))](
                 *(q, *tensors, self.indices, *self.ranges, self.scale, kv_heads, group, width),
-                **self.sizes,
+                **sizes,
             )
 
 
@@ -102,7 +108,7 @@ class _SparseAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, kv: Tensor, lists: _Lists) -> tuple[Tensor, Tensor]:
         out = q.new_empty(*q.shape[:2], lists.sizes["DV"])
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-        lists.follow(sparse_forward_kernel, q, kv, out, lse)
+        lists.follow(sparse_forward_kernel, _for_forward(lists.sizes), q, kv, out, lse)
         ctx.save_for_backward(q, kv, out, lse)
         ctx.lists = lists
         return out, lse
@@ -113,5 +119,5 @@ class _SparseAttention(torch.autograd.Function):
         q, kv, out, lse = ctx.saved_tensors
         inputs = q, kv, dense(grad_out), lse, row_delta(out, lse, grad_out, grad_lse)
         grad_q, grad_kv = torch.empty_like(q), torch.zeros_like(kv, dtype=torch.float32)
-        ctx.lists.follow(sparse_backward_kernel, *inputs, grad_q, grad_kv)
+        ctx.lists.follow(sparse_backward_kernel, ctx.lists.sizes, *inputs, grad_q, grad_kv)
         return grad_q, grad_kv.to(kv.dtype), None

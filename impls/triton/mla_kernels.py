@@ -53,7 +53,7 @@ def listed_keys(Indices, owner, slot, width, first, end, kv_heads):
     """For some slots of a (token, KV head): their keys' places in KV, and which are no padding."""
     ids = tl.load(Indices + owner * width + slot, mask=slot < width, other=-1)
     live = (ids >= 0) & (ids < end - first)
-    return (first + ids.to(tl.int64)) * kv_heads + owner % kv_heads, live
+    return ((first + ids) * kv_heads + (owner % kv_heads).to(tl.int32)).to(tl.int64), live
 
 
 @triton.jit(do_not_specialize=DYNAMIC)
@@ -179,7 +179,7 @@ def cache_split_kernel(
 ):
     """Attends one split's share of a sequence's keys, for `decode_kernels` to merge."""
     owner, split = (tl.program_id(0) // splits).to(tl.int64), tl.program_id(0) % splits
-    sequence, kv_head = owner // kv_heads, owner % kv_heads
+    sequence, kv_head = owner // kv_heads, (owner % kv_heads).to(tl.int32)
     member = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     present, row_index = member < group, owner * group + member
     q, q_rope = load_parts(Q, row_index, present, DV, ROPE, DV_TILE, ROPE_TILE)
@@ -194,7 +194,7 @@ def cache_split_kernel(
         place = first_place + tl.arange(0, KEYS)
         live = place < end
         page = tl.load(Table + sequence * pages + place // page_size, mask=live, other=0)
-        key_index = (page.to(tl.int64) * page_size + place % page_size) * kv_heads + kv_head
+        key_index = ((page * page_size + place % page_size) * kv_heads + kv_head).to(tl.int64)
         kv, k_rope = load_parts(KV, key_index, live, DV, ROPE, DV_TILE, ROPE_TILE)
         largest, total, out = attend_latents(
             q, q_rope, kv, k_rope, live, scale, largest, total, out
