@@ -8,7 +8,8 @@ import pytest
 from sparsecheck.bench import command, judging, shapes, waiting
 from sparsecheck.bench.checking import cold_and_warm
 from sparsecheck.bench.figures import Figure, at_most, times_faster, wrong
-from sparsecheck.bench.kernels import Timing, compared, failed_checks
+from sparsecheck.bench.kernels import compared
+from sparsecheck.bench.racing import Timing, failed_checks
 from sparsecheck.bench.waiting import seconds_to_finding
 from sparsecheck.spec.errors import UnavailableError
 from support import python
@@ -49,12 +50,12 @@ def test_an_unknown_part_is_named():
 
 
 def test_parts_that_cannot_run_say_why_and_are_no_pass():
-    parts = "kernels", "throughput", "long", "ci", "finding"
+    parts = "kernels", "mla", "throughput", "long", "ci", "finding"
     result = python(
         "-m", "sparsecheck", "bench", *parts, CUDA_VISIBLE_DEVICES="", SPARSECHECK_UPSTREAM=""
     )
     assert result.returncode == 3
-    assert result.stdout.count("not run: it needs a GPU") == 4
+    assert result.stdout.count("not run: it needs a GPU") == 5
     assert "set SPARSECHECK_UPSTREAM" in result.stdout
 
 
@@ -113,3 +114,11 @@ def test_the_checked_recipes_pass_a_right_kernel(op, monkeypatch):
     for name, size in (("DIM", 16), ("BLOCK", 4), ("GROUP", 2), ("KV_HEADS", 1)):
         monkeypatch.setattr(shapes, name, size)
     assert failed_checks(shapes.recipe_of(op, 80, group=2), ["torch"]) == []
+
+
+@pytest.mark.parametrize("op", ["sparse-mla", "mla-decode"])
+def test_the_checked_latent_recipes_pass_a_right_kernel(op, monkeypatch):
+    small = {"MLA_HEADS": 2, "LATENT": 16, "MLA_QUERIES": 64, "MLA_KEYS": 80, "TOP_K": 8}
+    for name, size in small.items():
+        monkeypatch.setattr(shapes, name, size)
+    assert failed_checks(shapes.latent_recipe_of(op), ["torch"]) == []

@@ -1,42 +1,20 @@
 """Our kernels beside their peers. Nothing is timed unless all pass the harness at these shapes."""
 
-import importlib.util
-import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple
 
-from sparsecheck.bench.figures import Figure, times_faster, wrong
+from sparsecheck.bench.figures import Figure, times_faster
+from sparsecheck.bench.racing import LAUNCHES, Timing, failed_checks, race
 from sparsecheck.bench.shapes import CACHE, GROUP, LANGUAGES, LENGTHS, SMALL_GROUP, recipe_of
-from sparsecheck.bench.surroundings import SPAWN, alone, require_gpu
-from sparsecheck.properties.describe import describe_recipe
-from sparsecheck.properties.search.trial import cross_check
-from sparsecheck.recipes.kernel import KernelRef
-from sparsecheck.recipes.recipe import Recipe
-from sparsecheck.run.workers.isolation import Sandbox
-from sparsecheck.spec.errors import UnavailableError
-from sparsecheck.spec.verdict import Status
+from sparsecheck.bench.surroundings import SPAWN, alone, require_gpu, require_packages
 
-if TYPE_CHECKING:
-    from sparsecheck.bench.workloads import Work
-
-_LAUNCHES = 100  # which must agree bit for bit
 _CHECKS_AT_ONCE = 4  # as many as a GPU of 80 GB holds
-_COMPILE_TIMEOUT = 600.0
-_ROUNDS = 3
 _DECODE_GOAL = 0.7
-
-
-class Timing(NamedTuple):
-    milliseconds: float
-    rate: float  # TFLOP/s or TB/s
 
 
 def kernels() -> list[Figure]:
     require_gpu()
-    for package in (*LANGUAGES, "fla"):
-        if importlib.util.find_spec(package) is None:
-            raise UnavailableError(f"{package} is not installed")
+    require_packages(*LANGUAGES, "fla")
     recipes = [recipe_of("decode", CACHE)] + [
         recipe_of(op, tokens, group)
         for tokens in reversed(LENGTHS)  # the slowest first
@@ -44,22 +22,8 @@ def kernels() -> list[Figure]:
     ]
     with ProcessPoolExecutor(_CHECKS_AT_ONCE, SPAWN) as pool:
         failures = [figure for found in pool.map(failed_checks, recipes) for figure in found]
-    passed = Figure(f"{len(recipes)} shapes in both languages", f"pass, {_LAUNCHES} launches each")
+    passed = Figure(f"{len(recipes)} shapes in both languages", f"pass, {LAUNCHES} launches each")
     return failures or [passed, *alone(_timings)]
-
-
-def failed_checks(recipe: Recipe, names: Sequence[str] = LANGUAGES) -> list[Figure]:
-    with Sandbox(compile_timeout=_COMPILE_TIMEOUT) as sandbox:
-        runners = [sandbox.runner(KernelRef(name, op=recipe.op)) for name in names]
-        verdicts = [trial.verdict for trial in cross_check(runners, recipe, _LAUNCHES)]
-    for verdict in verdicts:
-        if verdict.status is Status.NOT_RUN:
-            raise UnavailableError(verdict.detail)
-    return [
-        wrong(f"{runner.ref.label}: {describe_recipe(recipe)}", f"{found.status}: {found.detail}")
-        for runner, found in zip(runners, verdicts, strict=True)
-        if found.status is not Status.PASS
-    ]
 
 
 def _timings() -> list[Figure]:
@@ -70,24 +34,22 @@ def _prefills(tokens: int) -> Iterator[Figure]:
     from sparsecheck.bench.workloads import mask2d, nsa
 
     at = f"T={tokens:,}"
-    *ours, fla = _race(nsa(name, tokens) for name in (*LANGUAGES, "fla"))
+    *ours, fla = race(nsa(name, tokens) for name in (*LANGUAGES, "fla"))
     yield from compared(f"NSA forward, {at}", ours, "fla", fla, each=1, better=1.2)
-    *ours, fla = _race(nsa(name, tokens, backward=True) for name in (*LANGUAGES, "fla"))
+    *ours, fla = race(nsa(name, tokens, backward=True) for name in (*LANGUAGES, "fla"))
     yield from compared(f"NSA forward and backward, {at}", ours, "fla", fla, each=1.3, better=2)
     # fla's time for the padding itself is not counted.
-    *ours, fla = _race(
-        [*(nsa(name, tokens, SMALL_GROUP) for name in LANGUAGES), nsa("fla", tokens)]
-    )
+    *ours, fla = race([*(nsa(name, tokens, SMALL_GROUP) for name in LANGUAGES), nsa("fla", tokens)])
     yield from compared(f"NSA forward, group 4, {at}", ours, "fla at 16", fla, better=1.5)
     flexes = (mask2d("flex", tokens, stages) for stages in (2, 3))
-    *ours, two, three = _race([*(mask2d(name, tokens) for name in LANGUAGES), *flexes])
+    *ours, two, three = race([*(mask2d(name, tokens) for name in LANGUAGES), *flexes])
     yield from compared(f"mask2d forward, {at}", ours, "flex", min(two, three), better=1)
 
 
 def _decodes() -> Iterator[Figure]:
     from sparsecheck.bench.workloads import copy, decode
 
-    *ours, copying = _race([*map(decode, LANGUAGES), copy()])
+    *ours, copying = race([*map(decode, LANGUAGES), copy()])
     peer = f"copy {copying.rate:.2f} TB/s"
     for name, timing in zip(LANGUAGES, ours, strict=True):
         share = timing.rate / copying.rate
@@ -110,13 +72,3 @@ def compared(
         goal = better if timing == min(ours) else each
         measure = f"{title}, {name} ({timing.rate:.0f} TFLOP/s)"
         yield times_faster(measure, timing.milliseconds, peer, theirs.milliseconds, goal)
-
-
-def _race(entrants: Iterable["Work"]) -> list[Timing]:
-    """They take turns, since a GPU slows down as it warms."""
-    from sparsecheck.bench.clock import milliseconds
-
-    works = list(entrants)
-    rounds = [[milliseconds(work.call) for work in works] for _ in range(_ROUNDS)]
-    medians = map(statistics.median, zip(*rounds, strict=True))
-    return [Timing(ms, work.amount / ms / 1e9) for work, ms in zip(works, medians, strict=True)]

@@ -1,5 +1,6 @@
 """What a part of the benchmark needs round it: a clean process, a GPU, empty caches or files."""
 
+import importlib.util
 import multiprocessing
 import os
 import tempfile
@@ -26,6 +27,12 @@ def alone(function: Callable[..., Answer], *arguments: Any) -> Answer:
 def require_gpu() -> None:
     if not visible_gpus():
         raise UnavailableError("it needs a GPU")
+
+
+def require_packages(*packages: str) -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise UnavailableError(f"{package} is not installed")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The calls that are timed. Their inputs are normal fp16 values, made on the device."""
+"""The calls that are timed. Their inputs are normal values, made on the device."""
 
 import functools
 import importlib
@@ -17,11 +17,21 @@ from sparsecheck.bench.shapes import (
     DIM,
     GROUP,
     KV_HEADS,
+    LATENT,
+    MLA_HEADS,
+    MLA_KEYS,
+    MLA_QUERIES,
+    PAGE,
     PICKS,
+    ROPE,
+    TOP_K,
 )
 
 _SCALE = DIM**-0.5
 _TOKENS_AT_ONCE = 2**15
+_FLASH_MLA = "vllm.third_party.flashmla.flash_mla_interface"
+_MLA_SCALE = (LATENT + ROPE) ** -0.5
+_MLA_OPERATIONS = 2 * MLA_HEADS * (2 * LATENT + ROPE)  # for a token and a key
 
 
 class Work(NamedTuple):
@@ -89,6 +99,42 @@ def decode(kernel: str) -> Work:
     return Work(call, 2 * indices.numel() * BLOCK * DIM * k.element_size())
 
 
+def sparse_mla(kernel: str) -> Work:
+    q, kv = _latents((MLA_QUERIES, MLA_HEADS), (MLA_KEYS, 1))
+    indices = torch.rand(MLA_QUERIES, 1, MLA_KEYS, device=q.device).topk(TOP_K).indices.int()
+    if kernel == "flashmla":
+        function = importlib.import_module(_FLASH_MLA).flash_mla_sparse_fwd
+        call = functools.partial(function, q, kv, indices, _MLA_SCALE, LATENT)
+    else:
+        bounds = (indices.new_tensor([0, len(tokens)]) for tokens in (q, kv))
+        arguments = q, kv, indices, *bounds, LATENT, _MLA_SCALE
+        call = functools.partial(_ours(kernel, "sparse_mla"), *arguments, causal=False)
+    return Work(call, indices.numel() * _MLA_OPERATIONS)
+
+
+def mla_decode(kernel: str) -> Work:
+    """FlashMLA keeps its schedule from call to call, as it would from layer to layer."""
+    q, kv = _latents((DECODE_BATCH, MLA_HEADS), (DECODE_BATCH * MLA_KEYS // PAGE, PAGE, 1))
+    table = torch.randperm(len(kv), device=q.device).int().view(DECODE_BATCH, -1)
+    lengths = table.new_full((DECODE_BATCH,), MLA_KEYS)
+    if kernel == "flashmla":
+        module = importlib.import_module(_FLASH_MLA)
+        arguments = q[:, None], kv, table, lengths, LATENT, module.get_mla_metadata()[0]
+        call = functools.partial(
+            module.flash_mla_with_kvcache, *arguments, softmax_scale=_MLA_SCALE
+        )
+    else:
+        call = functools.partial(
+            _ours(kernel, "mla_decode"), q, kv, lengths, LATENT, _MLA_SCALE, table
+        )
+    return Work(call, DECODE_BATCH * MLA_KEYS * _MLA_OPERATIONS)
+
+
+def matrix_product() -> Work:
+    left, right = (matrix.bfloat16() for matrix in _normal((8192, 8192), (8192, 8192)))
+    return Work(lambda: left @ right, 2 * len(left) ** 3)
+
+
 def copy() -> Work:
     """Bytes read and bytes written both count."""
     source, target = _normal((2**29,), (2**29,))
@@ -117,6 +163,10 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, partial: Tensor, full: Tensor, stages
 
 def _ours(kernel: str, op: str) -> Any:
     return getattr(importlib.import_module(f"sparsecheck.impls.{kernel}"), f"{kernel}_{op}")
+
+
+def _latents(*shapes: tuple[int, ...]) -> list[Tensor]:
+    return [x.bfloat16() for x in _normal(*((*shape, LATENT + ROPE) for shape in shapes))]
 
 
 def _normal(*shapes: tuple[int, ...], device: str = "cuda") -> list[Tensor]:
