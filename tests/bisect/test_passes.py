@@ -15,6 +15,8 @@ from sparsecheck.bisect.passes.change import Change, Kind, Order
 from sparsecheck.bisect.passes.hooks import environment_for
 from sparsecheck.bisect.passes.journal import Build
 from sparsecheck.bisect.passes.search import Effect, smallest_cures
+from sparsecheck.bisect.passes.study import Outcome
+from sparsecheck.bisect.passes.wording import answers
 from sparsecheck.files.case_file import SavedCase, format_case
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.recipe import Recipe
@@ -102,6 +104,18 @@ def test_the_one_set_that_cures_is_found_though_its_changes_do_nothing_alone(nee
     found, tried = search(effect_of)
     assert found == [needed]
     assert len(tried) < 200
+
+
+def test_a_cure_that_changes_only_the_flags_comes_after_one_that_changes_the_code():
+    def build(code):
+        return Build(code, frozenset(), frozenset(), 1, (), ())
+
+    codes = "// nvcc\nrace();", "// nvcc --fast\nwait();\nrace();\nwait();\nwait();"
+    outcomes = {(CHANGES[n],): Outcome(Effect.CURES, build=build(codes[n])) for n in (0, 1)}
+    unchanged, sets = build("// nvcc --fast\nrace();"), Mock(sets=list(outcomes))
+    code, flags = answers(Mock(version="1", unchanged=unchanged, outcomes=outcomes, cures=sets))
+    assert re.search(r"tl\.01.* \+3 -0 lines", code)
+    assert re.search(r"tl\.00.* only the flags change", flags)
 
 
 def test_every_single_cure_is_named_and_no_set_is_tried():

@@ -146,13 +146,16 @@ def test_check_and_replay_say_where(tmp_path, kernel, start):
     ("name", "words"),
     [
         ("prefill-overrun", "block_sparse_attn_triton.py:198 writes past the end of Out"),
-        ("decode-unwritten-channels", "never written, at every token; every head; channels 32 to"),
+        ("decode-unwritten-channels", "varlen_indice.py:174 reads memory that was never written"),
     ],
 )
 def test_the_faults_of_tilelang_s_examples_are_placed(sandbox, name, words):
     saved = read_case(ROOT / "examples" / "findings" / f"{name}.json")
     file, _, kernel = saved.kernel.name.partition(":")
-    assert words in point_at(*failing(sandbox, kernel, saved.recipe, ROOT / file))[-1]
+    places = point_at(*failing(sandbox, kernel, saved.recipe, ROOT / file))
+    assert words in places[0]
+    if "unwritten" in name and sandbox.device == "cpu":  # a GPU's sums drop a NaN's mark
+        assert "never written, at every token; every head; channels 32 to" in places[-1]
 
 
 MEMCHECK = """\

@@ -18,6 +18,7 @@ from sparsecheck.bisect.generated import joined
 from sparsecheck.bisect.passes.change import Change, Changes, read_changes
 
 _ASSEMBLERS = "nvcc", "ptxas"
+FLAG_LINES = tuple(f"// {name}" for name in _ASSEMBLERS)  # how they start in the code of a build
 _PASSING_DETAIL = re.compile(r"\S*/\S*|0x[0-9a-f]+|\[\d\d:\d\d:\d\d\]")  # paths, addresses, times
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from sparsecheck.bisect.generated import code_diff
 from sparsecheck.bisect.passes.change import Changes, spelled
+from sparsecheck.bisect.passes.journal import FLAG_LINES
 from sparsecheck.bisect.passes.search import Effect
 from sparsecheck.bisect.passes.study import Study
 
@@ -22,20 +23,26 @@ def label(changes: Changes) -> str:
 
 
 def diffs(study: Study) -> dict[Changes, list[str]]:
-    """For each cure. The shortest comes first, since it says most about the fault."""
+    """For each cure. The shortest change to the code comes first, since it says most."""
     builds = {cure: build for cure in study.cures.sets if (build := study.outcomes[cure].build)}
     lines = {
         cure: code_diff(study.unchanged.code, build.code, (study.version, spelled(cure)))
         for cure, build in builds.items()
     }
-    return dict(sorted(lines.items(), key=lambda item: len(item[1])))
+    return dict(sorted(lines.items(), key=lambda item: (_only_flags(item[1]), len(item[1]))))
+
+
+def _only_flags(diff: list[str]) -> bool:
+    changed = [line[1:] for line in diff[2:] if line.startswith(("+", "-"))]
+    return bool(changed) and all(line.startswith(FLAG_LINES) for line in changed)
 
 
 def answers(study: Study) -> Iterator[str]:
     for cure, lines in diffs(study).items():
         added, removed = (sum(line.startswith(sign) for line in lines[2:]) for sign in "+-")
         places = " and ".join(dict.fromkeys(change.kind for change in cure))
-        yield f"cured by: {spelled(cure)} ({places}; +{added:,} -{removed:,} lines)"
+        extent = "only the flags change" if _only_flags(lines) else f"+{added:,} -{removed:,} lines"
+        yield f"cured by: {spelled(cure)} ({places}; {extent})"
 
 
 def summary(study: Study) -> str:
