@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from sparsecheck.properties.faults.heads import Run, Tensors
-from sparsecheck.properties.faults.model import BY_SLOT, Walk
 from sparsecheck.properties.faults.registry import Fault
+from sparsecheck.properties.faults.run import Run, Tensors
+from sparsecheck.properties.faults.walks import BY_SLOT, Walk
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.spec.arrays import Integers
 from sparsecheck.spec.case import Case
@@ -23,8 +23,7 @@ def run_model(
     """With gradients if the case has a grad_out. `backward_only` spares the forward."""
     with np.errstate(all="ignore"):
         run = Run(fault, walk, case if backward_only else None, eager, chosen)
-        tensors = HINTS[case.op].model(run.stage("case", case, None), run)
-        tensors = run.stage("results", tensors, case)
+        tensors = run.through(HINTS[case.op].model, case)
         return {
             name: tensors[name]
             if OUTPUTS[name].is_float32 or name in ("indices", *APPENDED)

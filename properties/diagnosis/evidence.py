@@ -98,9 +98,15 @@ class Evidence:
             effect = np.where(is_filled, 1 + np.abs(other), effect)
             # A prediction's own rounding errors grow with how far it has moved.
             slack = 8 * min(self.case.problem.precision.roundoff, _COARSEST) * effect
+            rounding = self.tolerance[name] + slack
             if slack.ndim == 3:
                 slack = (slack + _SLACK * effect).max(axis=2, keepdims=True)
-            agree = np.abs(got - other) <= 2 * self.tolerance[name] + slack
+            allowed = 2 * self.tolerance[name] + slack
+            agree = np.abs(got - other) <= allowed
+            # Nor do they all lean one way, as they do where the fault has another size.
+            weights = np.where(agree, (other - self.expected[name]) / allowed**2, 0)
+            if abs(_finite_sum(weights * (got - other))) > _finite_sum(abs(weights) * rounding):
+                return False
         agree |= ~np.isfinite(got) & ~np.isfinite(other)
         if name == "out" and "lse" in predicted:
             # Where a fault leaves a row no weight, a kernel may or may not guard against 0 / 0.
@@ -130,6 +136,10 @@ class Evidence:
         is_alike = ((got == other) | np.isnan(got) & np.isnan(other)).all(axis=2)
         differing = (wrong != also) | (wrong > 0) & ~is_alike
         return bool(differing.sum() <= _MISMATCHES * np.count_nonzero(wrong))
+
+
+def _finite_sum(values: Floats) -> float:
+    return float(values[np.isfinite(values)].sum())
 
 
 def is_blank(values: Floats) -> Flags:

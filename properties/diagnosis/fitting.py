@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 from sparsecheck.properties.diagnosis.observations import Observation
-from sparsecheck.properties.diagnosis.predictions import NO_EFFECT
-from sparsecheck.properties.diagnosis.suspects import UNKNOWNS, Suspect, fitted
+from sparsecheck.properties.diagnosis.signatures import NO_EFFECT
+from sparsecheck.properties.diagnosis.suspects import FITTED_IDS, Suspect, fitted
 
 
 def fitted_suspects(seen: Observation) -> Iterator[Suspect]:
-    for cause_id in UNKNOWNS if "indices" not in seen.owed else ():
+    for cause_id in FITTED_IDS if "indices" not in seen.owed else ():
         if seen.predictions.signature(fitted(cause_id, -2.0)) != NO_EFFECT:
             yield fitted(cause_id, _best(partial(_error, seen, cause_id)))
 

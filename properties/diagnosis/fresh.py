@@ -12,7 +12,7 @@ from sparsecheck.properties.diagnosis.evidence import MAX_PAIRS, can_be_modelled
 from sparsecheck.properties.diagnosis.experiments import Experiments
 from sparsecheck.properties.generate.sizes import allowed_lengths, at_most
 from sparsecheck.properties.operators import HINTS
-from sparsecheck.recipes.domain import STORED_KEYS
+from sparsecheck.recipes.domain import STORED_KEYS, Domain
 from sparsecheck.recipes.features import is_on
 from sparsecheck.recipes.operator_domains import OPTIONS, varies
 from sparsecheck.recipes.recipe import Recipe
@@ -26,6 +26,7 @@ _FAMILIES = "values", "scores", "lses"
 _ROOM = "kv_heads", "group", "width", "length"
 _MOST = {"kv_heads": 3, "group": 6, "width": 8, "block_size": 32, "parts": 12, "top_k": 8}
 _TRIES = 6
+_STRETCHED = 4  # the case that is made large; by then few suspects are left to work out on it
 
 
 class FreshCases:
@@ -72,6 +73,7 @@ class FreshCases:
             yield replace(roomy, seed=self._seed), False
         for number in range(NEAR + FAR):
             recipe = self._varied(number, is_far := number >= NEAR)
+            recipe = self._stretched(recipe) if number == _STRETCHED else recipe
             if self._is_allowed(recipe):
                 yield recipe, is_far
 
@@ -102,6 +104,15 @@ class FreshCases:
                 self._moved += [key] * (moved != recipe)
                 recipe = moved
         return replace(recipe, seed=self._seed)
+
+    def _stretched(self, otherwise: Recipe) -> Recipe:
+        """A model that holds within the failure's few tiles may not hold over several more."""
+        for times in (4, 3, 2):
+            with suppress(InputError):
+                recipe = replace(_longer(self._failure, times, self._domain), seed=otherwise.seed)
+                if self._is_allowed(recipe):
+                    return recipe
+        return otherwise
 
     def _move(self, recipe: Recipe, key: str, is_far: bool) -> Recipe:
         for _ in range(_TRIES):
@@ -181,3 +192,23 @@ class FreshCases:
             q_len = alike
         multiple = max(self._domain[key][0] for key in ("query_multiple", "offset_multiple"))
         return q_len if q_len == k_len else -(-q_len // multiple) * multiple, k_len
+
+
+def _longer(recipe: Recipe, times: int, domain: Domain) -> Recipe:
+    """Its longest sequence and its lists grow that many times, as far as the domain allows."""
+    size, k_old = recipe.block_size, max(recipe.k_lens)
+    wish = times * max(k_old, 2 * size) + 1
+    k_len = at_most(allowed_lengths(domain, size) or (k_old,), wish)[-1]
+    growth = 0 if recipe.has_cache or max(recipe.q_lens) == 1 < k_old else k_len - k_old
+    q_lens, k_lens = zip(
+        *(
+            (q + growth, k_len) if k == k_old else (q, k)
+            for q, k in zip(recipe.q_lens, recipe.k_lens, strict=True)
+        ),
+        strict=True,
+    )
+    recipe = replace(recipe, q_lens=q_lens, k_lens=k_lens)
+    if not varies(recipe.op, "width"):
+        return recipe
+    width = at_most(sorted(domain["width"]), times * max(recipe.encoding.width, 2) + 1)[-1]
+    return replace(recipe.stored(width=width), picks=width, varied_picks=False)

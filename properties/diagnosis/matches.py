@@ -6,11 +6,12 @@ from sparsecheck.properties.diagnosis.evidence import Evidence, can_be_modelled,
 from sparsecheck.properties.diagnosis.lineup import Lineup
 from sparsecheck.properties.diagnosis.observations import Observation
 from sparsecheck.properties.diagnosis.suspects import (
+    FITTED_IDS,
     LENIENT_CONVENTIONS,
-    UNKNOWNS,
     advised,
     common_suspects,
-    other_suspects,
+    every_suspect,
+    fitted,
     suspects_for,
     under,
 )
@@ -25,12 +26,13 @@ _PAIRS_IF_UNCLEAR = 100_000  # a faint error that needs more has built up, and n
 
 def cause_texts() -> dict[str, str]:
     """Every id that a match can have, with the words of one cause that has it."""
-    modelled = (suspect.fault.cause for suspect in (*common_suspects(), *other_suspects()))
+    suspects = *every_suspect(), *(fitted(cause_id, 3) for cause_id in FITTED_IDS)
+    modelled = (suspect.fault.cause for suspect in suspects)
     causes: Iterable[Cause] = [*modelled, *(cause for *_, cause in LENIENT_CONVENTIONS), UNWRITTEN]
     texts: dict[str, str] = {}
     for cause in causes:
         texts.setdefault(cause.id, cause.text)
-    return texts | {cause_id: unknown.text.format(3) for cause_id, unknown in UNKNOWNS.items()}
+    return texts
 
 
 def find_causes(trial: Trial) -> Causes:

@@ -6,9 +6,11 @@ from typing import Self
 import numpy as np
 
 from sparsecheck.properties.diagnosis.evidence import Evidence, can_be_modelled, evidence_of
-from sparsecheck.properties.diagnosis.predictions import NO_EFFECT, Predictions
+from sparsecheck.properties.diagnosis.predictions import Predictions
+from sparsecheck.properties.diagnosis.signatures import NO_EFFECT
 from sparsecheck.properties.diagnosis.suspects import Suspect
-from sparsecheck.properties.faults.heads import Tensors
+from sparsecheck.properties.faults.parts import PARTS
+from sparsecheck.properties.faults.run import Tensors
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.spec.verdict import Status
@@ -27,6 +29,7 @@ class Observation:
         # A fault's model may leave out what follows from a wrong result, such as the LSE.
         is_forward = evidence and not evidence.in_backward
         self.owed = frozenset(evidence.failing[:1]) if evidence and is_forward else self.wrong
+        self._cleared = _cleared_parts(evidence) if evidence and is_forward else set()
         self._contradicted: dict[Hashable, frozenset[str]] = {}
         self._reproducing: dict[Hashable, bool] = {}
 
@@ -58,6 +61,8 @@ class Observation:
         return self._contradicted[self._heard(suspect)]
 
     def is_reproduced_by(self, suspect: Suspect) -> bool:
+        if suspect.fault.stage in self._cleared:
+            return False
         signature = self.predictions.signature(suspect)
         return signature != NO_EFFECT and self._reproducing[self._heard(suspect, signature)]
 
@@ -102,3 +107,9 @@ class Observation:
             name: np.where(predicted[name] == right[name], expected[name], predicted[name])
             for name in expected.keys() - {"indices"}
         }
+
+
+def _cleared_parts(evidence: Evidence) -> set[str]:
+    """Those that return a result of their own, which is not the first wrong one."""
+    others = evidence.returned - {"out", evidence.failing[0]}
+    return {name for name, part in PARTS.items() if part.result in others}

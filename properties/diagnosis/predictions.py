@@ -1,28 +1,26 @@
 """What each suspect would give on one case. Nothing here launches a kernel."""
 
-import copy
 import functools
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from sparsecheck.oracle import Truth, evaluate
 from sparsecheck.oracle.truth import SIGMAS
+from sparsecheck.properties.diagnosis.confinement import KEYS, PATHS, REGIONS, for_keys, region_of
 from sparsecheck.properties.diagnosis.evidence import CLEAR_SHARE
-from sparsecheck.properties.diagnosis.suspects import PATHS, Suspect
+from sparsecheck.properties.diagnosis.signatures import NO_EFFECT, Signatures
+from sparsecheck.properties.diagnosis.suspects import Suspect
 from sparsecheck.properties.fault_model import run_model
-from sparsecheck.properties.faults.heads import Tensors
-from sparsecheck.properties.faults.registry import traits_of, variant
+from sparsecheck.properties.faults.registry import traits_of
+from sparsecheck.properties.faults.run import Tensors
 from sparsecheck.spec.arrays import Flags, Floats, Integers
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError
-from sparsecheck.spec.features import Score
-from sparsecheck.spec.masks import Mask
 from sparsecheck.spec.tensors import GRADIENTS
 
-NO_EFFECT = "no effect"
 _APART = 0.1  # of the larger effect; a kernel's result cannot tell closer predictions apart
 
 
@@ -33,7 +31,7 @@ class Predictions:
         self.case, self._traits = case, traits_of(case)
         self._run = functools.partial(run_model, case, chosen=chosen)
         self.names = [name for name in case.results if (name in GRADIENTS) == case.has_gradients]
-        self._stages: dict[str, tuple[list[tuple[Any, Any]], int]] = {}
+        self._signatures = Signatures(case, chosen)
 
     @functools.cached_property
     def right(self) -> Tensors:
@@ -48,6 +46,10 @@ class Predictions:
         fault, case = suspect.fault, self.case
         if not self._reaches(suspect):
             return self.right
+        if suspect.path in REGIONS:
+            return self._in_region(suspect)
+        if suspect.path in KEYS:
+            fault = for_keys(suspect.path, fault)
         try:
             with np.errstate(all="ignore"):
                 if fault.stage == "results" and not fault.beside:
@@ -58,41 +60,28 @@ class Predictions:
         except (IndexError, InputError):
             return None
 
+    def _in_region(self, suspect: Suspect) -> Tensors | None:
+        everywhere = self.of(suspect._replace(path=""))
+        return everywhere and self.right | {
+            name: np.where(
+                region_of(suspect.path, self.case, name), everywhere[name], self.right[name]
+            )
+            for name in self.names
+        }
+
     def signature(self, suspect: Suspect) -> Hashable:
         """Equal for suspects that predict the same. It is much quicker than a prediction."""
         if not self._reaches(suspect):
             return NO_EFFECT
-        fault, suspect = suspect.fault, suspect._replace(path="")
-        if fault.beside or fault.stage in ("results", "gates"):
-            return suspect
-        with np.errstate(all="ignore"):
-            if fault.stage == "case":
-                changed = fault.change(self.case, None)
-                if changed is self.case:
-                    return NO_EFFECT
-                return changed.conventions, _digest(_arrays_of(changed.problem))
-            if fault.kind != "variants":
-                return suspect
-            visits, right = self._visits(fault.stage)
-            wrong = _digest([fault.change(value, at) for value, at in visits])
-        return NO_EFFECT if wrong == right else (fault.stage, wrong)
+        signature = self._signatures.of(suspect.fault, suspect.walk)
+        is_whole = signature == NO_EFFECT or not suspect.path or suspect.path in PATHS
+        return signature if is_whole else (signature, suspect.path)
 
     def _reaches(self, suspect: Suspect) -> bool:
-        is_on_its_path = not suspect.path or PATHS[suspect.path](self.case)
+        if suspect.path in KEYS and KEYS[suspect.path][0] not in self._traits:
+            return False
+        is_on_its_path = suspect.path not in PATHS or PATHS[suspect.path](self.case)
         return is_on_its_path and self._traits.issuperset(suspect.fault.needs)
-
-    def _visits(self, stage: str) -> tuple[list[tuple[Any, Any]], int]:
-        """Each right value of a stage with the model so far, and their digest."""
-        if stage not in self._stages:
-            visits = []
-
-            def record(value: Any, at: Any) -> Any:
-                visits.append((value, copy.copy(at)))
-                return value
-
-            self._run(variant("", "", stage, record))
-            self._stages[stage] = visits, _digest([value for value, _ in visits])
-        return self._stages[stage]
 
     def clear_errors(self, name: str, predicted: Tensors) -> Flags:
         if name == "indices":
@@ -122,19 +111,6 @@ class Predictions:
         with np.errstate(all="ignore"):
             is_near = (abs(one - other) <= allowed) | np.isinf(allowed)
         return np.asarray(~is_near & (np.isfinite(one) | np.isfinite(other)))
-
-
-def _arrays_of(holder: Any) -> Iterator[Any]:
-    """Those of a problem, and of its masks, scores and gates."""
-    for value in (holder if isinstance(holder, dict) else vars(holder)).values():
-        if isinstance(value, np.ndarray):
-            yield value
-        for part in value if isinstance(value, tuple) else [value]:
-            yield from _arrays_of(part) if isinstance(part, dict | Mask | Score) else ()
-
-
-def _digest(values: Iterable[Any]) -> int:
-    return hash(tuple(np.asarray(value, np.float32).tobytes() for value in values))
 
 
 def _spelled(case: Case, tensors: Tensors) -> Tensors:

@@ -10,6 +10,8 @@ from functools import partial
 
 import numpy as np
 
+from sparsecheck.properties.diagnosis.confined import for_some_keys, in_one_region
+from sparsecheck.properties.diagnosis.confinement import PATHS
 from sparsecheck.properties.diagnosis.evidence import (
     CLEAR_SHARE,
     Evidence,
@@ -25,7 +27,7 @@ from sparsecheck.properties.diagnosis.matches import Causes, is_worth_modelling,
 from sparsecheck.properties.diagnosis.observations import Observation
 from sparsecheck.properties.diagnosis.predictions import Predictions
 from sparsecheck.properties.diagnosis.suspects import (
-    PATHS,
+    OTHER_KINDS,
     Suspect,
     common_suspects,
     other_suspects,
@@ -78,8 +80,10 @@ class Proof:
         """The suspects that assume the least are tried first."""
         if self._evidence.is_poison():
             return self._plain()
-        kinds: list[Suspects] = [common_suspects, other_suspects, self._fitted]
+        others = (partial(other_suspects, n) for n in OTHER_KINDS)
+        kinds: list[Suspects] = [common_suspects, *others, self._fitted]
         kinds += [self._with_any_tile, *(partial(self._on_one_path, n) for n in range(len(kinds)))]
+        kinds += [partial(for_some_keys, self._evidence), self._in_one_region]
         for suspects in kinds:
             if is_worth_modelling(self._evidence) and (causes := self._proven(suspects)):
                 return _few(causes)
@@ -117,6 +121,10 @@ class Proof:
         passed = [seen.predictions.case for seen in self._seen if seen.evidence is None]
         paths = [text for text, holds in PATHS.items() if not all(map(holds, passed))]
         return [suspect._replace(path=path) for suspect in self._refuted[kind] for path in paths]
+
+    def _in_one_region(self) -> Iterator[Suspect]:
+        failures = [seen.evidence for seen in (self._failure, *self._seen) if seen.evidence]
+        return in_one_region(failures)
 
     def _observations(self) -> Iterator[Observation]:
         yield from list(self._seen)

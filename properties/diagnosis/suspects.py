@@ -1,6 +1,7 @@
 """The models that may explain a failure: other conventions, known faults, and fitted ones."""
 
 import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -10,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsecheck.properties.faults import FAULTS, Cause, Fault
-from sparsecheck.properties.faults.caches import DIVISIONS, SPLITS
-from sparsecheck.properties.faults.model import BY_SLOT, Walk
+from sparsecheck.properties.faults.caches import DIVISIONS
 from sparsecheck.properties.faults.registry import variant
 from sparsecheck.properties.faults.slips import KEY_TILES
 from sparsecheck.properties.faults.tensor_variants import on_results
-from sparsecheck.properties.faults.variants import variants
+from sparsecheck.properties.faults.value_variants import SCALABLE, changing
+from sparsecheck.properties.faults.variants import KINDS
+from sparsecheck.properties.faults.walks import BY_SLOT, Walk
 from sparsecheck.spec.case import Case
 
 _CONVENTIONS = (
@@ -54,37 +56,28 @@ LENIENT_CONVENTIONS = (
     ("float32_matmul", "tf32", Cause("tf32", "TF32 matrix products")),
     ("out_of_range", "any", Cause("range-unfilled", "logits outside a row's range are not -inf")),
 )
-# Kernels have code of their own for these, so a fault may lie in one alone.
-PATHS: dict[str, Callable[[Case], Any]] = {
-    "when causal": lambda case: case.problem.settings().get("causal") is True,
-    "when not causal": lambda case: case.problem.settings().get("causal") is False,
-    "with a window": lambda case: case.problem.settings().get("window"),
-    "with packed sequences": lambda case: not case.has_batch_axis,
-    "with a batch axis": lambda case: case.has_batch_axis,
-    "with a paged cache": lambda case: case.layout.cache and case.layout.cache.kind == "paged",
-    "with a padded cache": lambda case: case.layout.cache and case.layout.cache.kind != "paged",
-    "with several splits": lambda case: case.layout.splits > 1,
-    "with a block mask": lambda case: case.layout.as_mask,
-    "with index lists": lambda case: case.has_lists,
-    "with one count for all lists": lambda case: type(case.visited_blocks().counts) is int,
-    "with one query for each sequence": lambda case: max(case.problem.q_lens) == 1,
-}
 _WALKS = [
     Walk(ascending, tile, backwards)
     for tile in (None, *KEY_TILES)
     for ascending, backwards in ((False, False), (True, False), (True, True))
-]
+] + [Walk(tile=tile, joined=True) for tile in KEY_TILES]
 _DIVIDING = [
     *(Walk(division=division) for division in DIVISIONS),
-    *(Walk(tile=tile, division="own rounded up") for tile in (1, 32, 64, 128)),
+    *(
+        Walk(tile=tile, division=division)
+        for tile in (1, 32, 64, 128)
+        for division in DIVISIONS
+        if division.startswith("own ")
+    ),
 ]
-_TILE_SIZE = re.compile(r"(tiles? of|multiple of|queries and) (\d+|a block of)")
+OTHER_KINDS = range(len(KINDS))
+_TILE_SIZE = re.compile(r"(tiles? of|multiple of|queries and|wraps at) (\d+|a block of)")
 
 
 class Suspect(NamedTuple):
     fault: Fault
     walk: Walk = BY_SLOT
-    path: str = ""  # of `PATHS`; on any other the kernel is right
+    path: str = ""  # what it is confined to; elsewhere the kernel is right
 
     @property
     def cause(self) -> Cause:
@@ -113,14 +106,23 @@ UNKNOWNS = {
     "fitted-epsilon": Unknown("{:.3g} is added to the denominator", "total", np.add),
     "fitted-ceiling": Unknown("logits are clipped at {:.3g}", "logits", np.minimum),
 }
+_SCALED = {f"{value.id}-fitted": value for value in SCALABLE[1:]}
+FITTED_IDS = *UNKNOWNS, *_SCALED
 
 
 def fitted(cause_id: str, value: float) -> Suspect:
-    text, stage, change = UNKNOWNS[cause_id]
-    fault = variant(cause_id, text.format(value), stage, lambda x, at: change(x, value))
-    if stage == "results":
-        fault = on_results(cause_id, fault.cause.text, lambda x, problem, rows: change(x, value))
+    fault = _with_number(cause_id, value)
     return Suspect(fault._replace(cause=fault.cause._replace(fitted=value)))
+
+
+def _with_number(cause_id: str, value: float) -> Fault:
+    if cause_id in _SCALED:
+        words = f"is {value:.4g} times the truth"
+        return changing(_SCALED[cause_id], "fitted", words, lambda x, problem: x * value)
+    text, stage, change = UNKNOWNS[cause_id]
+    if stage == "results":
+        return on_results(cause_id, text.format(value), lambda x, problem, rows: change(x, value))
+    return variant(cause_id, text.format(value), stage, lambda x, at: change(x, value))
 
 
 def advised(key: str, value: str, cause: Cause) -> Cause:
@@ -144,18 +146,31 @@ def common_suspects() -> tuple[Suspect, ...]:
 
 
 @functools.cache
-def other_suspects() -> tuple[Suspect, ...]:
-    return tuple(_walking(variants()))
+def other_suspects(kind: int) -> tuple[Suspect, ...]:
+    """Of `OTHER_KINDS`, the first assumes the least."""
+    return tuple(_walking(KINDS[kind]()))
+
+
+def every_suspect() -> Iterator[Suspect]:
+    return itertools.chain(common_suspects(), *map(other_suspects, OTHER_KINDS))
 
 
 def suspects_for(cause: Cause) -> list[Suspect]:
     """The models that stand behind a cause."""
     if cause.any_tile:
         return _tilings()[cause.id, cause.text]
-    every = (*common_suspects(), *other_suspects())
+    models = _models().get((cause.id, cause.text), [])
     if cause.fitted is not None:
-        every = (fitted(cause.id, cause.fitted),)
-    return [s._replace(path=cause.path) for s in every if s.claim[:2] == (cause.id, cause.text)]
+        models = [fitted(cause.id, cause.fitted)]
+    return [suspect._replace(path=cause.path) for suspect in models]
+
+
+@functools.cache
+def _models() -> dict[tuple[str, ...], list[Suspect]]:
+    models = defaultdict(list)
+    for suspect in every_suspect():
+        models[suspect.claim[:2]].append(suspect)
+    return dict(models)
 
 
 def with_any_tile(suspects: Iterable[Suspect]) -> Iterator[Suspect]:
@@ -170,7 +185,7 @@ def with_any_tile(suspects: Iterable[Suspect]) -> Iterator[Suspect]:
 def _tilings() -> dict[tuple[str, str], list[Suspect]]:
     """The suspects that differ only in their tiles."""
     families = defaultdict(list)
-    for suspect in (*common_suspects(), *other_suspects()):
+    for suspect in every_suspect():
         if suspect.fault.follows_order or _TILE_SIZE.search(suspect.cause.text):
             families[suspect.cause.id, _without_sizes(suspect)].append(suspect)
     return dict(families)
@@ -183,8 +198,5 @@ def _without_sizes(suspect: Suspect) -> str:
 def _walking(faults: Iterable[Fault]) -> Iterator[Suspect]:
     for fault in faults:
         walks = _WALKS if fault.follows_order else [BY_SLOT]
-        if fault.stage in ("out", "lse", "attended") and (
-            fault.kind == SPLITS or "splits" in fault.needs
-        ):
-            walks = _DIVIDING
+        walks = _DIVIDING if fault.follows_splits else walks
         yield from (Suspect(fault, walk) for walk in walks)

@@ -39,10 +39,8 @@ def nothing_rescaled(out: Any, at: HeadModel) -> Any:
     follows_order=True,
 )
 def tile_maximum_not_rescaled(out: Any, at: HeadModel) -> Any:
-    own = at.running_maxima().own
-    slot = (at.ids[..., None] == (at.origin + at.keys) // at.size).argmax(axis=1)
-    visit = np.where(at.copies > 0, slot * len(at.keys) * (not at.walk.ascending) + at.keys, -1)
-    last = np.take_along_axis(own, visit.argmax(axis=1)[None, :, None], axis=2)
+    own, *_, step = at.running_maxima()
+    last = np.take_along_axis(own, np.where(at.copies > 0, step, -1).argmax(2, keepdims=True), 2)
     total = against(last, at).sum(axis=2, keepdims=True)
     return against(own, at) @ at.v / np.where(at.empty, 1, total)
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from sparsecheck.properties.faults.model import HeadModel
-from sparsecheck.properties.faults.registry import Cause, fault
+from sparsecheck.properties.faults.registry import SPLITS, Cause, fault
 from sparsecheck.spec.case import Case
 
-CACHES, SPLITS, APPENDING = "caches", "splits", "appending"
+CACHES, APPENDING = "caches", "appending"
 QUERIES, MIXED = "several queries", "mixed batches"
 _RULES = "even", "rounded up", "proportional", "in turn"
 DIVISIONS = *_RULES, *(f"own {rule}" for rule in _RULES)
@@ -195,7 +195,7 @@ def split_of_keys(at: HeadModel) -> Any:
 def split_parts(at: HeadModel) -> tuple[Any, Any]:
     """outs [splits, G, Tq, Dv] and LSEs [splits, G, Tq, 1]."""
     is_own = split_of_keys(at) == np.arange(at.case.layout.splits)[:, None, None]
-    logits = np.where(is_own[:, None], at.logits, -np.inf).astype(np.float64)
+    logits = np.where(is_own[:, None], at.logits, -np.inf) + np.log(np.maximum(at.copies, 1.0))
     lses = np.logaddexp.reduce(logits, axis=3, keepdims=True)
     return np.exp(logits - np.where(np.isinf(lses), 0, lses)) @ at.v, lses
 

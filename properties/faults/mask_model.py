@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from sparsecheck.properties.faults.loop_variants import covered
 from sparsecheck.properties.faults.registry import Fault
+from sparsecheck.properties.faults.slips import Axis
 from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.masks import (
@@ -23,7 +25,7 @@ from sparsecheck.spec.span import Span
 class MaskModel:
     """The heads that share one selection in one sequence. Keys run to whole blocks, K in all.
 
-    ids: [Tq, S]; counts, position, last_key: [Tq]; copies, selected, slashes: [Tq, K];
+    ids: [Tq, S]; counts, position, last_key: [Tq]; copies, selected, is_shown, slashes: [Tq, K];
     exists, columns: [K].
     """
 
@@ -48,16 +50,18 @@ class MaskModel:
             self.ids = self._read_lists(self.stage("tokens", tokens))
         else:
             rows, head = self.stage("mask_rows", tokens), self.stage("mask_head", self.number)
-            self.ids = self.blocks.indices[rows, head]
-        self.origin = self.stage("origin", span.origin)
-        block_of_key = (self.origin + self.keys) // self.size
+            self.ids = self.stage("mask_ids", self.blocks.indices[rows, head])
+        self.padding = self.stage("padding", span.origin)
+        self.origin = self.stage("origin", self.padding)
+        block_of_key = np.maximum(self.origin + self.keys, 0) // self.size
         self.named = _times_named(self.ids, block_of_key[-1] + 1)
         blocks = self.named if self.blocks.duplicates == "twice" else self.named > 0
         self.selected = self.stage("blocks", blocks)[:, block_of_key]
         self.exists = self.stage("exists", self.keys < self.stage("k_len", span.k_len))
-        visible = self.exists & (self.keys <= self.last_key[:, None])
+        visible = self.exists & (self.stage("causal_keys", self.keys) <= self.last_key[:, None])
         for mask in self.problem.masks:
             visible &= self._shown_by(mask)
+        self.is_shown = visible
         self.copies = self.stage("copies", self.selected * visible)
 
     def _shown_by(self, mask: Mask) -> Any:
@@ -68,10 +72,11 @@ class MaskModel:
                 window = self.stage("window", mask.behind or np.inf)
                 ahead = self.stage("lookahead", mask.ahead or np.inf)
                 first = self.stage("first_key", self.position - window + 1)
-                return (self.keys >= first[:, None]) & (self.keys <= position + ahead)
+                keys = self.stage("window_keys", self.keys)
+                return (keys >= first[:, None]) & (keys <= position + ahead)
             case Chunks(size):
-                own = self.stage("own_chunk", position // size)
-                return self.stage("in_chunk", self.keys // size == own)
+                own = self.stage("own_chunk", self.stage("chunk_position", position) // size)
+                return self.stage("in_chunk", self.stage("chunk_keys", self.keys) // size == own)
             case Tree(flags):
                 own = self.keys - self.stage("first_new_key", self.span.k_len - self.span.q_len)
                 tree = self.stage("tree", flags[self.stage("tree_sequence", self.span.number)])
@@ -91,13 +96,18 @@ class MaskModel:
                     self.stage("line_sequence", self.span.number),
                     self.stage("line_head", self.number),
                 )
-                self.diagonals = self.stage("diagonals", mask.diagonals[own])
-                self.columns = np.isin(self.keys, self.stage("columns", mask.columns[own]))
+                self.diagonals = self._lines("diagonals", mask.diagonals[own])
+                self.columns = np.isin(self.keys, self._lines("columns", mask.columns[own]))
                 self.slashes = self.stage(
                     "slashes", self.literal() if mask.is_literal else self._tiled()
                 )
                 return self.slashes | self.columns
         return True
+
+    def _lines(self, name: str, lines: Integers) -> Integers:
+        lines = self.stage(name, lines)
+        ranks = Axis(lines.argsort().argsort(), len(lines), self.problem)
+        return np.extract(covered(self.fault, f"sorted_{name}", ranks), lines)
 
     def literal(self) -> Flags:
         """[Tq, K]: the diagonals' own keys."""

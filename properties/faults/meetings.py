@@ -26,6 +26,11 @@ def _page_size(at: HeadModel) -> int:
     return cache.page_size if cache and cache.kind == "paged" else 1
 
 
+def page_factors(name: str, at: HeadModel) -> Any:
+    """[K, channels]: those of the first token of each key's page."""
+    return factors_of(name, at)[at.rows[at.keys // _page_size(at) * _page_size(at)], at.source]
+
+
 @fault(TWO, "sinks_of_case", "a sink is counted in every split", needs=("sinks", "splits"))
 def sink_in_every_split(sinks: Any, case: Case) -> Any:
     return sinks + np.log(case.layout.splits)
@@ -92,8 +97,7 @@ def key_mask_by_place(keys: Any, at: HeadModel) -> Any:
 
 @fault(TWO, "k", "a token's K scale is that of its page's first token", needs=("fp8", _CACHE))
 def scales_are_not_paged(k: Any, at: HeadModel) -> Any:
-    firsts = at.rows[at.keys // _page_size(at) * _page_size(at)]
-    return rescaled("k", k, factors_of("k", at)[firsts, at.source], at)
+    return rescaled("k", k, page_factors("k", at), at)
 
 
 @fault(TWO, "in_chunk", "chunks are ignored if there is a window", needs=("window", "chunk"))

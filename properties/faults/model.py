@@ -1,7 +1,5 @@
 """A dense numpy attention kernel in named stages, any one of which a fault can change."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from sparsecheck.oracle.logits import form_logits
@@ -9,40 +7,11 @@ from sparsecheck.properties.faults.loop_variants import covered
 from sparsecheck.properties.faults.registry import Fault
 from sparsecheck.properties.faults.score_model import ScoreModel
 from sparsecheck.properties.faults.slips import Axis
-from sparsecheck.spec.arrays import Flags, Floats, Integers
+from sparsecheck.properties.faults.walks import Running, Walk, running
+from sparsecheck.spec.arrays import Flags, Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.span import Span
 from sparsecheck.spec.styles import Style
-
-
-class Walk(NamedTuple):
-    """How an online softmax visits the keys, and how splits share them."""
-
-    ascending: bool = False  # by block id; otherwise by slot
-    tile: int | None = None  # keys at a time, if not a block. Under a selection, at most one
-    backwards: bool = False
-    division: str = "even"  # of the slots among splits
-
-
-BY_SLOT = Walk()
-
-
-class Running(NamedTuple):
-    """What an online softmax holds at each key [G, Tq, K]."""
-
-    own: Floats  # the maximum of its tile
-    so_far: Floats  # and of all tiles that have been visited
-    before: Floats  # the same without its own
-    step: Integers
-
-
-def running(own: Floats, order: Integers) -> Running:
-    """Of tiles [..., tiles] with those maxima, which are visited in that order."""
-    so_far = np.maximum.accumulate(np.take_along_axis(own, order, axis=2), axis=2)
-    before = np.insert(so_far[..., :-1], 0, -np.inf, axis=2)
-    step = order.argsort(axis=2)
-    so_far, before = (np.take_along_axis(each, step, axis=2) for each in (so_far, before))
-    return Running(own, so_far, before, step)
 
 
 class HeadModel(ScoreModel):
@@ -56,8 +25,9 @@ class HeadModel(ScoreModel):
     def __init__(
         self, case: Case, span: Span, number: int, fault: Fault | None, walk: Walk, eager: bool
     ) -> None:
+        self.walk, self._eager = walk, eager
         super().__init__(case, span, number, fault)
-        problem, self.walk, self._eager = self.problem, walk, eager
+        problem = self.problem
         heads = np.arange(problem.heads).reshape(problem.list_heads, -1)[number]
         self.members = heads % problem.group
         self._load(self.own_head)
@@ -69,7 +39,7 @@ class HeadModel(ScoreModel):
         loaded = self.stage("loaded", self.copies.any(axis=0) & (self.keys < span.k_len))[:, None]
         source = self.stage("kv_head", kv_head)
         self.rows, self.source = rows, source
-        self.k, self.v = (np.where(loaded, self._read(name), 0) for name in "kv")
+        self.k, self.v = self.stage("kv", [np.where(loaded, self._read(name), 0) for name in "kv"])
         self.q = self.stage("q", problem.q[span.queries][:, self.heads].swapaxes(0, 1))
         self.scale = np.float32(self.stage("scale", problem.scale))
         plain = self.formed(self.case.rounding.style_for(span.q_len) or Style())
@@ -82,12 +52,13 @@ class HeadModel(ScoreModel):
     def _read(self, name: str) -> Floats:
         """[K, channels]. Only a fault in finding a key has the cache laid out."""
         values, cache = getattr(self.problem, name), self.case.layout.cache
-        if cache and self.fault and self.fault.strikes("places"):
+        if cache and self.fault and any(map(self.fault.strikes, ("places", "padding"))):
             k_lens = self.problem.k_lens
             table = cache.block_table(k_lens) if cache.kind == "paged" else None
             pages, places = self.stage(
                 "places", [x[self.rows] for x in cache.places(k_lens, table)]
             )
+            places = places + self.padding - self.span.origin
             held = cache.holding(values, k_lens, self.case.layout.fill)
             values = held[pages % held.shape[0], places % held.shape[1], self.source]
         else:
@@ -115,10 +86,12 @@ class HeadModel(ScoreModel):
     def forward(self) -> None:
         largest = self.logits.max(axis=2, keepdims=True, initial=-np.inf)
         self.largest = self.stage("largest", np.where(np.isinf(largest), 0, largest))
-        self.weights = (self.copies * np.exp(self.logits - self.largest)).astype(np.float32)
-        self.total = self.stage("total", self.weights.sum(axis=2, keepdims=True))
+        terms = self.stage("terms", np.exp(self.logits - self.largest))
+        self.weights = (self.copies * terms).astype(np.float32)
+        summed = self.stage("summed", self.weights).sum(axis=2, keepdims=True)
+        self.total = self.stage("total", summed)
         self.empty = ~self.visible.any(axis=2, keepdims=True)
-        self.divisor = np.where(self.empty, 1, self.total)
+        self.divisor = np.where(self.empty, 1, self.stage("divisor", self.total))
         numerator = self.stage("weights", self.weights)
         if self._eager:
             out = self._narrow(numerator / self.divisor) @ self.v
@@ -128,17 +101,17 @@ class HeadModel(ScoreModel):
         self.lse = self.stage("lse", self.largest + np.log(self.total))
         self.out, self.lse = self.stage("attended", (self.out, self.lse))
 
-    def backward(self, out: Floats, lse: Floats) -> tuple[Floats, Floats, Floats]:
+    def backward(self, out: Floats, lse: Floats, misread: Floats) -> tuple[Floats, Floats, Floats]:
+        """`misread` [G, Tq, 1] is how far the dO · out that it loads lies from its own."""
         assert self.problem.grad_out is not None
         self.grad_out = self.problem.grad_out[self.span.queries][:, self.heads].swapaxes(0, 1)
         if self.problem.sinks is not None:
-            out, whole = beside_sinks(out, lse, self.problem.sinks[self.heads, None, None])
-            lse = self.stage("lse_with_sink", whole)
+            lse = self.stage("lse_with_sink", lse)
         exponent = np.where(self.visible, self.logits - self.stage("stored_lse", lse), -np.inf)
         self.p = self._narrow(self.stage("p", (self.copies * np.exp(exponent)).astype(np.float32)))
         self.saved_out = out
         terms = self.grad_out * out * self.covered("delta_channels", out.shape[2])
-        delta = self.stage("delta", terms.sum(axis=2, keepdims=True))
+        delta = self.stage("delta", terms.sum(axis=2, keepdims=True) + misread)
         if self.problem.grad_lse is not None:
             of_lse = self.problem.grad_lse[self.span.queries][:, self.heads].T[..., None]
             delta = delta - self.stage("grad_lse", of_lse)
@@ -150,23 +123,31 @@ class HeadModel(ScoreModel):
         dv = self.stage("dv", self.p.swapaxes(1, 2) @ self.grad_out)
         return dq, dk, dv
 
-    def pool(self) -> tuple[Floats, Floats, Floats]:
-        """pool1d [G, Tq, blocks], pool2d [G, blocks, blocks] and the target [Tq, blocks]."""
+    def pool_keys(self) -> Floats:
+        """pool1d [G, Tq, blocks]."""
         self.forward()
-        self.p, starts = self.weights / self.divisor, self.keys[:: self.size]
+        self.p = self.stage("pooled_p", self.weights / self.divisor)
         keys = self.covered("pooled_keys", self.size, len(self.keys))
-        pooled = self.stage("pool1d", np.maximum.reduceat(self.p * keys, starts, axis=2))
-        self.pooled = self._narrow(pooled)
+        maxima = np.maximum.reduceat(self.p * keys, self.keys[:: self.size], axis=2)
+        return self._narrow(self.stage("pool1d", maxima))
+
+    def pool_rows(self, pooled: Floats) -> tuple[Floats, Floats]:
+        """pool2d [G, blocks, blocks] and the target [Tq, blocks], of the pool1d that it reads."""
+        self.pooled, starts = pooled, self.keys[:: self.size]
         tokens = self.covered("pooled_tokens", self.size, self.span.q_len)[:, None]
         tiles = self.stage("tiles", np.maximum.reduceat(self.pooled * tokens, starts, axis=1))
         heads = self.covered("pooled_heads", len(self.heads))[:, None, None]
         group = self.stage("group", (self.pooled * heads).max(axis=0))
         summed = self.covered("summed_blocks", self.problem.most_blocks, len(starts))
         return (
-            self.pooled,
-            self.stage("pool2d", _normalised(tiles, summed)),
-            self.stage("target", _normalised(group, summed)),
+            self.stage("pool2d", self._normalised(tiles, summed)),
+            self.stage("target", self._normalised(group, summed)),
         )
+
+    def _normalised(self, rows: Floats, summed: Flags) -> Floats:
+        sums = self.stage("row_sums", (rows * summed).sum(axis=-1, keepdims=True))
+        shares: Floats = rows / (sums + np.float32(1e-6))
+        return shares
 
     def covered(self, loop: str, extent: int, count: int | None = None) -> Flags:
         """[count or extent]. The loop starts again after each `extent`."""
@@ -174,23 +155,4 @@ class HeadModel(ScoreModel):
         return covered(self.fault, loop, axis)
 
     def running_maxima(self) -> Running:
-        in_block = self.keys % self.size if self.case.selection else self.keys
-        within = in_block % (self.walk.tile or self.size)
-        starts, tile_of_key = np.flatnonzero(within == 0), np.cumsum(within == 0) - 1
-        own = np.maximum.reduceat(self.logits, starts, axis=2)
-        slot = (self.ids[..., None] == (self.origin + starts) // self.size).argmax(axis=1)
-        is_by_slot = self.case.has_lists and not self.walk.ascending  # a mask has no order
-        order = (slot * is_by_slot).argsort(axis=1, kind="stable")[None]
-        order = order[..., ::-1] if self.walk.backwards else order
-        return Running._make(each[..., tile_of_key] for each in running(own, order))
-
-
-def beside_sinks(out: Floats, lse: Floats, sinks: Floats) -> tuple[Floats, Floats]:
-    """The keys' own out and LSE, once the sinks have joined. All three broadcast."""
-    whole = np.logaddexp(lse, sinks)
-    return out * np.exp(lse - whole), whole
-
-
-def _normalised(rows: Floats, summed: Flags) -> Floats:
-    shares: Floats = rows / ((rows * summed).sum(axis=-1, keepdims=True) + np.float32(1e-6))
-    return shares
+        return running(self.logits, self.walk.steps(self))

@@ -74,6 +74,7 @@ def _seen_keys() -> Iterator[tuple[str, Rule]]:
     yield "blocks from Tq on", lambda at: at.keys // at.size * at.size >= at.span.q_len
     yield "the keys before the queries' own", lambda at: at.keys < at.span.k_len - at.span.q_len
     yield "a key that a column shows", lambda at: getattr(at, "columns", False)
+    yield "the columns outside the diagonals' tiles", _only_columns
     yield "a column just after a diagonal's tile", partial(_beside_a_slash, 1)
     yield "a column just before a diagonal's tile", partial(_beside_a_slash, -1)
     for word, extreme in (("first", np.min), ("last", np.max)):
@@ -84,6 +85,7 @@ def _seen_keys() -> Iterator[tuple[str, Rule]]:
             f"{text} of each block",
             partial(_over, region, lambda at: (at.keys % at.size, at.size)),
         )
+        yield f"{text} that each block holds", partial(_over, region, _places_in_blocks)
     for text, region in regions("block"):
         yield (
             text,
@@ -98,6 +100,13 @@ def _seen_keys() -> Iterator[tuple[str, Rule]]:
         yield f"{text} of a list", partial(_over, region, lambda at: key_slots(at)[:2])
     for text, region in regions("split"):
         yield text, partial(_over, region, lambda at: (split_of_keys(at), at.case.layout.splits))
+
+
+def _places_in_blocks(at: HeadModel) -> tuple[Any, Any]:
+    first = np.maximum(_block(at) * at.size - at.origin, 0)
+    return at.keys - first, np.minimum(
+        (_block(at) + 1) * at.size - at.origin, at.span.k_len
+    ) - first
 
 
 def _in_chunk(place: int, at: HeadModel) -> Any:
@@ -206,10 +215,16 @@ def _unseen_keys() -> Iterator[tuple[str, Rule]]:
     yield "the key before each run of keys", lambda at: _moved(at, -1)
     yield "the block after each selected one", lambda at: _moved(at, at.size) & reachable(at)
     yield "the block before each selected one", lambda at: _moved(at, -at.size)
+    yield "what another head selects", lambda at: _of_any_head(at) & at.is_shown
     yield "keys before the window", lambda at: (at.selected > 0) & reachable(at)
     for n in TILES:
         words = f"what another of its tile of {n} queries sees"
         yield words, partial(_of_neighbours, n, reachable)
+
+
+def _of_any_head(at: HeadModel) -> Any:
+    ids = at.blocks.indices[at.span.queries].reshape(at.span.q_len, -1, 1)
+    return (ids == _block(at)).any(axis=1)
 
 
 def _moved(at: HeadModel, steps: int) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from sparsecheck.properties.faults.arithmetic import in_visited_blocks
 from sparsecheck.properties.faults.fp8 import factors_of, rescaled
+from sparsecheck.properties.faults.meetings import page_factors
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import FAULTS, Fault, rare, variant
 from sparsecheck.properties.faults.slips import KEY_TILES
@@ -161,17 +162,16 @@ def bias_gradient_capped(dbias: Any, at: HeadModel) -> Any:
     return dbias * at.slope
 
 
-@rare("copies", "slots past a list's end repeat its last one, up to a tile of 32", "blocks")
-def last_slot_fills_the_tile(copies: Any, at: HeadModel) -> Any:
-    is_last = at.ids[:, -1:] == (at.origin + at.keys) // at.size
-    return copies + (copies > 0) * is_last * (-at.blocks.width % 32)
-
-
 @rare("in_chunk", "chunks are counted from the batch's first key, not the sequence's", "chunk")
 def chunks_from_batch_start(in_chunk: Any, at: HeadModel) -> Any:
     chunks, start = at.problem.mask(Chunks), at.span.keys.start
     assert chunks
     return (start + at.keys) // chunks.size == (start + at.position[:, None]) // chunks.size
+
+
+def _spare_slots_repeat(tile: int, copies: Any, at: HeadModel) -> Any:
+    is_last = at.ids[:, -1:] == (at.origin + at.keys) // at.size
+    return copies + (copies > 0) * is_last * (-at.blocks.width % tile)
 
 
 def _spare_slots_name_zero(tile: int, copies: Any, at: HeadModel) -> Any:
@@ -184,6 +184,9 @@ def of_keys_and_features() -> Iterator[Fault]:
         words = f"slots past a list's end hold id 0, up to a tile of {slots}"
         change = partial(_spare_slots_name_zero, slots)
         yield variant("spare-slots-name-zero", words, "copies", change, ("blocks",))
+        words = f"slots past a list's end repeat its last one, up to a tile of {slots}"
+        change = partial(_spare_slots_repeat, slots)
+        yield variant("last-slot-fills-the-tile", words, "copies", change, ("blocks",))
     for tile in (*KEY_TILES, None):
         up_to = f"up to a tile of {tile or 'a block of'} keys"
         words = f"keys past the sequence's end count as zeros, {up_to}"
@@ -200,9 +203,18 @@ def of_keys_and_features() -> Iterator[Fault]:
             yield variant(
                 f"{name}-fp8-scale", f"{name.upper()} takes {text}", name, change, ("fp8",)
             )
+    for text, choose in _OTHER_SCALES.items():
+        change = partial(_both_misscaled, choose)
+        yield variant("kv-fp8-scale", f"K and V each take {text}", "kv", change, ("fp8",))
     for tile in KEY_TILES:
         words = f"a tile of {tile} keys is all read from the page of its first"
         yield variant("one-page-for-a-block", words, "places", partial(_one_page, tile), _CACHED)
+
+
+def _first_of_page_or_sequence(name: str, at: HeadModel) -> Any:
+    cache = at.case.layout.cache
+    is_paged = cache and cache.kind == "paged"
+    return page_factors(name, at) if is_paged else factors_of(name, at)[at.rows[0], at.source]
 
 
 _OTHER = {"k": "v", "v": "k"}
@@ -211,6 +223,8 @@ _OTHER_SCALES: dict[str, Callable[[str, HeadModel], Any]] = {
     "its scale twice": lambda name, at: factors_of(name, at)[at.rows, at.source] ** 2,
     "its scale's inverse": lambda name, at: 1 / factors_of(name, at)[at.rows, at.source],
     "the scale of head 0": lambda name, at: factors_of(name, at)[at.rows, 0],
+    "the scale of its page's first token": page_factors,
+    "the first scale of its page, or else of its sequence": _first_of_page_or_sequence,
     "the scale of token 0": lambda name, at: factors_of(name, at)[0, at.source],
     "the first channels' scale": lambda name, at: factors_of(name, at)[at.rows, at.source, :1],
     "the other's scale": lambda name, at: factors_of(_OTHER[name], at)[at.rows, at.source, :1],
@@ -248,6 +262,10 @@ def _interleaved_with_own_lists(kv_head: int, at: HeadModel) -> Any:
 
 def _misscaled(name: str, choose: Any, values: Any, at: HeadModel) -> Any:
     return rescaled(name, values, choose(name, at), at)
+
+
+def _both_misscaled(choose: Any, read: Any, at: HeadModel) -> Any:
+    return [_misscaled(name, choose, x, at) for name, x in zip("kv", read, strict=True)]
 
 
 def _one_page(tile: int, places: Any, at: HeadModel) -> Any:

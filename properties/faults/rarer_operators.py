@@ -10,7 +10,7 @@ from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import Fault, rare, variant
 from sparsecheck.properties.faults.slips import KEY_TILES
 from sparsecheck.spec.precision import PRECISIONS
-from sparsecheck.spec.problem import Merge, TopK
+from sparsecheck.spec.problem import Merge, Ranged, TopK
 from sparsecheck.spec.quantized import FP8, LEAST_QUANTIZED
 from sparsecheck.spec.tensors import BRANCHES
 
@@ -36,14 +36,45 @@ def last_column_lost(indices: Any, problem: TopK) -> Any:
     return np.where(is_full & (indices == indices.max(axis=1, keepdims=True)), -1, indices)
 
 
+@rare("ends", "a range's end is taken for its length", "ranges")
+def end_for_length(ends: Any, problem: Ranged) -> Any:
+    return ends + problem.starts
+
+
+@rare("ends", "a range's length is taken for its end", "ranges")
+def length_for_end(ends: Any, problem: Ranged) -> Any:
+    return ends - problem.starts
+
+
+@rare("ends", "every range runs to the last key", "ranges")
+def range_has_no_end(ends: Any, problem: Ranged) -> Any:
+    return np.full_like(ends, problem.keys)
+
+
+@rare("ranks", "a range's scores are read from its row's start", "choice")
+def scores_from_row_start(scores: Any, problem: TopK) -> Any:
+    columns = (np.arange(problem.keys) - problem.starts[:, None]).clip(0)
+    return np.take_along_axis(scores, columns, axis=1)
+
+
+@rare("ranks", "it takes a range's first columns, whatever their scores", "choice")
+def scores_ignored(scores: Any, problem: TopK) -> Any:
+    return np.zeros_like(scores)
+
+
+@rare("pooled_p", "a block's largest logit starts at 0, not at -inf", "pooling")
+def block_maximum_from_zero(p: Any, at: HeadModel) -> Any:
+    return np.maximum(p, np.exp(-at.lse) * (at.copies > 0))
+
+
 @rare("k_scale", "the logits are divided by the keys' scales", "scoring")
 def k_scale_inverted(k_scale: Any, problem: Any) -> Any:
     return 1 / k_scale
 
 
 @rare("relu", "the ReLU is an absolute value", "scoring")
-def relu_is_abs(relu: Any, dots: Any) -> Any:
-    return abs(dots)
+def relu_is_abs(relu: Any, at: Any) -> Any:
+    return abs(at.dots)
 
 
 @rare("head_weights", "the heads' weights are ignored", "scoring")
@@ -80,8 +111,7 @@ def lse_of_first_token(tiles: Any, at: HeadModel) -> Any:
 
 @rare("sums", "the ReLU follows the sum over the heads", "scoring")
 def relu_after_sum(sums: Any, at: Any) -> Any:
-    weights, dots = at
-    return (weights[..., None] * dots).sum(axis=1).clip(0)
+    return (at.weights[..., None] * at.dots).sum(axis=1).clip(0)
 
 
 @rare("dots", "a head's products are added to those of the heads before it", "scoring")

@@ -1,5 +1,6 @@
 """Rarer faults in the arithmetic of a softmax: its running sums, its LSE and its backward."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -32,6 +33,11 @@ def output_rescaled_twice(weights: Any, at: HeadModel) -> Any:
 def masked_tile_is_nan(out: Any, at: HeadModel) -> Any:
     is_unstarted = np.isinf(at.running_maxima().so_far) & (at.selected > 0)
     return np.where(is_unstarted.any(axis=2, keepdims=True), np.nan, out)
+
+
+@rare("largest", "the exponents are shifted by the first logit, not the largest")
+def shifted_by_first(largest: Any, at: HeadModel) -> Any:
+    return np.where(np.isinf(at.logits).all(axis=2, keepdims=True), 0, at.logits[..., :1])
 
 
 @rare("out", "out is not divided by the denominator")
@@ -123,6 +129,16 @@ def dk_from_p(dk: Any, at: HeadModel) -> Any:
     return at.scale * (at.p.swapaxes(1, 2) @ at.q)
 
 
+@rare("dk", "dk is formed from dp, not from ds")
+def dk_from_dp(dk: Any, at: HeadModel) -> Any:
+    return at.scale * ((at.copies * at.dp).swapaxes(1, 2) @ at.q)
+
+
+@rare("dk", "dk is formed from p, not from ds, and lacks the scale")
+def dk_as_dv(dk: Any, at: HeadModel) -> Any:
+    return at.p.swapaxes(1, 2) @ at.q
+
+
 @rare("dq", "dq is formed from p, not from ds")
 def dq_from_p(dq: Any, at: HeadModel) -> Any:
     return at.scale * (at.p @ at.k)
@@ -139,6 +155,31 @@ _LSES: dict[str, Callable[[Any, Any], Any]] = {
     "subtracts the maximum from the sum's logarithm": lambda m, s: np.log(s) - m,
     "adds the sum to the maximum, not its logarithm": lambda m, s: m + s,
 }
+# What a term is taken against, and the power of the right decay that it then undergoes.
+_RECURRENCES = {
+    "is taken against the maximum before its block": ("before", 1.0),
+    "is taken against its own block's maximum": ("own", 1.0),
+    "is not rescaled when the maximum rises": ("so_far", 0.0),
+    "is rescaled twice when the maximum rises": ("so_far", 2.0),
+    "grows when the maximum rises": ("so_far", -1.0),
+    "decays by a power of 2, not of e": ("so_far", 1 / LOG2_E),
+    "decays with log2(e) in the exponent once too often": ("so_far", LOG2_E),
+}
+_SUMS = {"terms": "both sums", "weights": "the accumulator", "summed": "the denominator"}
+
+
+def of_recurrences() -> Iterator[Fault]:
+    for (stage, noun), (text, rule) in itertools.product(_SUMS.items(), _RECURRENCES.items()):
+        words, change = f"in {noun}, a term {text}", partial(_recurred, *rule)
+        yield variant("rescaling-slip", words, stage, change)._replace(follows_order=True)
+
+
+def _recurred(reference: str, power: float, terms: Any, at: HeadModel) -> Any:
+    running = at.running_maxima()
+    against = getattr(running, reference)
+    against = np.where(np.isinf(against), running.so_far, against)
+    exponent = running.so_far - against + (power - 1) * (running.so_far - at.largest)
+    return np.where(terms > 0, terms * np.exp(exponent), 0)
 
 
 def of_lses() -> Iterator[Fault]:

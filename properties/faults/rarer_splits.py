@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from sparsecheck.properties.faults.caches import (
-    SPLITS,
     key_slots,
     merged,
     split_of_keys,
     split_parts,
 )
 from sparsecheck.properties.faults.model import HeadModel
-from sparsecheck.properties.faults.registry import Fault, rare, variant
-from sparsecheck.properties.faults.slips import KEY_TILES
+from sparsecheck.properties.faults.registry import SPLITS, Fault, rare, variant
+from sparsecheck.properties.faults.slips import KEY_TILES, Axis, regions
 
 _SPLIT, _CACHED = ("splits",), ("keys in a cache",)
 # Where split n starts, of `count` keys or slots.
@@ -26,7 +25,13 @@ _STARTS: dict[str, Start] = {
     "n × count // splits": lambda n, count, splits: n * count // splits,
     "n × (count // splits)": lambda n, count, splits: n * (count // splits),
     "n × ⌈count / splits⌉": lambda n, count, splits: n * -(-count // splits),
+    "⌈n × count / splits⌉": lambda n, count, splits: -(-n * count // splits),
 }
+_UNBOUNDED: dict[str, Start] = {
+    "0": lambda n, count, splits: 0 * n,
+    "the last one's end": lambda n, count, splits: 0 * n + count,
+}
+_UNITS = {"slot": None, "key": 1, **{f"tile of {n} keys": n for n in KEY_TILES}}
 _MOVED_ENDS = {"takes in the next one's first": 1, "leaves out its last": -1}
 
 
@@ -60,33 +65,52 @@ def of_splits() -> Iterator[Fault]:
         yield variant("splits-overlap", words, "copies", partial(_overlap, tile, start), _SPLIT)
         words = f"keys past a split's end count as zeros, up to a tile of {tile} keys"
         yield variant("tail-unmasked", words, "total", partial(_zero_keys, tile, start), _CACHED)
-    for noun, one, other in itertools.product(("slot", "key"), _STARTS, _STARTS):
-        ends = {f"a split {how} {noun}": by for how, by in _MOVED_ENDS.items()}
-        if one != other:
-            ends = {f"split n starts at {noun} {one}, but the one before it ends at {other}": 0}
-        for words, by in ends.items():
-            change = partial(_divided, noun, _STARTS[one], _STARTS[other], by)
+    starts, ends = (_STARTS | {words: start} for words, start in _UNBOUNDED.items())
+    for noun, one, other in itertools.product(_UNITS, starts, ends):
+        texts = {f"split n starts at {noun} {one}, and the one before it ends at {other}": 0}
+        if one == other:
+            texts |= {f"a split {how} {noun}": by for how, by in _MOVED_ENDS.items()}
+        for words, by in texts.items():
+            change = partial(_divided, _UNITS[noun], starts[one], ends[other], by)
             yield variant("split-bounds", words, "copies", change, _CACHED)
+    for text, region in regions("key"):
+        words, change = f"it leaves out {text} of each split", partial(_lost_in_splits, region)
+        lost = variant("split-bounds", words, "copies", change, _CACHED)
+        yield lost._replace(follows_splits=True)
 
 
 def in_each_split(fault: Fault) -> Fault:
     """Every split runs a softmax with that fault, and they are merged rightly."""
     cause = fault.cause._replace(text=f"in each split, {fault.cause.text}")
-    return Fault(
-        fault.name, SPLITS, "attended", cause, partial(_split_by_split, fault), needs=_CACHED
-    )
+    change = partial(_split_by_split, fault)
+    return Fault(fault.name, SPLITS, "attended", cause, change, needs=_CACHED, follows_splits=True)
 
 
 def _split_by_split(fault: Fault, whole: Any, at: HeadModel) -> Any:
-    outs, lses, split_of = [], [], split_of_keys(at)
-    for split in range(at.case.layout.splits):
-        part, is_own = copy.copy(at), split_of == split
-        part.fault, part.copies, part.visible = fault, at.copies * is_own, at.visible & is_own
-        part.logits = np.where(is_own, at.logits, np.float32(-np.inf))
+    faulty, split_of = copy.copy(at), split_of_keys(at)
+    faulty.fault = fault
+    return attended_in_turn([(faulty, split_of == n) for n in range(at.case.layout.splits)])
+
+
+def attended_in_turn(loops: list[tuple[HeadModel, Any]]) -> tuple[Any, Any]:
+    """Out and LSE, if each model attends its flagged keys [Tq or 1, K] and they are merged."""
+    outs, lses = [], []
+    for model, is_own in loops:
+        part = copy.copy(model)
+        part.copies, part.visible = model.copies * is_own, model.visible & is_own
+        part.logits = np.where(is_own, model.logits, np.float32(-np.inf))
         part.forward()
         outs.append(np.where(part.empty, 0, part.out))
         lses.append(np.where(part.empty, -np.inf, part.lse))
     return merged(np.stack(outs), np.stack(lses)), np.logaddexp.reduce(lses)
+
+
+def _lost_in_splits(region: Callable[[Axis], Any], copies: Any, at: HeadModel) -> Any:
+    for split in range(at.case.layout.splits):
+        is_own = (split_of_keys(at) == split) & (copies > 0)
+        so_far = is_own.cumsum(axis=1)
+        copies = copies * ~(is_own & region(Axis(so_far - 1, so_far[:, -1:], at.problem)))
+    return copies
 
 
 def _shares(start: Start, at: HeadModel) -> tuple[Any, Any]:
@@ -106,10 +130,12 @@ def _zero_keys(tile: int, start: Start, total: Any, at: HeadModel) -> Any:
     return total + (-_shares(start, at)[1] % tile).sum() * np.exp(-at.largest)
 
 
-def _divided(noun: str, start: Start, end: Start, by: int, copies: Any, at: HeadModel) -> Any:
+def _divided(
+    keys: int | None, start: Start, end: Start, by: int, copies: Any, at: HeadModel
+) -> Any:
     place, count, splits = key_slots(at)
-    if noun == "key":
-        place, count = at.keys[None], at.span.k_len
+    if keys:
+        place, count = at.keys[None] // keys, -(-at.span.k_len // keys)
     n = np.arange(splits)[:, None, None]
     is_own = (start(n, count, splits) <= place) & (place < end(n + 1, count, splits) + by)
     return copies * is_own.sum(axis=0)

@@ -27,6 +27,7 @@ _TRAITS = {
     "dsa": {"chain"},
 }
 _COMMON = ("softmax",)
+SPLITS = "splits"
 
 
 class Cause(NamedTuple):
@@ -57,6 +58,7 @@ class Fault(NamedTuple):
     change: Change
     follows_order: bool = False  # its result depends on the order in which tiles are visited
     needs: tuple[str, ...] = _COMMON
+    follows_splits: bool = False  # likewise on how the splits divide the keys
     beside: "Fault | None" = None  # a second fault of the same kernel
 
     def strikes(self, stage: str) -> bool:
@@ -120,7 +122,8 @@ def fault(
     def register(change: Change) -> Change:
         name = change.__name__.replace("_", "-")
         its_cause = Cause(name, cause) if isinstance(cause, str) else cause
-        into[name] = Fault(name, kind, stage, its_cause, change, follows_order, needs)
+        merges = stage in ("out", "lse") and (kind == SPLITS or "splits" in needs)
+        into[name] = Fault(name, kind, stage, its_cause, change, follows_order, needs, merges)
         return change
 
     return register

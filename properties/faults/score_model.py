@@ -31,7 +31,7 @@ class ScoreModel(MaskModel):
     def _apply(self, score: Score, logits: Floats) -> Any:
         match score:
             case SoftCap(cap):
-                self.cap, self.tanh = cap, np.tanh(logits / cap)
+                self.cap, self.tanh = cap, np.tanh(self.stage("cap_input", logits / cap))
                 self.slope = self.slope * self.stage("cap_slope", 1 - self.tanh**2)
                 return self.stage("capped", cap * self.tanh)
             case ScoreFn(mod):
@@ -55,7 +55,7 @@ class ScoreModel(MaskModel):
 
     def _distances(self) -> Any:
         zero = {"first-key": 0, "first-query": self.span.shift}.get(self.problem.alibi_zero)
-        behind = self.stage("behind", self.position[:, None] - self.keys)
+        behind = self.stage("behind", self.position[:, None] - self.stage("alibi_keys", self.keys))
         return self.stage("distances", abs(behind)) if zero is None else zero - self.keys
 
     def _pairs(self) -> tuple[int, Integers, Integers, Integers]:

@@ -1,4 +1,4 @@
-"""The ways in which an index, a bound or a factor commonly goes wrong, wherever it stands."""
+"""The ways in which an index, a bound or a value commonly goes wrong, wherever it stands."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,11 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsecheck.spec.arrays import Flags, Integers
+from sparsecheck.spec.precision import PRECISIONS
 from sparsecheck.spec.problem import Problem
 
 KEY_TILES = 16, 32, 64, 128
 TILES = 2, 4, 8, *KEY_TILES
 LIMITS = *TILES, 256, 512, 1024, 2048, 4096
+_SIZES: dict[str, Callable[[Problem], float]] = {
+    "the group's size": lambda problem: problem.group,
+    "the block size": lambda problem: problem.block_size,
+    "D": lambda problem: problem.head_dim,
+    "Dv": lambda problem: problem.value_dim,
+    "sqrt(D)": lambda problem: problem.head_dim**0.5,
+    "the count of parts": lambda problem: problem.settings().get("parts", 1),
+}
 
 
 class Axis(NamedTuple):
@@ -39,6 +48,11 @@ def index_slips() -> Iterator[tuple[str, Callable[[Any, int], Any]]]:
     yield "is rounded down to whole blocks", lambda x, size: x // size * size
     yield "is rounded up to whole blocks", lambda x, size: -(-x // size) * size
     yield "counts from its block's start", lambda x, size: x % size
+    yield "is divided by the block size", lambda x, size: x // size
+    yield "is multiplied by the block size", lambda x, size: x * size
+    for n in KEY_TILES:
+        yield f"is a tile of {n} too high", _with(n, np.add)
+        yield f"is a tile of {n} too low", _with(n, np.subtract)
     for n in TILES:
         yield f"is rounded down to a multiple of {n}", _with(n, lambda x, n: x // n * n)
         yield f"is rounded up to a multiple of {n}", _with(n, lambda x, n: -(-x // n) * n)
@@ -53,6 +67,7 @@ def _with(n: int, slip: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
 
 def regions(noun: str) -> Iterator[tuple[str, Callable[[Axis], Flags]]]:
     """The parts of an axis that a wrong bound loses."""
+    yield f"every {noun}", lambda a: a.number >= 0
     yield f"the first {noun}", lambda a: a.number == 0
     yield f"the last {noun}", lambda a: a.number == a.extent - 1
     yield f"the last of several {noun}s", lambda a: a.number == np.maximum(a.extent - 1, 1)
@@ -97,6 +112,9 @@ def _ends_of_tiles(noun: str, n: int) -> Iterator[tuple[str, Callable[[Axis], Fl
     yield f"{noun}s past the last whole tile of {n}", lambda a: a.number >= a.extent // n * n
     if n >= 16:
         yield f"the last {noun} of each {n}", lambda a: a.number % n == n - 1
+        yield f"all but the last {noun} of each {n}", lambda a: a.number % n < n - 1
+        yield f"the first {noun} of each {n}", lambda a: a.number % n == 0
+        yield f"the first tile of {n} {noun}s", lambda a: a.number < n
         yield f"the last tile of {n} {noun}s", lambda a: a.number >= (a.extent - 1) // n * n
         yield f"all but the last tile of {n} {noun}s", lambda a: a.number < (a.extent - 1) // n * n
 
@@ -115,10 +133,52 @@ def factors() -> Iterator[tuple[str, Callable[[Any], float]]]:
     yield "is multiplied by the scale once too often", _scale
     yield "lacks the scale", lambda problem: 1 / _scale(problem)
     yield "has D ** -0.5 for the scale", lambda problem: problem.head_dim**-0.5 / _scale(problem)
-    yield "is multiplied by the group's size", lambda problem: problem.group
-    yield "is divided by the group's size", lambda problem: 1 / problem.group
-    yield "is multiplied by the block size", lambda problem: problem.block_size
-    yield "is divided by the block size", lambda problem: 1 / problem.block_size
+    for noun, size in _SIZES.items():
+        yield f"is multiplied by {noun}", partial(_power, size, 1)
+        yield f"is divided by {noun}", partial(_power, size, -1)
+
+
+def _power(size: Callable[[Problem], float], exponent: int, problem: Problem) -> float:
+    return float(max(size(problem), 1)) ** exponent
+
+
+def distortions(is_power: bool) -> Iterator[tuple[str, Callable[[Any, Problem], Any]]]:
+    """Words, and a function of the right value. A power is one of e."""
+    yield "is taken for 1", lambda x, problem: np.ones_like(x)
+    yield "is taken for 0", lambda x, problem: np.zeros_like(x)
+    yield "is one too high", lambda x, problem: x + 1
+    yield "is one too low", lambda x, problem: x - 1
+    yield "is taken from 1", lambda x, problem: 1 - x
+    yield "is inverted", lambda x, problem: 1 / np.asarray(x)
+    yield "is squared", lambda x, problem: x * x
+    yield "stands under a square root", lambda x, problem: np.sqrt(x)
+    yield "loses its sign", lambda x, problem: abs(x)
+    yield "is raised to 0 where it is negative", lambda x, problem: np.maximum(x, 0)
+    yield "is lowered to 0 where it is positive", lambda x, problem: np.minimum(x, 0)
+    yield "is raised to 1 where it is less", lambda x, problem: np.maximum(x, 1)
+    yield "is cut to a whole number", lambda x, problem: np.trunc(x)
+    yield "is rounded to the inputs' dtype", lambda x, problem: problem.precision.round(x)
+    for dtype in ("float16", "bfloat16"):
+        yield f"is rounded to {dtype}", partial(_rounded, dtype)
+    if is_power:
+        yield "is a power of 2, not of e", lambda x, problem: x ** math.log(2)
+        yield (
+            "has log2(e) in its exponent once too often",
+            lambda x, problem: x ** (1 / math.log(2)),
+        )
+        yield "is a sigmoid, not an exponential", lambda x, problem: x / (1 + x)
+    else:
+        yield "is replaced by its exponential", lambda x, problem: np.exp(x)
+        yield "is replaced by its logarithm", lambda x, problem: np.log(x)
+
+
+def _rounded(dtype: str, values: Any, problem: Problem) -> Any:
+    return PRECISIONS[dtype].round(values)
+
+
+def problem_of(at: Any) -> Any:
+    """A stage is handed its model, its problem, or something that knows no sizes."""
+    return at if isinstance(at, Problem) else getattr(at, "problem", None)
 
 
 def _scale(problem: Problem) -> float:

@@ -32,23 +32,32 @@ _BOUNDS: dict[str, Bound] = {
     "starts where a tile's last query does": lambda start, end, of: end <= of.last_start,
     "has its start rounded up": lambda start, end, of: start < of.first_start,
 }
+# By how many keys a wrong mask starts too early, and ends too late.
+_WIDER = {
+    "the key after a query's last": (0, 1),
+    "the key before a query's first": (1, 0),
+    "the keys after a query's last": (0, np.inf),
+    "the keys before a query's first": (np.inf, 0),
+}
 _SWAPPED = {
     words: words.replace("query", "key") if "query" in words else words.replace("key", "query")
     for words in _BOUNDS
 }
-# Each query's place in its tile, of its index and the tile's rows.
-_PLACES: tuple[Callable[[Any, int, HeadModel], Any], ...] = (
-    lambda token, rows, at: token % rows,
-    lambda token, rows, at: token % at.size % rows,
-    lambda token, rows, at: token % tokens_in(rows, at.problem),
-)
+
+
+def query_tilings(rows: int) -> Iterator[Callable[[HeadModel], Integers]]:
+    """Each gives every query's place in its tile. Large tiles may restart, or hold all heads."""
+    yield lambda at: np.arange(at.span.q_len) % rows
+    if rows in KEY_TILES:
+        yield lambda at: np.arange(at.span.q_len) % at.size % rows
+        yield lambda at: np.arange(at.span.q_len) % tokens_in(rows, at.problem)
 
 
 def of_loop_bounds() -> Iterator[Fault]:
     for rows, keys, (words, bound) in itertools.product(TILES, (*KEY_TILES, None), _BOUNDS.items()):
         text = f"the key loop {words}, with tiles of {rows} queries and {keys or 'a block of'} keys"
-        for places in _PLACES if rows in KEY_TILES else _PLACES[:1]:
-            change = partial(_in_attention, bound, places, rows, keys)
+        for places in query_tilings(rows):
+            change = partial(_in_attention, bound, places, keys)
             yield variant("key-loop-bound", text, "visible", change)
         if keys:
             change = partial(_in_scoring, bound, rows, keys)
@@ -59,6 +68,27 @@ def of_loop_bounds() -> Iterator[Fault]:
         tiles = f"tiles of {keys} keys" + f" and tiles of {rows} queries" * (rows > 1)
         text = f"the query loop {_SWAPPED[words]}, with {tiles}"
         yield variant("query-loop-bound", text, "p", partial(_over_queries, bound, keys, rows))
+
+
+def of_masks_inside_the_loop() -> Iterator[Fault]:
+    """The loop's bounds still hide some of the keys that a wrong mask shows."""
+    for rows, keys, text in itertools.product(KEY_TILES, (*KEY_TILES, None), _WIDER):
+        tiles = f"tiles of {rows} queries and {keys or 'a block of'} keys"
+        words = f"it also attends {text}, as far as the key loop goes with {tiles}"
+        for places in query_tilings(rows):
+            yield variant("keys-added", words, "copies", partial(_widened, text, places, keys))
+
+
+def _widened(text: str, places: Any, tile: int | None, copies: Any, at: HeadModel) -> Any:
+    (starts, ends), (before, after) = _ranges(at), _WIDER[text]
+    is_added = (at.keys >= starts[:, None] - before) & (at.keys < ends[:, None] + after)
+    is_added &= (at.keys < starts[:, None]) | (at.keys >= ends[:, None])
+    is_skipped = _lost(_is_skipped, places(at), (starts, ends), tile or at.size, len(at.keys))
+    return copies + at.selected * (is_added & at.exists & ~is_skipped)
+
+
+def _is_skipped(start: Any, end: Any, of: _Reach) -> Any:
+    return (start >= of.last_end) | (end <= of.first_start)
 
 
 def _lost(bound: Bound, places: Integers, ranges: tuple[Any, Any], tile: int, keys: int) -> Any:
@@ -80,11 +110,8 @@ def _ranges(at: HeadModel) -> tuple[Any, Any]:
     return starts, ends.clip(max=at.span.k_len)
 
 
-def _in_attention(
-    bound: Bound, places: Any, rows: int, tile: int | None, visible: Any, at: HeadModel
-) -> Any:
-    ranges, token = _ranges(at), np.arange(at.span.q_len)
-    return visible & ~_lost(bound, places(token, rows, at), ranges, tile or at.size, len(at.keys))
+def _in_attention(bound: Bound, places: Any, tile: int | None, visible: Any, at: HeadModel) -> Any:
+    return visible & ~_lost(bound, places(at), _ranges(at), tile or at.size, len(at.keys))
 
 
 def _over_queries(bound: Bound, tile: int, rows: int, p: Any, at: HeadModel) -> Any:

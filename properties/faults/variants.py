@@ -1,35 +1,36 @@
 """Every fault that the diagnosis tries where no common one matches."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
-from sparsecheck.properties.faults.caches import SPLITS
+from sparsecheck.properties.faults.appending import of_appending
 from sparsecheck.properties.faults.loop_variants import of_loops
 from sparsecheck.properties.faults.pair_variants import of_pairs
+from sparsecheck.properties.faults.parts import in_parts
 from sparsecheck.properties.faults.rarer_keys import of_keys_and_features
 from sparsecheck.properties.faults.rarer_latent import of_latents
 from sparsecheck.properties.faults.rarer_operators import of_other_operators
-from sparsecheck.properties.faults.rarer_softmax import of_lses
+from sparsecheck.properties.faults.rarer_softmax import of_lses, of_recurrences
 from sparsecheck.properties.faults.rarer_splits import in_each_split, of_splits
-from sparsecheck.properties.faults.registry import FAULTS, RARER, Fault
-from sparsecheck.properties.faults.stage_variants import of_stages
-from sparsecheck.properties.faults.tensor_variants import of_inputs, of_results
-from sparsecheck.properties.faults.tile_bounds import of_loop_bounds
-
-# The stage that hands a fault on, what the operator is, and what that attention has.
-_PARTS = (
-    ("cmp branch", "stages", {"softmax"}),
-    ("slc branch", "stages", {"softmax", "blocks"}),
-    ("swa branch", "stages", {"softmax", "window"}),
-    ("MLA", "chain", {"softmax", "blocks", "latent"}),
+from sparsecheck.properties.faults.registry import FAULTS, RARER, SPLITS, Fault
+from sparsecheck.properties.faults.saved_variants import of_saved_tensors
+from sparsecheck.properties.faults.shared_tiles import of_shared_tiles
+from sparsecheck.properties.faults.stage_variants import of_mixups, of_numbers
+from sparsecheck.properties.faults.tensor_variants import (
+    of_input_values,
+    of_inputs,
+    of_result_values,
+    of_results,
 )
+from sparsecheck.properties.faults.tile_bounds import of_loop_bounds, of_masks_inside_the_loop
+from sparsecheck.properties.faults.value_variants import of_distortions, of_factors
+
 _OF_ANY_SOFTMAX = (
     *(f"{n}-{how}" for n in ("output", "total") for how in ("not-rescaled", "overwritten")),
     *(f"{n}-rescaled-{how}" for n in ("output", "total") for how in ("twice", "late")),
     *("nothing-rescaled", "own-maxima", "decay-in-base-two", "maximum-starts-at-zero"),
     *("not-normalised", "normalised-twice", "total-starts-at-one", "epsilon-in-total"),
-    *("lse-without-maximum", "lse-sum-in-base-two", "empty-lse-is-zero"),
+    *("lse-without-maximum", "lse-sum-in-base-two", "empty-lse-is-zero", "shifted-by-first"),
 )
 
 
@@ -47,20 +48,49 @@ def variants() -> tuple[Fault, ...]:
         *rarer,
         *of_pairs(),
         *of_loop_bounds(),
-        *of_stages(),
+        *of_numbers(),
+        *of_factors(),
         *of_loops(),
         *map(in_each_split, _of_any_softmax()),
     )
-    return (*in_a_model, *of_inputs(), *of_results(), *_elsewhere(), *_in_merges(), *_in_parts())
+    elsewhere = *_without_selection(), *_in_merges(_of_any_softmax())
+    return (*in_a_model, *of_inputs(), *of_results(), *elsewhere)
 
 
-def _elsewhere() -> Iterator[Fault]:
-    """DeepSeek's chain holds an indexer, and splits need no selection."""
-    for name in ("no-relu", "ignores-k-scale"):
-        yield FAULTS[name]._replace(needs=("chain",))
+@functools.cache
+def remoter_variants() -> tuple[Fault, ...]:
+    """Many compute what a plainer fault does, and so they are tried later."""
+    in_a_model = (
+        *of_shared_tiles(),
+        *of_masks_inside_the_loop(),
+        *of_recurrences(),
+        *of_distortions(),
+        *of_mixups(),
+    )
+    in_a_split = map(in_each_split, (*of_recurrences(), *_of_sums()))
+    in_a_tensor = *of_saved_tensors(), *of_appending(), *of_input_values(), *of_result_values()
+    return (*in_a_model, *in_a_tensor, *_in_merges(of_recurrences()), *in_a_split)
+
+
+# In the order in which they are tried.
+KINDS: tuple[Callable[[], Iterable[Fault]], ...] = (
+    lambda: (*variants(), *in_parts(FAULTS.values())),
+    remoter_variants,
+    lambda: in_parts(variants()),
+    lambda: in_parts(remoter_variants()),
+)
+
+
+def _without_selection() -> Iterator[Fault]:
     for fault in FAULTS.values():
         if fault.kind == SPLITS and "splits" not in fault.needs:
             yield fault._replace(needs=("splits",))
+
+
+def _of_sums() -> Iterator[Fault]:
+    for fault in of_distortions():
+        if fault.stage in ("terms", "weights", "summed", "total", "divisor") and fault.is_common:
+            yield fault
 
 
 def _of_any_softmax() -> tuple[Fault, ...]:
@@ -68,21 +98,8 @@ def _of_any_softmax() -> tuple[Fault, ...]:
     return *(known[name] for name in _OF_ANY_SOFTMAX), *of_lses()
 
 
-def _in_merges() -> Iterator[Fault]:
+def _in_merges(faults: Iterable[Fault]) -> Iterator[Fault]:
     """A merge is an online softmax, in which each part is a block of one key."""
-    for fault in _of_any_softmax():
+    for fault in faults:
         cause = fault.cause._replace(text=fault.cause.text.replace("block", "part"))
         yield fault._replace(cause=cause, follows_order=False, needs=("merging",))
-
-
-def _in_parts() -> Iterator[Fault]:
-    for part, trait, traits in _PARTS:
-        for fault in (*FAULTS.values(), *(f for f in of_stages() if f.stage == "scale")):
-            if traits.issuperset(fault.needs):
-                cause = fault.cause._replace(text=f"in the {part}, {fault.cause.text}")
-                change = functools.partial(_handed_on, fault)
-                yield Fault(fault.name, "parts", part, cause, change, fault.follows_order, (trait,))
-
-
-def _handed_on(fault: Fault, none: None, at: Any) -> Fault:
-    return fault

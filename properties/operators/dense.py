@@ -7,7 +7,8 @@ import numpy as np
 
 from sparsecheck.properties import relations
 from sparsecheck.properties.facts import Facts
-from sparsecheck.properties.faults.model import HeadModel, beside_sinks
+from sparsecheck.properties.faults.heads import beside_sinks
+from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import fault
 from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.relations import Tensors, Variation

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from sparsecheck.properties.faults.heads import Run, run_attention
+from sparsecheck.properties.faults.heads import run_attention
+from sparsecheck.properties.faults.run import Run
 from sparsecheck.properties.relations import Relation, Tensors
 from sparsecheck.properties.triggers import Triggers
 from sparsecheck.spec.case import Case

@@ -1,12 +1,12 @@
 """DeepSeek V3.2's fp8 scoring of keys."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparsecheck.properties import relations
-from sparsecheck.properties.faults.heads import Run
 from sparsecheck.properties.faults.registry import fault
+from sparsecheck.properties.faults.run import Run
 from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.operators.ranges import OF_RANGES, modelled_ranges, range_lengths
 from sparsecheck.properties.relations import Tensors, Variation
@@ -20,25 +20,31 @@ from sparsecheck.spec.problem import Indexer
 SCORING, _NEEDS = "scoring", ("scoring",)
 
 
-def _model(case: Case, run: Run) -> Tensors:
+class Scored(NamedTuple):
+    problem: Indexer
+    weights: Floats  # [rows, heads]
+    dots: Floats  # [rows, heads, keys]
+
+
+def run_indexer(case: Case, run: Run) -> Tensors:
     problem = case.problem_as(Indexer)
-    dots = run.stage("dots", problem.q @ problem.k[:, 0].T, problem)  # [rows, heads, keys]
+    dots = run.stage("dots", problem.q @ problem.k[:, 0].T, problem)
     weights = run.stage("head_weights", problem.weights, problem)
-    sums = (weights[:, None] @ run.stage("relu", dots.clip(0), dots))[:, 0]
+    at = Scored(problem, weights, dots)
+    sums = (weights[:, None] @ run.stage("relu", dots.clip(0), at))[:, 0]
     k_scale = run.stage("k_scale", problem.k_scale, problem)
-    logits = run.stage("raw_logits", run.stage("sums", sums, (weights, dots)) * k_scale, problem)
+    logits = run.stage("raw_logits", run.stage("sums", sums, at) * k_scale, problem)
     return {"logits": np.where(modelled_ranges(problem, run), logits, -np.inf)[:, None]}
 
 
 @fault(SCORING, "relu", "the ReLU is missing", needs=_NEEDS)
-def no_relu(relu: Any, dots: Floats) -> Any:
-    return dots
+def no_relu(relu: Any, at: Scored) -> Any:
+    return at.dots
 
 
 @fault(SCORING, "sums", "the ReLU follows the weights, which may be negative", needs=_NEEDS)
-def relu_after_weights(sums: Any, at: tuple[Floats, Floats]) -> Any:
-    weights, dots = at
-    return (weights[..., None] * dots).clip(0).sum(axis=1)
+def relu_after_weights(sums: Any, at: Scored) -> Any:
+    return (at.weights[..., None] * at.dots).clip(0).sum(axis=1)
 
 
 @fault(SCORING, "k_scale", "the keys' scales are ignored", needs=_NEEDS)
@@ -81,7 +87,7 @@ HINTS = {
         | some_of(COMMON, "D is no power of two", "NaN past the end")
         | OF_RANGES
         | {"an empty range": lambda f: (range_lengths(f) == 0).any()},
-        model=_model,
+        model=run_indexer,
         keys_each=0.5,
         favourites={"window": ("none",) * 16},
         openers=({"head_dim": 64, "group": 16}, {"head_dim": 128, "group": 32}),

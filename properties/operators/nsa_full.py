@@ -7,9 +7,10 @@ import numpy as np
 
 from sparsecheck.properties import relations
 from sparsecheck.properties.facts import Facts
-from sparsecheck.properties.faults.heads import Run, run_attention
+from sparsecheck.properties.faults.heads import run_attention
 from sparsecheck.properties.faults.loop_variants import covered
 from sparsecheck.properties.faults.registry import fault
+from sparsecheck.properties.faults.run import Run
 from sparsecheck.properties.faults.slips import Axis
 from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.relations import Tensors, Variation
@@ -79,27 +80,32 @@ class _Model:
 
     def _choose(self, k_cmp: Floats) -> Integers:
         problem, own = self.problem, self.position[:, None, None] // self.size
-        firsts = np.repeat(np.cumsum([0, *problem.rows_of("k_cmp")[:-1]]), problem.q_lens)
-        k = k_cmp[np.minimum(firsts[:, None] + self.blocks, len(k_cmp) - 1)].transpose(0, 2, 3, 1)
-        logits = (
-            problem.scale
-            * problem.q.reshape(len(problem.q), problem.kv_heads, problem.group, problem.head_dim)
-            @ k
-        )
-        logits = np.where(self.complete[:, None, None], logits, -np.inf)
-        p = np.nan_to_num(np.exp(logits - np.logaddexp.reduce(logits, axis=3, keepdims=True)))
-        self.p = p  # [query tokens, Hkv, group, blocks]
-        is_forced = self._stage("forced", (self.blocks == 0) | (self.blocks >= own - 1))
+        logits = self._ranking_logits(k_cmp)
+        lse = self._stage("ranking_lse", np.logaddexp.reduce(logits, axis=3, keepdims=True))
+        logits = self._ranking_logits(self._stage("ranked_keys", k_cmp))
+        p = self._stage("ranking_p", np.exp(self._stage("ranking_logits", logits) - lse))
+        self.p = p = np.nan_to_num(p)  # [query tokens, Hkv, group, blocks]
+        is_local = self.blocks >= self._stage("first_local", own - 1)
+        is_forced = self._stage("forced", (self.blocks == 0) | is_local)
         heads = Axis(np.arange(problem.group), problem.group, problem)
         importance = (p * covered(self._run.fault, "ranking_heads", heads)[:, None]).sum(axis=2)
         ranks = np.where(is_forced, np.inf, self._stage("importance", importance))
         ranks = np.pad(
-            np.where(self.blocks > own, -1, ranks),
+            np.where(self.blocks > self._stage("last_candidate", own), -1, ranks),
             [(0, 0), (0, 0), (0, problem.top_k)],
             constant_values=-1,
         )
         order = (-ranks).argsort(kind="stable")[..., : problem.top_k]
-        return np.where(np.take_along_axis(ranks, order, axis=2) >= 0, order, -1)
+        is_filled = np.arange(problem.top_k) < self._stage("top_k", problem.top_k)
+        return np.where(is_filled & (np.take_along_axis(ranks, order, axis=2) >= 0), order, -1)
+
+    def _ranking_logits(self, k_cmp: Floats) -> Floats:
+        """[query tokens, Hkv, group, blocks]"""
+        problem = self.problem
+        firsts = np.repeat(np.cumsum([0, *problem.rows_of("k_cmp")[:-1]]), problem.q_lens)
+        k = k_cmp[np.minimum(firsts[:, None] + self.blocks, len(k_cmp) - 1)].transpose(0, 2, 3, 1)
+        q = problem.q.reshape(problem.queries, problem.kv_heads, problem.group, problem.head_dim)
+        return np.where(self.complete[:, None, None], problem.scale * q @ k, -np.inf)
 
     def _branch(self, name: str, *masks: Mask, **changes: Any) -> Tensors:
         problem, grad_out = self.problem, self.problem.grad_out
@@ -107,7 +113,7 @@ class _Model:
             gate = self._stage("backward_gate", problem.gates[name])
             grad_out = problem.precision.round(grad_out * gate[..., None])
         branch = branch_case(self._case, name, problem.branch(*masks, grad_out=grad_out, **changes))
-        return run_attention(branch, self._run.inside(f"{name} branch", branch))
+        return self._run.part(f"{name} branch", run_attention, branch)
 
     def _gradients(self, branches: dict[str, Tensors]) -> Tensors:
         assert self.problem.grad_out is not None

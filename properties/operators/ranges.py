@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from sparsecheck.properties.facts import Facts
-from sparsecheck.properties.faults.heads import Run
 from sparsecheck.properties.faults.loop_variants import covered
 from sparsecheck.properties.faults.registry import fault
+from sparsecheck.properties.faults.run import Run
 from sparsecheck.properties.faults.slips import Axis
 from sparsecheck.properties.triggers import Triggers
 from sparsecheck.spec.arrays import Flags, Integers

@@ -6,8 +6,10 @@ import numpy as np
 
 from sparsecheck.properties import relations
 from sparsecheck.properties.facts import Facts
-from sparsecheck.properties.faults.heads import Run
+from sparsecheck.properties.faults.loop_variants import covered
 from sparsecheck.properties.faults.registry import fault
+from sparsecheck.properties.faults.run import Run
+from sparsecheck.properties.faults.slips import Axis
 from sparsecheck.properties.operators.hints import SearchHints
 from sparsecheck.properties.operators.ranges import OF_RANGES, modelled_ranges, range_lengths
 from sparsecheck.properties.relations import Tensors, Variation
@@ -21,7 +23,7 @@ from sparsecheck.spec.problem import TopK
 CHOICE, _NEEDS = "top-k", ("choice",)
 
 
-def _model(case: Case, run: Run) -> Tensors:
+def run_topk(case: Case, run: Run) -> Tensors:
     problem = case.problem_as(TopK)
     scores, inside = problem.scores, modelled_ranges(problem, run)
     ranks = np.nan_to_num(run.stage("ranks", scores, problem).astype(np.float64), nan=np.inf)
@@ -35,6 +37,9 @@ def _model(case: Case, run: Run) -> Tensors:
         order = (-ranks).argsort(kind="stable")[:, : problem.top_k]
     is_filled = np.arange(problem.top_k) < run.stage("top_k", problem.top_k, problem)
     best = np.where(is_filled & (np.take_along_axis(ranks, order, 1) > -np.inf), order, -1)
+    ranks = np.where(best < 0, problem.keys, best).argsort().argsort()
+    listed = Axis(ranks, (best >= 0).sum(axis=1, keepdims=True), problem)
+    best = np.where(covered(run.fault, "listed_columns", listed), best, -1)
     indices = run.stage("chosen", best, problem)
     chosen = np.sort(_scores_of(indices, problem))[:, ::-1]
     return {"indices": indices[:, None].astype(np.float64), "top_scores": chosen[:, None]}
@@ -117,7 +122,7 @@ HINTS = {
     "topk": SearchHints(
         (mirrored_columns, relations.unselected_keys, relations.strides),
         some_of(COMMON, "strided") | OF_RANGES | _TRIGGERS,
-        model=_model,
+        model=run_topk,
         keys_each=12,
         stretches=(1, 1, 1, 4, 16, 48),
         most_queries=12,

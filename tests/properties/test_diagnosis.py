@@ -8,7 +8,7 @@ from sparsecheck.properties.diagnosis.evidence import evidence_of
 from sparsecheck.properties.diagnosis.matches import find_causes, still_explain
 from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS
-from sparsecheck.properties.faults.variants import variants
+from sparsecheck.properties.faults.variants import KINDS, variants
 from sparsecheck.properties.mutants.catalogue import ModelRunner
 from sparsecheck.properties.mutants.scoring import fixed_recipe
 from sparsecheck.properties.search.trial import run_trial
@@ -137,7 +137,7 @@ def test_zeros_from_a_list_shorter_than_a_tile_do_not_prove_that_the_result_is_z
 
 def test_nothing_matches_if_no_fresh_case_can_be_run(monkeypatch):
     monkeypatch.setattr(experiments, "SECONDS", -1.0)
-    monkeypatch.setattr(proof, "other_suspects", tuple)
+    monkeypatch.setattr(proof, "OTHER_KINDS", ())
     found = diagnosed(FAULTS["no-scale"], TINY)
     assert (found.causes, FAULTS["no-scale"].cause in found.refuted) == ((), True)
 
@@ -151,6 +151,20 @@ def test_a_fault_on_one_path_is_matched_with_that_condition():
     fault = changed("scale", lambda scale, at: 1.0 if at.problem.causal else scale)
     found = diagnosed(fault, TINY)
     assert [*map(str, found.causes)] == ["the scale is not applied, but only when causal"]
+
+
+def test_a_fault_in_one_region_of_a_result_is_matched_with_that_region():
+    def later_channels_doubled(out, at):
+        return out * np.where(np.arange(out.shape[-1]) < 16, 1, 2)
+
+    (cause,) = diagnosed(changed("out", later_channels_doubled), TINY).causes
+    assert str(cause) == "the result is 2 times the truth, but only in channels from 16 on"
+
+
+def test_a_term_that_is_nearly_lost_is_not_said_to_be_left_out():
+    fault = changed("delta", lambda delta, at: delta / at.problem.value_dim)
+    (cause,) = diagnosed(fault, replace(TINY, grad_values="normal")).causes
+    assert cause.text == "the term dO · out in ds is divided by Dv"
 
 
 def test_a_model_of_the_tail_keeps_the_window():
@@ -218,7 +232,7 @@ def test_a_scale_of_dv_is_not_the_default_although_the_failure_has_no_rope_chann
 
 
 def diagnosis_of_variant(op, text, recipe):
-    namesakes = (fault for fault in variants() if fault.cause.text == text)
+    namesakes = (fault for kind in KINDS for fault in kind() if fault.cause.text == text)
     fault = max(namesakes, key=lambda fault: op in fault.ops or not fault.needs)
     return [cause.text for cause in diagnosed(fault, recipe).causes]
 
@@ -259,6 +273,9 @@ def test_a_crowded_tie_of_wordings_gives_the_plainest():
         ("sparse-mla", "slots past a list's end hold id 0, up to a tile of 32"),
         ("pooling", "every token of a tile is divided by the first one's denominator"),
         ("dsa", "values keep 2 of fp8's 3 mantissa bits"),
+        ("indexer", "a product after the ReLU is squared"),
+        ("pooling", "in reading the 1D map, the column's index is one too high"),
+        ("nsa-full", "in the swa branch, the scale is not applied"),
         (
             "topk",
             "it takes the first k columns that reach the threshold, so ties push out better ones",

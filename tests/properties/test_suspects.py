@@ -7,7 +7,7 @@ import pytest
 
 from sparsecheck.properties.diagnosis.evidence import pairs_of
 from sparsecheck.properties.diagnosis.predictions import Predictions
-from sparsecheck.properties.diagnosis.suspects import common_suspects, other_suspects
+from sparsecheck.properties.diagnosis.suspects import every_suspect
 from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.faults.rarer_splits import in_each_split
@@ -26,7 +26,7 @@ def test_suspects_predict_results_of_the_right_shapes(start, op):
     recipe = min((recipe for recipe in recipes if pairs_of(recipe) > 8), key=pairs_of)
     predictions = Predictions(build_case(recipe))
     shapes = {name: predictions.right[name].shape for name in predictions.names}
-    suspects = (*common_suspects(), *other_suspects())[start::EVERY]
+    suspects = [*every_suspect()][start::EVERY]
     predicted = [each for each in map(predictions.of, suspects) if each is not None]
     assert len(predicted) > len(suspects) / 2
     assert all({name: each[name].shape for name in shapes} == shapes for each in predicted)

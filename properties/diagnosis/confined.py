@@ -1,0 +1,49 @@
+"""The suspects of a failure whose fault strikes only some keys, or one region of a result."""
+
+import itertools
+from collections.abc import Iterator
+
+from sparsecheck.properties.diagnosis.confinement import KEYS, REGIONS, region_of
+from sparsecheck.properties.diagnosis.evidence import Evidence
+from sparsecheck.properties.diagnosis.suspects import Suspect, common_suspects, other_suspects
+from sparsecheck.properties.faults.registry import RARER, traits_of
+from sparsecheck.properties.faults.tensor_variants import RESULT_SCALED
+
+_IN_A_KEY_LOOP = (
+    "case",
+    "kv_head",
+    "key_start",
+    "scale",
+    "position",
+    "last_key",
+    "visible",
+    "places",
+)
+
+
+def for_some_keys(failure: Evidence) -> Iterator[Suspect]:
+    traits = set() if failure.in_backward else traits_of(failure.case)
+    sets = [text for text, (trait, _) in KEYS.items() if trait in traits]
+    suspects = (s for s in _plainer() if s.fault.stage in _IN_A_KEY_LOOP)
+    return (suspect._replace(path=keys) for suspect in suspects for keys in sets)
+
+
+def in_one_region(failures: list[Evidence]) -> Iterator[Suspect]:
+    regions = [text for text in REGIONS if _holds_the_errors(text, failures)]
+    named = {*RARER, RESULT_SCALED}
+    suspects = *common_suspects(), *(s for s in other_suspects(0) if s.fault.name in named)
+    return (suspect._replace(path=region) for suspect in suspects for region in regions)
+
+
+def _plainer() -> Iterator[Suspect]:
+    return itertools.chain(common_suspects(), other_suspects(0))
+
+
+def _holds_the_errors(region: str, failures: list[Evidence]) -> bool:
+    """And is not the whole of every result."""
+    if any("indices" in failure.failing for failure in failures):
+        return False
+    inside = [region_of(region, each.case, each.failing[0]) for each in failures]
+    wrong = (each.wrong[each.failing[0]] for each in failures)
+    holds = all(flags[errors].all() for flags, errors in zip(inside, wrong, strict=True))
+    return holds and not all(flags.all() for flags in inside)

@@ -1,0 +1,52 @@
+"""Faults in reading what another kernel has stored, such as an LSE or the scales of fp8."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from sparsecheck.properties.faults.edits import CHANNEL, HEAD, KEY, TOKEN, Edit, edits
+from sparsecheck.properties.faults.fp8 import factors_of
+from sparsecheck.properties.faults.model import HeadModel
+from sparsecheck.properties.faults.registry import Fault, variant
+from sparsecheck.properties.faults.slips import problem_of
+
+# A stage, its id, words and axes, and the trait with which a case has it.
+_SAVED = (
+    ("saved_lse", "stored-lse", "the LSE", (TOKEN, HEAD), "softmax"),
+    ("saved_delta", "delta", "dO · out", (TOKEN, HEAD), "softmax"),
+    ("saved_out", "saved-out", "the forward's out", (TOKEN, HEAD, CHANNEL), "softmax"),
+    ("read_map", "map", "the 1D map", (TOKEN, HEAD, "column"), "pooling"),
+    ("ranked_keys", "ranked-k", "the compressed K for ranking", (KEY, HEAD, CHANNEL), "stages"),
+    ("ranking_lse", "ranking-lse", "the LSE for ranking", (TOKEN, HEAD, "member"), "stages"),
+    ("largest", "largest-size", "a vector's largest size", (TOKEN, HEAD), "chain"),
+    ("q_scales", "q-scales", "the queries' scales", (TOKEN, HEAD), "chain"),
+    ("used", "used-index", "the chosen indices", (TOKEN,), "chain"),
+)
+
+
+def of_saved_tensors() -> Iterator[Fault]:
+    for stage, name, noun, axes, trait in _SAVED:
+        for kind, text, edit in edits(axes, holds_values=stage != "used"):
+            words, change = f"in reading {noun}, {text}", partial(_misread_saved, edit)
+            yield variant(f"{name}-{kind}", words, stage, change, (trait,))
+    for noun, names in (("K and V", "kv"), ("K", "k"), ("V", "v")):
+        for _, text, edit in edits((KEY, HEAD, CHANNEL), holds_values=False):
+            words, change = (
+                f"in reading the scales of {noun}, {text}",
+                partial(_scales, names, edit),
+            )
+            yield variant(f"{names}-fp8-scale", words, "kv", change, ("fp8",))
+
+
+def _misread_saved(edit: Edit, x: Any, at: Any) -> Any:
+    problem = problem_of(at)
+    lengths = problem.q_lens, problem.k_lens, problem.rows_of("k_cmp")
+    return edit(x, problem, next(rows for rows in lengths if sum(rows) == len(x)))
+
+
+def _scales(names: str, edit: Edit, read: Any, at: HeadModel) -> Any:
+    def rescaled(name: str, values: Any) -> Any:
+        right = factors_of(name, at)
+        return values * (edit(right, at.problem, at.problem.k_lens) / right)[at.rows, at.source]
+
+    return [rescaled(n, x) if n in names else x for n, x in zip("kv", read, strict=True)]
