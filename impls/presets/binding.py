@@ -1,7 +1,7 @@
 """A preset and a function make an adapter, whose domain follows the keywords that it names."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,10 +27,10 @@ class Bound:
     function: Function
     # The optional keywords that it names, each with whether it has no default.
     named: Mapping[str, bool] = field(default_factory=dict)
-    takes_knobs: bool = True
+    as_keywords: Callable[[dict[str, Any]], dict[str, Any]] = dict  # of a case's knobs
 
     def knobs(self, case: CaseView) -> dict[str, Any]:
-        return case.knobs if self.takes_knobs else {}
+        return self.as_keywords(case.knobs)
 
     def keywords(self, case: CaseView) -> list[str]:
         passes = {*self.preset.passes, *_NEED_NO_ARGUMENT}.union(

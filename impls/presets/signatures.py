@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsecheck.impls.presets.general import AttentionArguments
 from sparsecheck.impls.presets.table import PRESETS, Preset
+from sparsecheck.impls.presets.tuning import AS_TUNED, Choices
 from sparsecheck.spec.features import FEATURES
 
 Function = Callable[..., Any]
@@ -29,6 +30,11 @@ def _pages(q: Tensor, block_table: Tensor | None) -> Tensor:
     return torch.arange(len(q), dtype=torch.int32, device=q.device)[:, None]
 
 
+def _untuned(arguments: Any) -> tuple[str, ...]:
+    """The fields that a case fills."""
+    return tuple(name for name in arguments._fields if name != "tuning")
+
+
 class MaskedArguments(NamedTuple):
     """In SeerAttention's order. Our functions return out [query tokens, Hq, Dv] and their LSE."""
 
@@ -42,6 +48,7 @@ class MaskedArguments(NamedTuple):
     block_mask: Tensor  # [batch, heads, query tokens or blocks, key blocks]
     block_size: int
     causal: bool = True
+    tuning: Choices = AS_TUNED
 
 
 class DecodeArguments(NamedTuple):
@@ -58,6 +65,7 @@ class DecodeArguments(NamedTuple):
     block_table: Tensor | None = None  # [batch, pages for each]
     left_padded: bool = False
     num_splits: int = 1
+    tuning: Choices = AS_TUNED
 
     @property
     def is_mask(self) -> bool:
@@ -130,6 +138,7 @@ class SparseMlaArguments(NamedTuple):
     value_dim: int
     scale: float
     causal: bool = True
+    tuning: Choices = AS_TUNED
 
 
 class MlaDecodeArguments(NamedTuple):
@@ -143,6 +152,7 @@ class MlaDecodeArguments(NamedTuple):
     block_table: Tensor | None = None  # [batch, pages for each]
     left_padded: bool = False
     num_splits: int = 1
+    tuning: Choices = AS_TUNED
 
     @property
     def pages(self) -> Tensor:
@@ -213,14 +223,14 @@ OURS = {
             ("q", "k", "v", "block_indices"),
             ("block_size", "scale", "block_counts", "cu_seqlens", "causal"),
         ),
-        Preset("mask1d", "thd", MaskedArguments._fields),
-        Preset("mask2d", "thd", MaskedArguments._fields),
-        Preset("decode", "thd", DecodeArguments._fields),
+        Preset("mask1d", "thd", _untuned(MaskedArguments)),
+        Preset("mask2d", "thd", _untuned(MaskedArguments)),
+        Preset("decode", "thd", _untuned(DecodeArguments)),
         PRESETS["pooling"],
         Preset("nsa-full", "thd", FullNsaArguments._fields),
         Preset("dense", "thd", DenseArguments._fields, passes=("window", "lookahead", "sinks")),
-        Preset("sparse-mla", "thd", SparseMlaArguments._fields),
-        Preset("mla-decode", "thd", MlaDecodeArguments._fields),
+        Preset("sparse-mla", "thd", _untuned(SparseMlaArguments)),
+        Preset("mla-decode", "thd", _untuned(MlaDecodeArguments)),
         Preset("vertical-slash", "bthd", VerticalSlashArguments._fields),
         PRESETS["indexer"],
         PRESETS["topk"],

@@ -5,7 +5,7 @@ Delta is dO · out, less the gradient of the LSE. Other tensors are as in `forwa
 
 import tilelang.language as T
 
-from sparsecheck.impls.tilelang.config import LOG2_E, LOWEST, ROWS, STAGES, Config
+from sparsecheck.impls.tilelang.config import LOG2_E, LOWEST, ROWS, Config
 from sparsecheck.impls.tilelang.tiles import walk_macros, walk_symbols
 
 _BY_ROWS = T.GemmWarpPolicy.FullRow
@@ -35,7 +35,7 @@ def query_gradient_kernel(config: Config):
         GradQ: T.Tensor((queries, kv_heads, group, D), dtype),
         scale: T.float32,
     ):
-        with T.Kernel(tiles, kv_heads, parts, threads=128) as (t, kv, part):
+        with T.Kernel(tiles, kv_heads, parts, threads=config.threads(128)) as (t, kv, part):
             q = shared((ROWS, D_TILE), dtype)
             grad_out = shared((ROWS, DV_TILE), dtype)
             k = shared((KEYS, D_TILE), dtype)
@@ -61,7 +61,7 @@ def query_gradient_kernel(config: Config):
                 delta[r] = Delta[first + member[r], kv, Places[part, r, 1]]
             T.fill(grad_q, 0)
 
-            for step in T.Pipelined(Lengths[t, kv] * PARTS, num_stages=STAGES):
+            for step in T.Pipelined(Lengths[t, kv] * PARTS, num_stages=config.stages()):
                 load_keys(k, K, Steps, t, kv, step)
                 load_keys(v, V, Steps, t, kv, step)
                 find_seen(seen, member, end, Steps, t, kv, step)
@@ -152,7 +152,7 @@ def key_gradient_kernel(config: Config):
             for part in T.serial(parts):
                 for r in parallel(GATHER):
                     member[r] = Places[part, r, 0]
-                for step in T.Pipelined(steps, num_stages=STAGES):
+                for step in T.Pipelined(steps, num_stages=config.stages()):
                     for r, d in parallel(GATHER, D_TILE):
                         q[r, d] = T.if_then_else(d < D, Q[row(part, step, r), d], 0)
                     for r, d in parallel(GATHER, DV_TILE):

@@ -13,8 +13,6 @@ from sparsecheck.impls.tilelang.config import Config
 from sparsecheck.impls.tilelang.forward import forward_kernel
 
 _GPU_PASSES = {
-    # Every load is a gather, which the copy engine cannot do, so no warp can only load.
-    "tl.disable_warp_specialized": True,
     # The kernels guard their own accesses, and added guards would hide a missing one.
     "tl.disable_safe_memory_legalize": True,
     # Exact exp2 spends three more instructions on subnormals, whose flushing the tolerance allows.
@@ -22,10 +20,14 @@ _GPU_PASSES = {
 }
 
 
+def _gpu_passes(config: Config) -> dict[str, bool]:
+    return _GPU_PASSES | {"tl.disable_warp_specialized": not config.specializes}
+
+
 @functools.cache
 def compiled(factory: Callable[[Config], Any], config: Config) -> Any:
     if config.on_gpu:
-        return tilelang.compile(factory(config), target="cuda", pass_configs=_GPU_PASSES)
+        return tilelang.compile(factory(config), target="cuda", pass_configs=_gpu_passes(config))
     return compile_for_cpu(factory(config), add_guards=False)
 
 
@@ -37,7 +39,7 @@ def compile_for_hopper(dtype: str, head_dim: int, value_dim: int, block_size: in
             factory(config),
             target=hopper_target(tilelang),
             execution_backend="tvm_ffi",
-            pass_configs=_GPU_PASSES,
+            pass_configs=_gpu_passes(config),
         ).get_kernel_source()
         for factory in (forward_kernel, query_gradient_kernel, key_gradient_kernel)
     ]

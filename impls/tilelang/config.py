@@ -1,16 +1,21 @@
 """What a TileLang kernel is specialised on. Lengths, heads, groups and widths stay dynamic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import tilelang
 import tilelang.language as T
+from packaging.version import Version
 
 from sparsecheck.impls.emulation.tilelang_cpu import serial_loops
+from sparsecheck.impls.presets.tuning import Tuning
 
 HEADS = 16  # query heads in a tile: the fewest rows that T.gemm takes
 ROWS = 64  # (token, head) pairs in a tile of NSA: one warp group's matrix product on Hopper
 TILE = 32  # tokens or keys in a tile, where no block size says otherwise
 STAGES = 1  # each load overlaps the other product. More are no faster, and slower to compile
+# Older releases deadlock if warps that gather are told to give their registers up.
+MOVES_REGISTERS = Version(tilelang.__version__).release >= (0, 1, 16)
 LOG2_E = 1.4426950408889634
 LOWEST = -3.0e38  # stands for -inf, which older CPU targets cannot spell
 
@@ -25,6 +30,28 @@ class Config:
     query_block: int = 1  # tokens that share a row of a mask
     quantized_dtype: str | None = None  # of K and V, where they come with scales
     in_parts: bool = False  # out is for a merge, and so in float32
+    whole_tiles: bool = False  # warps of their own load K and V, with the copy engine
+    tuning: Tuning = field(default_factory=Tuning)
+
+    def stages(self, tuned: int = STAGES) -> int:
+        return self.tuning.stages or tuned
+
+    def threads(self, tuned: int) -> int:
+        return self.tuning.threads or tuned
+
+    @property
+    def specializes(self) -> bool:
+        return self.on_gpu and bool(self.tuning.specialize)
+
+    @property
+    def for_backward(self) -> "Config":
+        """Only a forward specialises its warps."""
+        return replace(self, whole_tiles=False, tuning=self.tuning._replace(specialize=None))
+
+    @property
+    def untuned(self) -> "Config":
+        """For the small kernels beside a tuned one, which then compile once for all its forms."""
+        return replace(self, whole_tiles=False, tuning=Tuning())
 
     @property
     def tiles(self) -> tuple[int, int, int]:

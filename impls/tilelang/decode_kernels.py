@@ -1,101 +1,94 @@
-"""Split-KV decoding in TileLang: the splits take slots in turn, and a merge joins them.
+"""Split-KV decoding in TileLang: the splits take steps in turn, and a merge joins them.
 
-A padded cache is a paged one with a single page for each sequence.
+`cell_kernels` explains the lists of cells. Device memory bounds it, so all that counts is to keep
+enough loads in flight.
 """
 
 import tilelang.language as T
 
+from sparsecheck.impls.tilelang.cell_kernels import cell_macro
 from sparsecheck.impls.tilelang.config import HEADS, LOG2_E, LOWEST, Config
-from sparsecheck.impls.tilelang.tiles import tile_macros
+from sparsecheck.impls.tilelang.tiles import weights_macro
+
+_BY_COLUMNS = T.GemmWarpPolicy.FullCol
+
+
+def decoding_tiles(config: Config) -> list[int]:
+    """As `Config.wide_tiles`, with 8 columns for each of four warps."""
+    return [max(32, size) for size in config.wide_tiles]
 
 
 def split_kernel(config: Config):
-    dtype, D, DV, BLOCK = config.dtype, config.head_dim, config.value_dim, config.block_size
-    D_TILE, DV_TILE, KEYS = (max(32, size) for size in config.wide_tiles)  # 8 columns for a warp
+    dtype, D, DV = config.dtype, config.head_dim, config.value_dim
+    D_TILE, DV_TILE, KEYS = decoding_tiles(config)
     shared, fragment, parallel = config.dialect
-    _, _, softmax_step = tile_macros(config)
-    batch, kv_heads, group = T.dynamic("batch"), T.dynamic("kv_heads"), T.dynamic("group")
-    cells, pages = T.dynamic("cells"), T.dynamic("pages")
-    width, splits = T.dynamic("width"), T.dynamic("splits")
+    load_cells, into_weights = cell_macro(config), weights_macro(config)
+    lists, group, cells = T.dynamic("lists"), T.dynamic("group"), T.dynamic("cells")
+    steps, splits = T.dynamic("steps"), T.dynamic("splits")
 
     @T.prim_func
     def decode_split(
-        Q: T.Tensor((batch, kv_heads, group, D), dtype),
-        K: T.Tensor((cells, D), dtype),  # [pages, page size, Hkv]: one axis compiles faster
+        Q: T.Tensor((lists, group, D), dtype),
+        K: T.Tensor((cells, D), dtype),
         V: T.Tensor((cells, DV), dtype),
-        Lengths: T.Tensor((batch,), "int32"),
-        Blocks: T.Tensor((batch, kv_heads, width), "int32"),
-        Table: T.Tensor((batch, pages), "int32"),
-        PartOut: T.Tensor((splits, batch, kv_heads, group, DV), "float32"),
-        PartLse: T.Tensor((splits, batch, kv_heads, group), "float32"),
+        Cells: T.Tensor((lists, steps, KEYS), "int32"),
+        Steps: T.Tensor((lists,), "int32"),
+        PartOut: T.Tensor((splits, lists, group, DV), "float32"),
+        PartLse: T.Tensor((splits, lists, group), "float32"),
         scale: T.float32,
-        page_size: T.int32,
-        left_padded: T.int32,
     ):
-        with T.Kernel(batch * splits, kv_heads, T.ceildiv(group, HEADS), threads=128) as (
-            x,
-            kv,
+        with T.Kernel(lists, splits, T.ceildiv(group, HEADS), threads=config.threads(128)) as (
+            owner,
+            split,
             z,
         ):
             q = shared((HEADS, D_TILE), dtype)
             k = shared((KEYS, D_TILE), dtype)
             v = shared((KEYS, DV_TILE), dtype)
-            place = shared((KEYS,), "int32")
-            cell = shared((KEYS,), "int32")
-            logits = fragment((HEADS, KEYS), "float32")
             weights = shared((HEADS, KEYS), dtype)
+            cell = fragment((KEYS,), "int32")
+            logits = fragment((HEADS, KEYS), "float32")
+            sums = fragment((HEADS, KEYS), "float32")  # summing across warps can wait for the end
             out = fragment((HEADS, DV_TILE), "float32")
             largest = fragment((HEADS,), "float32")
             total = fragment((HEADS,), "float32")
             decay = fragment((HEADS,), "float32")
             of_tile = fragment((HEADS,), "float32")
 
-            s = T.truncdiv(x, splits)
-            split = T.truncmod(x, splits)
             head = z * HEADS
-            origin = left_padded * (pages * page_size - Lengths[s])
-            stop = origin + Lengths[s]
             for h, d in parallel(HEADS, D_TILE):
-                q[h, d] = T.if_then_else(d < D, Q[s, kv, T.min(head + h, group - 1), d], 0)
+                q[h, d] = T.if_then_else(d < D, Q[owner, T.min(head + h, group - 1), d], 0)
             T.fill(out, 0)
-            T.fill(total, 0)
-            T.fill(largest, LOWEST)
+            T.fill(sums, 0)
+            T.fill(largest, LOWEST / 2)
 
-            for turn in T.serial(T.truncdiv(width - split + splits - 1, splits)):
-                block = Blocks[s, kv, turn * splits + split]
-                if block >= 0 and block < T.ceildiv(stop, BLOCK):
-                    first = T.max(origin, block * BLOCK)
-                    end = T.min(stop, (block + 1) * BLOCK)
-                    for step in T.serial(T.ceildiv(T.max(end - first, 0), KEYS)):
-                        left = end - first - step * KEYS
-                        for j in parallel(KEYS):
-                            place[j] = T.min(first + step * KEYS + j, end - 1)
-                        # Dividing a stored value hides it from the vectoriser's slow proofs.
-                        for j in parallel(KEYS):
-                            page = Table[s, T.truncdiv(place[j], page_size)]
-                            offset = T.truncmod(place[j], page_size)
-                            cell[j] = (page * page_size + offset) * kv_heads + kv
-                        for j, d in parallel(KEYS, D_TILE):
-                            k[j, d] = T.if_then_else(d < D, K[cell[j], d], 0)
-                        for j, d in parallel(KEYS, DV_TILE):
-                            v[j, d] = T.if_then_else(d < DV, V[cell[j], d], 0)
+            turns = T.truncdiv(Steps[owner] - split + splits - 1, splits)
+            for turn in T.Pipelined(turns, num_stages=config.stages(2)):
+                load_cells(k, K, Cells, owner, turn * splits + split, 0)
+                load_cells(v, V, Cells, owner, turn * splits + split, 0)
+                for j in parallel(KEYS):
+                    cell[j] = Cells[owner, turn * splits + split, j]
+                T.clear(logits)
+                T.gemm(q, k, logits, transpose_B=True, policy=_BY_COLUMNS)
+                for h, j in parallel(HEADS, KEYS):
+                    logits[h, j] = T.if_then_else(
+                        cell[j] >= 0, logits[h, j] * (scale * LOG2_E), LOWEST
+                    )
+                into_weights(logits, largest, decay, of_tile)
+                for h, j in parallel(HEADS, KEYS):
+                    sums[h, j] = sums[h, j] * decay[h] + logits[h, j]
+                for h, d in parallel(HEADS, DV_TILE):
+                    out[h, d] *= decay[h]
+                T.copy(logits, weights)
+                T.gemm(weights, v, out, policy=_BY_COLUMNS)
 
-                        T.clear(logits)
-                        T.gemm(q, k, logits, transpose_B=True, policy=T.GemmWarpPolicy.FullCol)
-                        for h, j in parallel(HEADS, KEYS):
-                            logits[h, j] = T.if_then_else(j < left, logits[h, j] * scale, LOWEST)
-                        softmax_step(logits, largest, total, decay, of_tile)
-                        for h, d in parallel(HEADS, DV_TILE):
-                            out[h, d] *= decay[h]
-                        T.copy(logits, weights)
-                        T.gemm(weights, v, out, policy=T.GemmWarpPolicy.FullCol)
-
+            T.reduce_sum(sums, total, dim=1)
             for h, d in parallel(HEADS, DV_TILE):
                 if head + h < group and d < DV:
-                    PartOut[split, s, kv, head + h, d] = out[h, d] / T.max(total[h], 1)
+                    PartOut[split, owner, head + h, d] = out[h, d] / T.max(total[h], 1)
             for h in parallel(HEADS):
                 if head + h < group:
-                    PartLse[split, s, kv, head + h] = largest[h] + T.log2(total[h]) / LOG2_E
+                    PartLse[split, owner, head + h] = (largest[h] + T.log2(total[h])) / LOG2_E
 
     return decode_split
 

@@ -6,8 +6,8 @@ rows share it, and never loads any other.
 
 import tilelang.language as T
 
-from sparsecheck.impls.tilelang.config import LOG2_E, LOWEST, ROWS, STAGES, Config
-from sparsecheck.impls.tilelang.tiles import walk_macros, walk_symbols
+from sparsecheck.impls.tilelang.config import LOG2_E, LOWEST, ROWS, Config
+from sparsecheck.impls.tilelang.tiles import walk_macros, walk_symbols, weights_macro
 
 
 def forward_kernel(config: Config):
@@ -15,6 +15,7 @@ def forward_kernel(config: Config):
     D_TILE, DV_TILE, KEYS = config.wide_tiles
     shared, fragment, parallel = config.dialect
     load_rows, load_keys, find_seen, PARTS = walk_macros(config)
+    into_weights = weights_macro(config)
     queries, keys, kv_heads, group, parts, tiles, steps = walk_symbols()
 
     @T.prim_func
@@ -31,7 +32,7 @@ def forward_kernel(config: Config):
         Lse: T.Tensor((queries, kv_heads, group), "float32"),
         scale: T.float32,
     ):
-        with T.Kernel(tiles, kv_heads, parts, threads=128) as (t, kv, part):
+        with T.Kernel(tiles, kv_heads, parts, threads=config.threads(128)) as (t, kv, part):
             q = shared((ROWS, D_TILE), dtype)
             k = shared((KEYS, D_TILE), dtype)
             v = shared((KEYS, DV_TILE), dtype)
@@ -54,22 +55,19 @@ def forward_kernel(config: Config):
                 end[r] = Reach[first + member[r], 0] + Reach[first + member[r], 1]
             T.fill(out, 0)
             T.fill(total, 0)
-            T.fill(largest, LOWEST / 2)  # above a masked logit, whose weight is then 0
+            T.fill(largest, LOWEST / 2)
 
-            for step in T.Pipelined(Lengths[t, kv] * PARTS, num_stages=STAGES):
+            for step in T.Pipelined(Lengths[t, kv] * PARTS, num_stages=config.stages()):
                 load_keys(k, K, Steps, t, kv, step)
                 load_keys(v, V, Steps, t, kv, step)
                 find_seen(seen, member, end, Steps, t, kv, step)
                 T.clear(logits)
                 T.gemm(q, k, logits, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)
                 for r, j in parallel(ROWS, KEYS):
-                    logits[r, j] = T.if_then_else(j < seen[r], logits[r, j] * scale, LOWEST)
-                T.reduce_max(logits, of_tile, dim=1, clear=True)
-                for r in parallel(ROWS):
-                    decay[r] = T.exp2(T.min(largest[r] - of_tile[r], 0) * LOG2_E)
-                    largest[r] = T.max(largest[r], of_tile[r])
-                for r, j in parallel(ROWS, KEYS):
-                    logits[r, j] = T.exp2((logits[r, j] - largest[r]) * LOG2_E)
+                    logits[r, j] = T.if_then_else(
+                        j < seen[r], logits[r, j] * (scale * LOG2_E), LOWEST
+                    )
+                into_weights(logits, largest, decay, of_tile)
                 T.reduce_sum(logits, of_tile, dim=1)
                 for r in parallel(ROWS):
                     total[r] = total[r] * decay[r] + of_tile[r]
@@ -85,7 +83,7 @@ def forward_kernel(config: Config):
                     Out[first + member[r], kv, Places[part, r, 1], d] = result
             for r in parallel(ROWS):
                 if Places[part, r, 0] < held:
-                    lse = largest[r] + T.log2(total[r]) / LOG2_E
+                    lse = (largest[r] + T.log2(total[r])) / LOG2_E
                     Lse[first + member[r], kv, Places[part, r, 1]] = lse
 
     return nsa_forward

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sparsecheck.impls.presets.packed import CuSeqlens, Packed, dense, pack, unpack
+from sparsecheck.impls.presets.tuning import AS_TUNED, Choices
 from sparsecheck.impls.tilelang.backward import key_gradient_kernel, query_gradient_kernel
 from sparsecheck.impls.tilelang.compiler import compiled
 from sparsecheck.impls.tilelang.forward import forward_kernel
-from sparsecheck.impls.tilelang.operands import config_for, operands
+from sparsecheck.impls.tilelang.operands import config_for, operands, tuned
 from sparsecheck.impls.tilelang.readers import find_readers
 from sparsecheck.impls.tilelang.tables import places_of_rows, reach_of_tokens
 from sparsecheck.impls.tilelang.walks import plan_walks
@@ -27,6 +28,7 @@ def tilelang_nsa(
     block_counts: Tensor | int | None = None,
     cu_seqlens: CuSeqlens = None,
     causal: bool = True,
+    tuning: Choices = AS_TUNED,
 ) -> tuple[Tensor, Tensor]:
     """Returns out [B, Tq, Hq, Dv] and LSE [B, Tq, Hq]. Arguments as in `Case.from_nsa`."""
     flat_q, k, v, packed = pack(
@@ -34,7 +36,7 @@ def tilelang_nsa(
     )
     inputs = operands(flat_q.unflatten(1, (k.shape[1], -1)), k, v)
     with torch.cuda.device_of(q):
-        out, lse = _Attention.apply(*inputs, packed)  # type: ignore[no-untyped-call]
+        out, lse = _Attention.apply(*inputs, packed, tuning)  # type: ignore[no-untyped-call]
     return unpack(out, lse, q)
 
 
@@ -42,17 +44,20 @@ class _Attention(torch.autograd.Function):
     """q: [query tokens, Hkv, group, D]; k: [key tokens, Hkv, D]; v: [key tokens, Hkv, Dv]."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
-        ctx.config = config_for(q, v, packed.block_size)
-        ctx.packed = packed
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, packed: Packed, tuning: Choices
+    ) -> tuple[Tensor, Tensor]:
+        is_whole = not any(length % packed.block_size for length in packed.k_lens[:-1])
+        config = tuned(config_for(q, v, packed.block_size), tuning, ends_with_blocks=is_whole)
+        ctx.config, ctx.packed = config.for_backward, packed
         ctx.has_work = len(k) > 0 and packed.indices.numel() > 0  # TileLang rejects empty tensors
         out = q.new_empty(*q.shape[:3], v.shape[-1])
         lse = q.new_empty(q.shape[:3], dtype=torch.float32)
         reach = reach_of_tokens(packed)
         if ctx.has_work:
-            ctx.walks = plan_walks(packed, reach, q.shape[2], ctx.config)
+            ctx.walks = plan_walks(packed, reach, q.shape[2])
             inputs = q.detach(), k.detach(), v.detach(), reach, *ctx.walks
-            compiled(forward_kernel, ctx.config)(*inputs, out, lse, packed.scale)
+            compiled(forward_kernel, config)(*inputs, out, lse, packed.scale)
         else:
             out.zero_()
             lse.fill_(-torch.inf)
@@ -64,7 +69,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, reach = (tensor.detach() for tensor in ctx.saved_tensors)
         if not ctx.has_work:
-            return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v), None
+            return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v), None, None
         packed = ctx.packed
         delta = (grad_out.float() * out).sum(dim=3) - grad_lse
         delta.masked_fill_(lse == -torch.inf, 0.0)  # an empty row has no gradient, whatever arrives
@@ -85,4 +90,4 @@ class _Attention(torch.autograd.Function):
         )
         grad_k = readers.summed(part_k, like=k)
         del part_k  # twice the size of k
-        return grad_q, grad_k, readers.summed(part_v, like=v), None
+        return grad_q, grad_k, readers.summed(part_v, like=v), None, None

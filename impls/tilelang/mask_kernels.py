@@ -8,8 +8,8 @@ from typing import Any
 
 import tilelang.language as T
 
-from sparsecheck.impls.tilelang.config import LOG2_E, LOWEST, STAGES, Config
-from sparsecheck.impls.tilelang.tiles import tile_macros
+from sparsecheck.impls.tilelang.config import LOG2_E, LOWEST, Config
+from sparsecheck.impls.tilelang.tiles import tile_macros, weights_macro
 
 _BY_ROWS = T.GemmWarpPolicy.FullRow
 _ROWS = 32  # in a program of `delta_kernel`
@@ -28,12 +28,15 @@ def _mask_macros(config: Config):
     @T.macro
     def load(tile, source, start, first, end, head):
         """TileLang copies ahead only without a condition, so the rows from `end` on repeat."""
-        for strip, i, d in parallel(T.ceildiv(tile.shape[1], 64), TILE, min(64, tile.shape[1])):
-            tile[i, strip * 64 + d] = T.if_then_else(
-                strip * 64 + d < source.shape[2],
-                source[start + T.min(first + i, end - 1), head, strip * 64 + d],
-                0,
-            )
+        if config.whole_tiles:
+            T.copy(source[start + first : start + first + TILE, head, :], tile)
+        else:
+            for strip, i, d in parallel(T.ceildiv(tile.shape[1], 64), TILE, min(64, tile.shape[1])):
+                tile[i, strip * 64 + d] = T.if_then_else(
+                    strip * 64 + d < source.shape[2],
+                    source[start + T.min(first + i, end - 1), head, strip * 64 + d],
+                    0,
+                )
 
     def keys_seen(Mask, QSpans, KSpans, causal, s, head, token, block):
         """Past the last key of the block that a token sees."""
@@ -54,6 +57,7 @@ def masked_forward_kernel(config: Config):
     D_TILE, DV_TILE, TILE = config.wide_tiles
     shared, fragment, parallel = config.dialect
     load, keys_seen, PARTS = _mask_macros(config)
+    into_weights = weights_macro(config)
     queries, keys, heads, kv_heads, sequences, mask_rows, blocks, tiles, room = _symbols()
 
     @T.prim_func
@@ -71,7 +75,10 @@ def masked_forward_kernel(config: Config):
         group: T.int32,
         causal: T.int32,
     ):
-        with T.Kernel(sequences * tiles, heads, threads=2 * TILE) as (x, head):
+        with T.Kernel(sequences * tiles, heads, threads=min(config.threads(128), 2 * TILE)) as (
+            x,
+            head,
+        ):
             q = shared((TILE, D_TILE), dtype)
             k = shared((TILE, D_TILE), dtype)
             v = shared((TILE, DV_TILE), dtype)
@@ -84,7 +91,10 @@ def masked_forward_kernel(config: Config):
             decay = fragment((TILE,), "float32")
             of_tile = fragment((TILE,), "float32")
             # Left alone, ptxas takes four registers too many for three programs to overlap.
-            T.attr(None, "tl.min_blocks_per_sm", 3)
+            T.attr(None, "tl.min_blocks_per_sm", 2 if config.whole_tiles else 3)
+            if config.whole_tiles:
+                T.annotate_producer_reg_dealloc(24)
+                T.annotate_consumer_reg_alloc(232)
 
             s, tile = T.truncdiv(x, tiles), T.truncmod(x, tiles)
             token = tile * TILE
@@ -95,9 +105,9 @@ def masked_forward_kernel(config: Config):
                 load(q, Q, q_start, token, q_len, head)
             T.fill(out, 0)
             T.fill(total, 0)
-            T.fill(largest, LOWEST / 2)  # above a masked logit, whose weight is then 0
+            T.fill(largest, LOWEST / 2)
 
-            for step in T.Pipelined(Visits[s, head, tile, 0] * PARTS, num_stages=STAGES):
+            for step in T.Pipelined(Visits[s, head, tile, 0] * PARTS, num_stages=config.stages()):
                 block = Visits[s, head, tile, 1 + step // PARTS]
                 key = block * BLOCK + step % PARTS * TILE
                 end = T.min(k_len, (block + 1) * BLOCK)
@@ -113,12 +123,7 @@ def masked_forward_kernel(config: Config):
                     logits[i, j] = T.if_then_else(
                         j < seen[i], logits[i, j] * (scale * LOG2_E), LOWEST
                     )
-                T.reduce_max(logits, of_tile, dim=1, clear=True)
-                for i in parallel(TILE):
-                    decay[i] = T.exp2(T.min(largest[i] - of_tile[i], 0))
-                    largest[i] = T.max(largest[i], of_tile[i])
-                for i, j in parallel(TILE, TILE):
-                    logits[i, j] = T.exp2(logits[i, j] - largest[i])
+                into_weights(logits, largest, decay, of_tile)
                 T.reduce_sum(logits, of_tile, dim=1)
                 for i in parallel(TILE):
                     total[i] = total[i] * decay[i] + of_tile[i]
@@ -192,7 +197,10 @@ def masked_query_gradient_kernel(config: Config):
         group: T.int32,
         causal: T.int32,
     ):
-        with T.Kernel(sequences * tiles, heads, threads=2 * TILE) as (x, head):
+        with T.Kernel(sequences * tiles, heads, threads=min(config.threads(128), 2 * TILE)) as (
+            x,
+            head,
+        ):
             q = shared((TILE, D_TILE), dtype)
             grad_out = shared((TILE, DV_TILE), dtype)
             k = shared((TILE, D_TILE), dtype)
@@ -217,7 +225,7 @@ def masked_query_gradient_kernel(config: Config):
                 delta[i] = T.if_then_else(token + i < q_len, Delta[q_start + token + i, head], 0)
             T.fill(grad_q, 0)
 
-            for step in T.Pipelined(Visits[s, head, tile, 0] * PARTS, num_stages=STAGES):
+            for step in T.Pipelined(Visits[s, head, tile, 0] * PARTS, num_stages=config.stages()):
                 block = Visits[s, head, tile, 1 + step // PARTS]
                 key = block * BLOCK + step % PARTS * TILE
                 end = T.min(k_len, (block + 1) * BLOCK)
@@ -268,7 +276,9 @@ def masked_key_gradient_kernel(config: Config):
         group: T.int32,
         causal: T.int32,
     ):
-        with T.Kernel(sequences * blocks * PARTS, kv_heads, threads=2 * TILE) as (x, kv):
+        with T.Kernel(
+            sequences * blocks * PARTS, kv_heads, threads=min(config.threads(128), 2 * TILE)
+        ) as (x, kv):
             k = shared((TILE, D_TILE), dtype)
             v = shared((TILE, DV_TILE), dtype)
             q = shared((TILE, D_TILE), dtype)
@@ -295,7 +305,7 @@ def masked_key_gradient_kernel(config: Config):
 
             for member in T.serial(T.if_then_else(key < end, group, 0)):
                 head = kv * group + member
-                for visit in T.Pipelined(Visits[s, head, block, 0], num_stages=STAGES):
+                for visit in T.Pipelined(Visits[s, head, block, 0], num_stages=config.stages()):
                     token = Visits[s, head, block, 1 + visit] * TILE
                     load(q, Q, q_start, token, q_len, head)
                     load(grad_out, GradOut, q_start, token, q_len, head)

@@ -18,7 +18,7 @@ from sparsecheck.impls.tilelang.mask_kernels import (
     masked_key_gradient_kernel,
     masked_query_gradient_kernel,
 )
-from sparsecheck.impls.tilelang.operands import config_for, operands, spans_of
+from sparsecheck.impls.tilelang.operands import config_for, operands, spans_of, tuned
 from sparsecheck.impls.tilelang.visit_kernels import blocks_of_tiles_kernel, tiles_of_blocks_kernel
 
 
@@ -38,6 +38,7 @@ def tilelang_mask1d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
         scale=x.scale,
         cu_seqlens=(x.cu_seqlens_q, x.cu_seqlens_k),
         causal=x.causal,
+        tuning=x.tuning,
     )
 
 
@@ -64,7 +65,7 @@ def _list_visits(
     """shape: the lists in each plane of the mask, and the most entries in one."""
     mask, (lists, entries) = tables[0], shape
     visits = mask.new_empty(*mask.shape[:2], lists, 1 + entries, dtype=torch.int32)
-    compiled(kernel, config)(*tables, visits, causal)
+    compiled(kernel, config.untuned)(*tables, visits, causal)
     return visits
 
 
@@ -73,7 +74,9 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, x: MaskedArguments, query_block: int
     ) -> tuple[Tensor, Tensor]:
-        ctx.config = config_for(q, v, x.block_size, query_block)
+        config = config_for(q, v, x.block_size, query_block)
+        config = tuned(config, x.tuning, ends_with_blocks=len(x.block_mask) == 1)
+        ctx.config = config.for_backward
         ctx.scalars = x.scale, q.shape[1] // k.shape[1], (causal := int(x.causal))
         ctx.has_work = x.block_mask.numel() > 0  # TileLang rejects empty tensors
         mask = dense(x.block_mask).view(torch.uint8)
@@ -84,7 +87,7 @@ class _Attention(torch.autograd.Function):
             ctx.grid = -(-mask.shape[2] * query_block // ctx.config.wide_tiles[2]), mask.shape[3]
             ctx.visits = _list_visits(blocks_of_tiles_kernel, ctx.config, tables, ctx.grid, causal)
             inputs = q.detach(), k.detach(), v.detach(), *tables, ctx.visits
-            compiled(masked_forward_kernel, ctx.config)(*inputs, out, lse, *ctx.scalars)
+            compiled(masked_forward_kernel, config)(*inputs, out, lse, *ctx.scalars)
         else:
             out.zero_()
             lse.fill_(-torch.inf)
@@ -99,7 +102,7 @@ class _Attention(torch.autograd.Function):
             return *map(torch.zeros_like, inputs[:3]), None, None
         grad_out, delta = dense(grad_out.detach()), torch.empty_like(lse)
         by_rows = (tensor.flatten(0, 1) for tensor in (out, grad_out, grad_lse.detach(), delta))
-        compiled(delta_kernel, ctx.config)(*map(dense, by_rows))
+        compiled(delta_kernel, ctx.config.untuned)(*map(dense, by_rows))
         grad_q, grad_k, grad_v = map(torch.empty_like, inputs[:3])
         rows, tables, causal = (grad_out, lse, delta), inputs[3:], ctx.scalars[2]
         compiled(masked_query_gradient_kernel, ctx.config)(

@@ -9,9 +9,10 @@ from torch.autograd.function import once_differentiable
 
 from sparsecheck.impls.presets.packed import dense
 from sparsecheck.impls.presets.signatures import MlaDecodeArguments, SparseMlaArguments, takes
+from sparsecheck.impls.presets.tuning import Choices
 from sparsecheck.impls.tilelang.cell_kernels import STEP, cached_cells_kernel, listed_cells_kernel
 from sparsecheck.impls.tilelang.compiler import compiled
-from sparsecheck.impls.tilelang.config import Config
+from sparsecheck.impls.tilelang.config import MOVES_REGISTERS, Config
 from sparsecheck.impls.tilelang.decode_kernels import merge_kernel
 from sparsecheck.impls.tilelang.mla_kernels import (
     MOST_LATENT,
@@ -19,7 +20,12 @@ from sparsecheck.impls.tilelang.mla_kernels import (
     forward_kernel,
     sparse_backward_kernel,
 )
-from sparsecheck.impls.tilelang.operands import config_for, config_for_any_size, unchecked_operands
+from sparsecheck.impls.tilelang.operands import (
+    config_for,
+    config_for_any_size,
+    tuned,
+    unchecked_operands,
+)
 from sparsecheck.impls.tilelang.ranges import band_ranges, locate_queries
 
 
@@ -38,7 +44,7 @@ def tilelang_mla_decode(x: MlaDecodeArguments) -> tuple[Tensor, Tensor]:
     table, lengths = dense(x.pages.int()), dense(x.cache_seqlens.int())
     out, lse = _results(q, x.value_dim, has_work=(has_work := len(kv) * table.numel() > 0))
     if has_work:
-        part_out, part_lse = (lse.new_empty(x.num_splits, *whole.shape) for whole in (out, lse))
+        forward = _for_forward(config, x.tuning)
         with torch.cuda.device_of(q):
             cells, steps = _list_cells(
                 cached_cells_kernel,
@@ -46,12 +52,24 @@ def tilelang_mla_decode(x: MlaDecodeArguments) -> tuple[Tensor, Tensor]:
                 (lengths, table),
                 *(page_size, int(x.left_padded)),
             )
-            in_parts = replace(config, in_parts=True)
-            compiled(forward_kernel, in_parts)(q, kv, cells, steps, part_out, part_lse, x.scale)
-            compiled(merge_kernel, config)(
-                part_out.flatten(1, 2), part_lse.flatten(1), out.flatten(0, 1), lse.flatten()
-            )
+            if x.num_splits == 1:
+                compiled(forward_kernel, forward)(
+                    q, kv, cells, steps, out[None], lse[None], x.scale
+                )
+            else:
+                part_out, part_lse = (lse.new_empty(x.num_splits, *y.shape) for y in (out, lse))
+                in_parts = compiled(forward_kernel, replace(forward, in_parts=True))
+                in_parts(q, kv, cells, steps, part_out, part_lse, x.scale)
+                compiled(merge_kernel, config)(
+                    part_out.flatten(1, 2), part_lse.flatten(1), out.flatten(0, 1), lse.flatten()
+                )
     return out.view(batch, heads, x.value_dim).to(x.q.dtype), lse.view(batch, heads)
+
+
+def _for_forward(config: Config, choices: Choices) -> Config:
+    """At the full size a program fills a multiprocessor, with no other to hide its loads."""
+    is_full = (config.head_dim, config.value_dim) == (MOST_LATENT + ROPE, MOST_LATENT)
+    return tuned(config, {"specialize": is_full and MOVES_REGISTERS, **choices})
 
 
 def _list_cells(
@@ -103,7 +121,8 @@ class _SparseAttention(torch.autograd.Function):
         if ctx.has_work:
             cells, steps = _list_cells(listed_cells_kernel, indices.shape, (dense(indices), ranges))
             inputs, ctx.tables = (q.detach(), kv.detach(), cells, steps), (cells.flatten(1), steps)
-            compiled(forward_kernel, config)(*inputs, out[None], lse[None], x.scale)
+            forward = compiled(forward_kernel, _for_forward(config, x.tuning))
+            forward(*inputs, out[None], lse[None], x.scale)
         ctx.save_for_backward(out, lse, q, kv)
         return out, lse
 

@@ -8,9 +8,9 @@ A key is two tiles: the latent one, a power of two that covers the values, and t
 
 import tilelang.language as T
 
-from sparsecheck.impls.tilelang.cell_kernels import STEP
-from sparsecheck.impls.tilelang.config import HEADS, LOG2_E, LOWEST, TILE, Config
-from sparsecheck.impls.tilelang.tiles import gather_macro
+from sparsecheck.impls.tilelang.cell_kernels import STEP, cell_macro
+from sparsecheck.impls.tilelang.config import HEADS, LOG2_E, LOWEST, MOVES_REGISTERS, TILE, Config
+from sparsecheck.impls.tilelang.tiles import gather_macro, weights_macro
 
 MOST_LATENT = 512  # channels
 ROPE = 64  # the most channels that are not values
@@ -46,27 +46,30 @@ def _head_macros(config: Config):
 
 
 def forward_kernel(config: Config):
-    """The splits take the steps of a list in turn, and each has its own results."""
-    dtype, D, DV, LATENT = config.dtype, config.head_dim, config.value_dim, _latent_tile(config)
+    """The splits take the steps of a list in turn, and each has its own results.
+
+    Two warp groups multiply, and with `specialize` two more only load, which is an eighth faster.
+    ptxas then allows an instruction 128 registers, so each latent tile comes in two halves.
+    """
+    dtype, D, DV, HALF = config.dtype, config.head_dim, config.value_dim, _latent_tile(config) // 2
     # 64 heads make a warp group's product. With two stages of keys, they fill shared memory.
     ROWS, KEYS = 64 if config.on_gpu else HEADS, STEP
     shared, fragment, parallel = config.dialect
-    load_heads, _ = _head_macros(config)
+    (load_heads, _), load_keys = _head_macros(config), cell_macro(config)
+    into_weights = weights_macro(config)
     lists, group, cells = T.dynamic("lists"), T.dynamic("group"), T.dynamic("cells")
     steps, splits = T.dynamic("steps"), T.dynamic("splits")
 
     @T.macro
-    def load_keys(tile, KV, Cells, owner, step, channel):
-        """In strips of 64 channels, a thread copies from only two keys."""
-        for strip, j, d in parallel(tile.shape[1] // 64, KEYS, 64):
-            tile[j, strip * 64 + d] = T.if_then_else(
-                channel + strip * 64 + d < D,
-                KV[
-                    T.max(Cells[owner, step, j], -1 - Cells[owner, step, j]),
-                    channel + strip * 64 + d,
-                ],
-                0,
-            )
+    def store_half(out, spent, total, Out, split, owner, head, channel):
+        """Through the shared tile `spent` if that has Out's dtype, so that the stores are wide."""
+        for h, d in parallel(ROWS, HALF):
+            out[h, d] *= 1 / T.max(total[h], 1)  # only an empty row has a smaller total
+        if not config.in_parts:
+            T.copy(out, spent)
+        for h, d in parallel(ROWS, HALF):
+            if head + h < group and channel + d < DV:
+                Out[split, owner, head + h, channel + d] = (out if config.in_parts else spent)[h, d]
 
     @T.prim_func
     def mla_forward(
@@ -79,62 +82,71 @@ def forward_kernel(config: Config):
         scale: T.float32,
     ):
         # The tiles of one list's heads are neighbours, so that L2 serves all but the first.
-        with T.Kernel(lists * T.ceildiv(group, ROWS), splits, threads=256) as (
-            x,
-            split,
-        ):
-            q = shared((ROWS, LATENT), dtype)
+        with T.Kernel(lists * T.ceildiv(group, ROWS), splits, threads=256) as (x, split):
+            q_low = shared((ROWS, HALF), dtype)
+            q_high = shared((ROWS, HALF), dtype)
             q_rope = shared((ROWS, ROPE), dtype)
-            k = shared((KEYS, LATENT), dtype)
+            k_low = shared((KEYS, HALF), dtype)
+            k_high = shared((KEYS, HALF), dtype)
             k_rope = shared((KEYS, ROPE), dtype)
             weights = shared((ROWS, KEYS), dtype)
-            cell = fragment((KEYS,), "int32")
+            cell = (shared if config.specializes else fragment)((KEYS,), "int32")
             logits = fragment((ROWS, KEYS), "float32")  # in base 2
             sums = fragment((ROWS, KEYS), "float32")  # summing across warps can wait for the end
-            out = fragment((ROWS, LATENT), "float32")
+            out_low = fragment((ROWS, HALF), "float32")
+            out_high = fragment((ROWS, HALF), "float32")
             largest = fragment((ROWS,), "float32")
             total = fragment((ROWS,), "float32")
             decay = fragment((ROWS,), "float32")
             of_tile = fragment((ROWS,), "float32")
+            if config.specializes and MOVES_REGISTERS:
+                T.annotate_producer_reg_dealloc(40)
+                T.annotate_consumer_reg_alloc(216)
 
             owner = T.truncdiv(x, T.ceildiv(group, ROWS))
             head = T.truncmod(x, T.ceildiv(group, ROWS)) * ROWS
-            load_heads(q, Q, owner, head, 0)
-            load_heads(q_rope, Q, owner, head, LATENT)
-            T.fill(out, 0)
+            load_heads(q_low, Q, owner, head, 0)
+            load_heads(q_high, Q, owner, head, HALF)
+            load_heads(q_rope, Q, owner, head, 2 * HALF)
+            T.fill(out_low, 0)
+            T.fill(out_high, 0)
             T.fill(sums, 0)
-            T.fill(largest, LOWEST / 2)  # above a masked logit, whose weight is then 0
+            T.fill(largest, LOWEST / 2)
 
             turns = T.truncdiv(Steps[owner] - split + splits - 1, splits)
-            for turn in T.Pipelined(turns, num_stages=2):
-                load_keys(k, KV, Cells, owner, turn * splits + split, 0)
-                load_keys(k_rope, KV, Cells, owner, turn * splits + split, LATENT)
-                for j in parallel(KEYS):
-                    cell[j] = Cells[owner, turn * splits + split, j]
+            for turn in T.Pipelined(turns, num_stages=config.stages(2)):
+                load_keys(k_low, KV, Cells, owner, turn * splits + split, 0)
+                load_keys(k_high, KV, Cells, owner, turn * splits + split, HALF)
+                load_keys(k_rope, KV, Cells, owner, turn * splits + split, 2 * HALF)
+                if config.specializes:  # TileLang does so only where the copy engine has a part
+                    T.copy(Cells[owner, turn * splits + split, :], cell)
+                else:
+                    for j in parallel(KEYS):
+                        cell[j] = Cells[owner, turn * splits + split, j]
                 T.clear(logits)
-                T.gemm(q, k, logits, transpose_B=True, policy=_BY_COLUMNS)
+                T.gemm(q_low, k_low, logits, transpose_B=True, policy=_BY_COLUMNS)
+                T.gemm(q_high, k_high, logits, transpose_B=True, policy=_BY_COLUMNS)
                 T.gemm(q_rope, k_rope, logits, transpose_B=True, policy=_BY_COLUMNS)
                 for h, j in parallel(ROWS, KEYS):
                     logits[h, j] = T.if_then_else(
                         cell[j] >= 0, logits[h, j] * (scale * LOG2_E), LOWEST
                     )
-                T.reduce_max(logits, of_tile, dim=1, clear=True)
-                for h in parallel(ROWS):
-                    decay[h] = T.exp2(T.min(largest[h] - of_tile[h], 0))
-                    largest[h] = T.max(largest[h], of_tile[h])
-                for h, j in parallel(ROWS, KEYS):
-                    logits[h, j] = T.exp2(logits[h, j] - largest[h])
-                    sums[h, j] = sums[h, j] * decay[h] + logits[h, j]
+                into_weights(logits, largest, decay, of_tile)
                 T.copy(logits, weights)
-                for h, d in parallel(ROWS, LATENT):
-                    out[h, d] *= decay[h]
-                T.gemm(weights, k, out, policy=_BY_COLUMNS)
+                for h, d in parallel(ROWS, HALF):
+                    out_low[h, d] *= decay[h]
+                    out_high[h, d] *= decay[h]
+                T.gemm(weights, k_low, out_low, policy=_BY_COLUMNS)
+                T.gemm(weights, k_high, out_high, policy=_BY_COLUMNS)
+                # It hands a whole stage back after the last read of `cell`, so one must come here.
+                for h, j in parallel(ROWS, KEYS):
+                    sums[h, j] = sums[h, j] * decay[h] + T.if_then_else(
+                        cell[j] >= 0, logits[h, j], 0
+                    )
 
-            # The largest weight is 1, so only an empty row has a smaller total.
             T.reduce_sum(sums, total, dim=1)
-            for h, d in parallel(ROWS, LATENT):
-                if head + h < group and d < DV:
-                    Out[split, owner, head + h, d] = out[h, d] / T.max(total[h], 1)
+            store_half(out_low, q_low, total, Out, split, owner, head, 0)
+            store_half(out_high, q_high, total, Out, split, owner, head, HALF)
             for h in parallel(ROWS):
                 if head + h < group:
                     Lse[split, owner, head + h] = (largest[h] + T.log2(total[h])) / LOG2_E

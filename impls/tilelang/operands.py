@@ -12,7 +12,8 @@ from sparsecheck.impls.emulation.provenance import (
     note_fallback,
 )
 from sparsecheck.impls.presets.packed import dense, require_tileable
-from sparsecheck.impls.tilelang.config import TILE, Config
+from sparsecheck.impls.presets.tuning import Choices, Tuning
+from sparsecheck.impls.tilelang.config import ROWS, TILE, Config
 
 _NOT_ON_THE_CPU = torch.bfloat16, torch.float8_e4m3fn
 
@@ -39,6 +40,18 @@ def dtype_name(tensor: Tensor) -> str:
 
 def config_for(q: Tensor, v: Tensor, block_size: int = TILE, query_block: int = 1) -> Config:
     return Config(dtype_name(q), q.shape[-1], v.shape[-1], block_size, _is_for_gpu(q), query_block)
+
+
+def tuned(config: Config, choices: Choices, *, ends_with_blocks: bool = False) -> Config:
+    """`ends_with_blocks`: no sequence but the last ends inside a block.
+
+    Only then can specialised warps use Hopper's copy engine, which stops only at a tensor's end.
+    """
+    config, (d_tile, dv_tile, keys) = replace(config, tuning=Tuning(**choices)), config.wide_tiles
+    fits = (config.head_dim, config.value_dim, config.block_size % keys) == (d_tile, dv_tile, 0)
+    is_a_warp_group = (keys, config.threads(128)) == (ROWS, 128)
+    is_copied = config.specializes and fits and is_a_warp_group and ends_with_blocks
+    return replace(config, whole_tiles=is_copied)
 
 
 def config_for_any_size(tensor: Tensor) -> Config:

@@ -42,6 +42,25 @@ def tile_macros(config: Config):
     return load, store, softmax_step
 
 
+def weights_macro(config: Config):
+    """For the tuned kernels, whose logits are in base 2 and whose maximum starts at LOWEST / 2.
+
+    That is above a masked logit, whose weight is then 0 without a test.
+    """
+    _, _, parallel = config.dialect
+
+    @T.macro
+    def into_weights(logits, largest, decay, of_tile):
+        T.reduce_max(logits, of_tile, dim=1, clear=True)
+        for r in parallel(logits.shape[0]):
+            decay[r] = T.exp2(T.min(largest[r] - of_tile[r], 0))
+            largest[r] = T.max(largest[r], of_tile[r])
+        for r, j in parallel(logits.shape[0], logits.shape[1]):
+            logits[r, j] = T.exp2(logits[r, j] - largest[r])
+
+    return into_weights
+
+
 def gather_macro(config: Config):
     _, _, parallel = config.dialect
 
@@ -87,10 +106,16 @@ def walk_macros(config: Config):
     def load_keys(tile, source, Steps, t, kv, step):
         """TileLang pipelines only plain copies without named values. So the rows past a block's
         end are not masked, but repeat its last key."""
-        for j, d in parallel(KEYS, tile.shape[1]):
-            tile[j, d] = T.if_then_else(
-                d < source.shape[2], source[key_at(Steps, t, kv, step, j), kv, d], 0
+        if config.whole_tiles:
+            T.copy(
+                source[first_key(Steps, t, kv, step) : first_key(Steps, t, kv, step) + KEYS, kv, :],
+                tile,
             )
+        else:
+            for j, d in parallel(KEYS, tile.shape[1]):
+                tile[j, d] = T.if_then_else(
+                    d < source.shape[2], source[key_at(Steps, t, kv, step, j), kv, d], 0
+                )
 
     @T.macro
     def find_seen(seen, member, end, Steps, t, kv, step):

@@ -10,7 +10,6 @@ masked loads.
 """
 
 import itertools
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -18,7 +17,8 @@ from torch import Tensor
 
 from sparsecheck.impls.presets.packed import Packed
 from sparsecheck.impls.tilelang.compiler import compiled
-from sparsecheck.impls.tilelang.config import ROWS, Config
+from sparsecheck.impls.tilelang.config import ROWS
+from sparsecheck.impls.tilelang.operands import config_for_any_size
 from sparsecheck.impls.tilelang.tables import on_device, places_of_rows
 from sparsecheck.impls.tilelang.walk_kernels import walk_kernel
 
@@ -35,7 +35,7 @@ class Walks(NamedTuple):
     steps: Tensor
 
 
-def plan_walks(packed: Packed, reach: Tensor, group: int, config: Config) -> Walks:
+def plan_walks(packed: Packed, reach: Tensor, group: int) -> Walks:
     tile_tokens = min(max(ROWS // group, 1), _MOST_TOKENS)
     tiles = _tiles(packed, tile_tokens)
     tokens = (tiles[:, :1] + torch.arange(tile_tokens, device=reach.device)).clamp(
@@ -43,8 +43,7 @@ def plan_walks(packed: Packed, reach: Tensor, group: int, config: Config) -> Wal
     )
     ids, slots = packed.indices[tokens].transpose(1, 2).flatten(2).contiguous().sort(dim=2)
     lengths, steps = ids.new_empty(ids.shape[:2]), ids.new_empty(*ids.shape, 3)
-    any_sizes = replace(config, dtype="int32", head_dim=0, value_dim=0, block_size=0)
-    compiled(walk_kernel, any_sizes)(
+    compiled(walk_kernel, config_for_any_size(ids))(
         *(ids, slots.int(), packed.counts, reach, tiles, lengths, steps),
         *(packed.indices.shape[2], packed.block_size),
     )

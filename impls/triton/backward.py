@@ -10,9 +10,10 @@ from sparsecheck.impls.triton.tiles import (
     DYNAMIC,
     LOG2_E,
     last_visible_key,
-    load_keys,
+    load_tokens,
     load_vectors,
     sequence_span,
+    store_delta,
     store_vectors,
     tile_place,
 )
@@ -66,13 +67,9 @@ def query_gradient_kernel(
     last_key = last_visible_key(token, q_len, k_len, causal)
     walk = walk_start(q_start + first, held, kv_head, kv_heads, width)
     q = load_vectors(Q, row_index, present, D, D_TILE)
-    out = load_vectors(Out, row_index, present, DV, DV_TILE).to(tl.float32)
     grad_out = load_vectors(GradOut, row_index, present, DV, DV_TILE)
     lse = tl.load(Lse + row_index, mask=present, other=0.0)
-    # An empty row has no gradient, whatever arrives for its LSE of -inf.
-    delta = tl.sum(grad_out * out, 1) - tl.load(GradLse + row_index, mask=present, other=0.0)
-    delta = tl.where(lse == float("-inf"), 0.0, delta)
-    tl.store(Delta + row_index, delta, mask=present)
+    delta = store_delta(Delta, Out, GradLse, row_index, present, grad_out, lse, DV)
 
     grad_q = tl.full([ROWS, D_TILE], 0.0, tl.float32)
     PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
@@ -81,9 +78,8 @@ def query_gradient_kernel(
         selects = (tl.load(Members + walk + step // PARTS) >> member) & 1
         first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
         keys = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
-        key_index = (k_start + first_key) * kv_heads + kv_head
-        k = load_keys(K, key_index, kv_heads, lane, keys, D, D_TILE)
-        v = load_keys(V, key_index, kv_heads, lane, keys, DV, DV_TILE)
+        k = load_tokens(K, k_start + first_key, keys, kv_head, kv_heads, D, D_TILE, KEYS)
+        v = load_tokens(V, k_start + first_key, keys, kv_head, kv_heads, DV, DV_TILE, KEYS)
 
         seen = tl.where(selects != 0, tl.minimum(last_key + 1 - first_key, keys), 0)
         visible = lane[None, :] < seen[:, None]

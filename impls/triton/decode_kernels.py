@@ -8,6 +8,8 @@ import triton.language as tl
 
 from sparsecheck.impls.triton.tiles import DYNAMIC, load_vectors, softmax_step, store_vectors
 
+SLOTS = tl.constexpr(128)  # listed at a time
+
 
 @triton.jit(do_not_specialize=DYNAMIC)
 def split_kernel(
@@ -16,6 +18,7 @@ def split_kernel(
     V,  # [pages, page size, Hkv, DV]
     Lengths,  # [batch]
     Selection,  # [batch, Hkv, width]: block ids, or a flag for each block
+    Listed,  # likewise: each split's blocks that hold keys, from its first slot on
     Table,  # [batch, pages]
     PartOut,  # [batch, Hq, splits, DV]
     PartLse,  # [batch, Hq, splits]
@@ -45,25 +48,34 @@ def split_kernel(
     first = left_padded * (pages * page_size - length)
     end = first + length
 
+    # A loop that skips slots cannot load ahead, so the live ones are listed first.
+    done, last_slot, count = split * width // splits, (split + 1) * width // splits, 0
+    listed = Listed + owner * width + done
+    while done < last_slot:
+        slot = done + tl.arange(0, SLOTS)
+        entry = tl.load(Selection + owner * width + slot, mask=slot < last_slot, other=0)
+        ids = tl.where(is_mask == 0, entry, tl.where(entry != 0, slot, -1))
+        holds = (slot < last_slot) & (ids >= first // BLOCK) & (ids < (end + BLOCK - 1) // BLOCK)
+        tl.store(listed + count + tl.cumsum(holds.to(tl.int32), 0) - 1, ids, mask=holds)
+        count += tl.sum(holds.to(tl.int32), 0)
+        done += SLOTS
+    tl.debug_barrier()
+
     largest = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.full([ROWS], 0.0, tl.float32)
     out = tl.full([ROWS, DV_TILE], 0.0, tl.float32)
-    slot = split * width // splits
-    while slot < (split + 1) * width // splits:
-        entry = tl.load(Selection + owner * width + slot)
-        block = tl.where(is_mask == 0, entry, tl.where(entry != 0, slot, -1))
-        if (block >= first // BLOCK) & (block < (end + BLOCK - 1) // BLOCK):
-            for step in range(0, BLOCK, KEYS):
-                place = block * BLOCK + step + tl.arange(0, KEYS)
-                live = (place >= first) & (place < tl.minimum(end, (block + 1) * BLOCK))
-                page = tl.load(Table + sequence * pages + place // page_size, mask=live, other=0)
-                key_index = (page.to(tl.int64) * page_size + place % page_size) * kv_heads + kv_head
-                k = load_vectors(K, key_index, live, D, D_TILE)
-                v = load_vectors(V, key_index, live, DV, DV_TILE)
-                logits = tl.where(live[None, :], tl.dot(q, tl.trans(k)) * scale, float("-inf"))
-                weights, decay, largest, total = softmax_step(logits, largest, total)
-                out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
-        slot += 1
+    PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
+    for step in range(count * PARTS):
+        block = tl.load(listed + step // PARTS)
+        place = block * BLOCK + step % PARTS * KEYS + tl.arange(0, KEYS)
+        live = (place >= first) & (place < tl.minimum(end, (block + 1) * BLOCK))
+        page = tl.load(Table + sequence * pages + place // page_size, mask=live, other=0)
+        key_index = (page.to(tl.int64) * page_size + place % page_size) * kv_heads + kv_head
+        k = load_vectors(K, key_index, live, D, D_TILE)
+        v = load_vectors(V, key_index, live, DV, DV_TILE)
+        logits = tl.where(live[None, :], tl.dot(q, tl.trans(k)) * scale, float("-inf"))
+        weights, decay, largest, total = softmax_step(logits, largest, total)
+        out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
 
     total = tl.maximum(total, 1.0)  # an empty split gives out = 0 and LSE = -inf
     store_vectors(PartOut, row_index * splits + split, present, out / total[:, None], DV, DV_TILE)

@@ -12,7 +12,7 @@ from sparsecheck.impls.triton.tiles import (
     DYNAMIC,
     LOG2_E,
     last_visible_key,
-    load_keys,
+    load_tokens,
     load_vectors,
     sequence_span,
     store_vectors,
@@ -73,9 +73,8 @@ def forward_kernel(
         selects = (tl.load(Members + walk + step // PARTS) >> member) & 1
         first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
         keys = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
-        key_index = (k_start + first_key) * kv_heads + kv_head
-        k = load_keys(K, key_index, kv_heads, lane, keys, D, D_TILE)
-        v = load_keys(V, key_index, kv_heads, lane, keys, DV, DV_TILE)
+        k = load_tokens(K, k_start + first_key, keys, kv_head, kv_heads, D, D_TILE, KEYS)
+        v = load_tokens(V, k_start + first_key, keys, kv_head, kv_heads, DV, DV_TILE, KEYS)
 
         seen = tl.where(selects != 0, tl.minimum(last_key + 1 - first_key, keys), 0)
         visible = lane[None, :] < seen[:, None]

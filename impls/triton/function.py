@@ -8,19 +8,21 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sparsecheck.impls.presets.packed import CuSeqlens, Packed, dense, pack, unpack
+from sparsecheck.impls.presets.tuning import AS_TUNED, Choices
 from sparsecheck.impls.triton.backward import (
     key_gradient_kernel,
     query_gradient_kernel,
     sum_pieces_kernel,
 )
 from sparsecheck.impls.triton.forward import forward_kernel
-from sparsecheck.impls.triton.operands import operands
+from sparsecheck.impls.triton.operands import by_tiles, operands
 from sparsecheck.impls.triton.readers import find_readers
 from sparsecheck.impls.triton.sizes import (
     FORWARD,
     KEY_GRADIENT,
     QUERY_GRADIENT,
     ROWS,
+    options,
     padded,
     tile_sizes,
 )
@@ -40,23 +42,26 @@ def triton_nsa(
     block_counts: Tensor | int | None = None,
     cu_seqlens: CuSeqlens = None,
     causal: bool = True,
+    tuning: Choices = AS_TUNED,
 ) -> tuple[Tensor, Tensor]:
     """Returns out [B, Tq, Hq, Dv] and LSE [B, Tq, Hq]. Arguments as in `Case.from_nsa`."""
     *flat, packed = pack(
         q, k, v, block_indices, block_size, scale, block_counts, cu_seqlens, causal
     )
     with torch.cuda.device_of(q):
-        out, lse = _Attention.apply(*operands(*flat), packed)  # type: ignore[no-untyped-call]
+        out, lse = _Attention.apply(*operands(*flat), packed, options(tuning))  # type: ignore[no-untyped-call]
     return unpack(out, lse, q)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, packed: Packed, chosen: dict[str, int]
+    ) -> tuple[Tensor, Tensor]:
         out = q.new_empty(*q.shape[:2], v.shape[2])
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-        ctx.tables = packed, plan_walks(packed, group=q.shape[1] // k.shape[1])
-        _follow_walks(forward_kernel, FORWARD, (q, k, v, out, lse), *ctx.tables)
+        ctx.tables, ctx.chosen = (packed, plan_walks(packed, q.shape[1] // k.shape[1])), chosen
+        _follow_walks(forward_kernel, FORWARD | chosen, (q, k, v, out, lse), *ctx.tables)
         ctx.save_for_backward(q, k, v, out, lse)
         return out, lse
 
@@ -66,26 +71,34 @@ class _Attention(torch.autograd.Function):
         q, k, v, out, lse = ctx.saved_tensors
         grad_out, delta, grad_q = dense(grad_out), torch.empty_like(lse), torch.empty_like(q)
         tensors = q, k, v, out, lse, grad_out, dense(grad_lse), delta, grad_q
-        _follow_walks(query_gradient_kernel, QUERY_GRADIENT, tensors, *ctx.tables)
-        return grad_q, *_key_gradients(q, k, v, (grad_out, lse, delta), ctx.tables[0]), None
+        _follow_walks(query_gradient_kernel, QUERY_GRADIENT | ctx.chosen, tensors, *ctx.tables)
+        row_data = grad_out, lse, delta
+        return grad_q, *_key_gradients(q, k, v, row_data, ctx.tables[0], ctx.chosen), None, None
 
 
 def _follow_walks(
     kernel: Any, tuning: dict[str, int], tensors: tuple[Tensor, ...], packed: Packed, walks: Walks
 ) -> None:
-    q, k, v, *_ = tensors
+    q, k, v, *others = tensors
+    sizes = tile_sizes(q.shape[2], v.shape[2], packed.block_size)
     kv_heads, group, width = k.shape[1], q.shape[1] // k.shape[1], packed.indices.shape[2]
     if walks.programs:
         kernel[(walks.programs, triton.cdiv(group, ROWS))](
-            *(*tensors, walks.blocks, walks.members, walks.lengths, walks.seats),
+            *(q, by_tiles(k, sizes["KEYS"]), by_tiles(v, sizes["KEYS"]), *others),
+            *(walks.blocks, walks.members, walks.lengths, walks.seats),
             *(packed.q_starts, packed.k_starts, packed.scale, kv_heads, group, width),
             *(int(packed.causal), walks.tiles, walks.tile_tokens),
-            **tile_sizes(q.shape[2], v.shape[2], packed.block_size) | tuning,
+            **sizes | tuning,
         )
 
 
 def _key_gradients(
-    q: Tensor, k: Tensor, v: Tensor, row_data: tuple[Tensor, ...], packed: Packed
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    row_data: tuple[Tensor, ...],
+    packed: Packed,
+    chosen: dict[str, int],
 ) -> list[Tensor]:
     if not (len(k) and packed.indices.numel()):
         return [torch.zeros_like(k), torch.zeros_like(v)]
@@ -98,7 +111,7 @@ def _key_gradients(
         *(readers.tokens, readers.starts, readers.piece_starts, readers.piece_owners),
         *(packed.q_starts, packed.k_starts, packed.scale, kv_heads, group, int(packed.causal)),
         *(packed.most_blocks, owners, readers.piece_size),
-        **sizes | KEY_GRADIENT,
+        **sizes | KEY_GRADIENT | chosen,
     )
     gradients = [torch.empty_like(k), torch.empty_like(v)]
     for part, gradient in zip(parts, gradients, strict=True):

@@ -11,10 +11,11 @@ from sparsecheck.impls.triton.tiles import (
     DYNAMIC,
     LOG2_E,
     last_visible_key,
-    load_keys,
+    load_tokens,
     load_vectors,
     sequence_span,
     softmax_step,
+    store_delta,
     store_vectors,
 )
 
@@ -75,8 +76,6 @@ def masked_forward_kernel(
     Q,
     K,
     V,
-    KTiles,  # K and V for the copy engine, or None
-    VTiles,
     Out,
     Lse,
     Visits,
@@ -114,33 +113,22 @@ def masked_forward_kernel(
     out = tl.full([ROWS, DV_TILE], 0.0, tl.float32)
     visits = Visits + tl.program_id(0).to(tl.int64) * (1 + blocks)
     PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
-    count = tl.load(visits)
-    # The copy engine cannot stop at a sequence's end, so the last block may need plain loads.
-    is_cut = (count > 0) & ((tl.load(visits + count) + 1) * BLOCK > k_len)
-    copied = 0 if KTiles is None else (count - is_cut.to(tl.int32)) * PARTS
-    for PLAIN in tl.static_range(1 if KTiles is None else 0, 2):
-        start, end = (copied, count * PARTS) if PLAIN else (0, copied)
-        for step in tl.range(start, end, num_stages=1 if PLAIN and KTiles is not None else None):
-            block = tl.load(visits + 1 + step // PARTS)
-            first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
-            held = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
-            if PLAIN:
-                key_index = (k_start + first_key) * kv_heads + head // group
-                k = load_keys(K, key_index, kv_heads, lane, held, D, D_TILE)
-                v = load_keys(V, key_index, kv_heads, lane, held, DV, DV_TILE)
-            else:
-                k = KTiles.load([k_start.to(tl.int32) + first_key, head // group * D])
-                v = VTiles.load([k_start.to(tl.int32) + first_key, head // group * DV])
+    for step in range(tl.load(visits) * PARTS):
+        block = tl.load(visits + 1 + step // PARTS)
+        first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
+        held = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
+        k = load_tokens(K, k_start + first_key, held, head // group, kv_heads, D, D_TILE, KEYS)
+        v = load_tokens(V, k_start + first_key, held, head // group, kv_heads, DV, DV_TILE, KEYS)
 
-            seen = tl.minimum(reach - first_key, held)
-            if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
-                seen *= selecting_rows(
-                    Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK
-                )
-            logits = tl.dot(q, tl.trans(k)) * (scale * LOG2_E)
-            logits = tl.where(lane[None, :] < seen[:, None], logits, float("-inf"))
-            weights, decay, largest, total = softmax_step(logits, largest, total, 1.0)
-            out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
+        seen = tl.minimum(reach - first_key, held)
+        if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
+            seen *= selecting_rows(
+                Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK
+            )
+        logits = tl.dot(q, tl.trans(k)) * (scale * LOG2_E)
+        logits = tl.where(lane[None, :] < seen[:, None], logits, float("-inf"))
+        weights, decay, largest, total = softmax_step(logits, largest, total, 1.0)
+        out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
 
     total = tl.maximum(total, 1.0)  # only an empty row has less
     store_vectors(Out, row_index, present, out / total[:, None], DV, DV_TILE)
@@ -189,11 +177,7 @@ def masked_query_gradient_kernel(
     q = load_vectors(Q, row_index, present, D, D_TILE)
     grad_out = load_vectors(GradOut, row_index, present, DV, DV_TILE)
     lse = tl.load(Lse + row_index, mask=present, other=0.0)
-    out = load_vectors(Out, row_index, present, DV, DV_TILE).to(tl.float32)
-    # An empty row has no gradient, whatever arrives for its LSE of -inf.
-    delta = tl.sum(grad_out * out, 1) - tl.load(GradLse + row_index, mask=present, other=0.0)
-    delta = tl.where(lse == float("-inf"), 0.0, delta)
-    tl.store(Delta + row_index, delta, mask=present)
+    delta = store_delta(Delta, Out, GradLse, row_index, present, grad_out, lse, DV)
 
     grad_q = tl.full([ROWS, D_TILE], 0.0, tl.float32)
     visits = Visits + tl.program_id(0).to(tl.int64) * (1 + blocks)
@@ -202,9 +186,8 @@ def masked_query_gradient_kernel(
         block = tl.load(visits + 1 + step // PARTS)
         first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
         held = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
-        key_index = (k_start + first_key) * kv_heads + head // group
-        k = load_keys(K, key_index, kv_heads, lane, held, D, D_TILE)
-        v = load_keys(V, key_index, kv_heads, lane, held, DV, DV_TILE)
+        k = load_tokens(K, k_start + first_key, held, head // group, kv_heads, D, D_TILE, KEYS)
+        v = load_tokens(V, k_start + first_key, held, head // group, kv_heads, DV, DV_TILE, KEYS)
 
         seen = tl.minimum(reach - first_key, held)
         if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
@@ -222,11 +205,11 @@ def masked_query_gradient_kernel(
 @triton.jit(do_not_specialize=DYNAMIC)
 def masked_key_gradient_kernel(
     Q,
-    K,
-    V,
     GradOut,
     Lse,
     Delta,
+    K,
+    V,
     GradK,
     GradV,
     Visits,  # by blocks
@@ -251,7 +234,7 @@ def masked_key_gradient_kernel(
 ):
     """A program owns some keys of one block, and walks its column in each head of the group."""
     owner, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    sequence, kv_head = owner // kv_heads, owner % kv_heads
+    sequence, kv_head, heads = owner // kv_heads, owner % kv_heads, kv_heads * group
     q_start, q_len = sequence_span(QStarts, sequence)
     k_start, k_len = sequence_span(KStarts, sequence)
     if block * BLOCK >= k_len:
@@ -269,7 +252,8 @@ def masked_key_gradient_kernel(
         plane = owner * group + member
         visits = Visits + (plane * blocks + block).to(tl.int64) * (1 + tiles)
         for visit in range(tl.load(visits)):
-            token = tl.load(visits + 1 + visit) * ROWS + tl.arange(0, ROWS)
+            first = tl.load(visits + 1 + visit) * ROWS
+            token, head = first + tl.arange(0, ROWS), kv_head * group + member
             present = token < q_len
             selects = present
             if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
@@ -277,9 +261,11 @@ def masked_key_gradient_kernel(
                     Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK
                 )
             row_end = tl.where(selects, last_visible_key(token, q_len, k_len, causal) + 1, 0)
-            row_index = ((q_start + token) * kv_heads + kv_head) * group + member
-            q = load_vectors(Q, row_index, present, D, D_TILE)
-            grad_out = load_vectors(GradOut, row_index, present, DV, DV_TILE)
+            row_index = (q_start + token) * heads + head
+            q = load_tokens(Q, q_start + first, q_len - first, head, heads, D, D_TILE, ROWS)
+            grad_out = load_tokens(
+                GradOut, q_start + first, q_len - first, head, heads, DV, DV_TILE, ROWS
+            )
             lse = tl.load(Lse + row_index, mask=present, other=0.0)
             delta = tl.load(Delta + row_index, mask=present, other=0.0)
             visible = exists[:, None] & (key[:, None] < row_end[None, :])

@@ -6,7 +6,6 @@ import torch
 import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sparsecheck.impls.presets.packed import dense
 from sparsecheck.impls.presets.signatures import MaskedArguments, takes
@@ -17,8 +16,14 @@ from sparsecheck.impls.triton.mask_kernels import (
     masked_query_gradient_kernel,
     visits_kernel,
 )
-from sparsecheck.impls.triton.operands import operands
-from sparsecheck.impls.triton.sizes import FORWARD, QUERY_GRADIENT, tile_sizes
+from sparsecheck.impls.triton.operands import by_tiles, operands
+from sparsecheck.impls.triton.sizes import (
+    FORWARD,
+    MASKED_KEY_GRADIENT,
+    QUERY_GRADIENT,
+    options,
+    tile_sizes,
+)
 
 COLUMNS = 128  # of a mask, listed at a time
 
@@ -40,6 +45,7 @@ def triton_mask1d(x: MaskedArguments) -> tuple[Tensor, Tensor]:
         block_counts=counts,
         cu_seqlens=(x.cu_seqlens_q, x.cu_seqlens_k),
         causal=x.causal,
+        tuning=x.tuning,
     )
 
 
@@ -65,7 +71,7 @@ class _Launcher:
 
     def __init__(self, x: MaskedArguments, query_block: int) -> None:
         self._sequences, heads, mask_rows, self._blocks = x.block_mask.shape
-        self._kv_heads = x.k.shape[1]
+        self._kv_heads, self._chosen = x.k.shape[1], options(x.tuning)
         self._sizes = tile_sizes(x.q.shape[2], x.v.shape[2], x.block_size)
         self._sizes["QUERY_BLOCK"] = query_block
         if query_block > 1:  # more rows than share a mask would skip less
@@ -91,24 +97,22 @@ class _Launcher:
             )
         return visits
 
-    def descriptors(self, k: Tensor, v: Tensor) -> list[Any]:
-        """For Hopper's copy engine, which is a tenth faster but takes only whole tiles."""
-        sizes, keys = self._sizes, self._sizes["KEYS"]
-        is_whole = (sizes["D"], sizes["DV"]) == (sizes["D_TILE"], sizes["DV_TILE"])
-        if not is_whole or sizes["BLOCK"] % keys or not len(k):
-            return [None, None]
-        return [TensorDescriptor.from_tensor(x.flatten(1), [keys, x.shape[2]]) for x in (k, v)]
-
-    def over_rows(self, kernel: Any, tuning: dict[str, int], *tensors: Any) -> None:
+    def over_rows(self, kernel: Any, tuning: dict[str, int], q: Tensor, *tensors: Tensor) -> None:
+        """The tensors after q start with K and V."""
         if programs := len(self._visits):
-            arguments = *tensors, self._visits, *self._arguments
-            kernel[(programs,)](*arguments, **self._sizes, **tuning)
+            tiles = (by_tiles(x, self._sizes["KEYS"]) for x in tensors[:2])
+            arguments = q, *tiles, *tensors[2:], self._visits, *self._arguments
+            kernel[(programs,)](*arguments, **self._sizes | tuning | self._chosen)
 
     def over_keys(self, kernel: Any, *tensors: Tensor) -> None:
+        """The tensors start with Q and dO."""
         parts = triton.cdiv(self._sizes["BLOCK"], self._sizes["KEYS"])
         if programs := self._sequences * self._kv_heads * self._blocks:
-            arguments = *tensors, self._list_visits(by_blocks=True), *self._arguments
-            kernel[(programs, parts)](*arguments, **self._sizes, **QUERY_GRADIENT)
+            tiles = (by_tiles(x, self._sizes["ROWS"]) for x in tensors[:2])
+            arguments = *tiles, *tensors[2:], self._list_visits(by_blocks=True), *self._arguments
+            kernel[(programs, parts)](
+                *arguments, **self._sizes | MASKED_KEY_GRADIENT | self._chosen
+            )
 
 
 class _Attention(torch.autograd.Function):
@@ -118,8 +122,7 @@ class _Attention(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         out = q.new_empty(*q.shape[:2], v.shape[2])
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-        tensors = q, k, v, *launcher.descriptors(k, v), out, lse
-        launcher.over_rows(masked_forward_kernel, FORWARD, *tensors)
+        launcher.over_rows(masked_forward_kernel, FORWARD, q, k, v, out, lse)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.launcher = launcher
         return out, lse
@@ -132,5 +135,5 @@ class _Attention(torch.autograd.Function):
         grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))
         tensors = q, k, v, out, dense(grad_lse), *rows, grad_q
         ctx.launcher.over_rows(masked_query_gradient_kernel, QUERY_GRADIENT, *tensors)
-        ctx.launcher.over_keys(masked_key_gradient_kernel, q, k, v, *rows, grad_k, grad_v)
+        ctx.launcher.over_keys(masked_key_gradient_kernel, q, *rows, k, v, grad_k, grad_v)
         return grad_q, grad_k, grad_v, None

@@ -18,7 +18,7 @@ from sparsecheck.impls.triton.mla_kernels import (
 )
 from sparsecheck.impls.triton.operands import integers, runnable
 from sparsecheck.impls.triton.ranges import Ranges, key_ranges, locate_queries
-from sparsecheck.impls.triton.sizes import padded
+from sparsecheck.impls.triton.sizes import options, padded
 
 HEADS = 16  # of one group in a tile: the fewest rows that tl.dot takes
 MAX_VALUE_CHANNELS, MAX_ROPE_CHANNELS = 512, 64
@@ -28,7 +28,9 @@ MAX_VALUE_CHANNELS, MAX_ROPE_CHANNELS = 512, 64
 def triton_sparse_mla(x: SparseMlaArguments) -> tuple[Tensor, Tensor]:
     sequences = locate_queries(x.cu_seqlens_q, x.cu_seqlens_k, len(x.q))
     ranges = key_ranges(sequences, window=None, lookahead=0 if x.causal else None)
-    lists = _Lists(integers(x.indices), ranges, float(x.scale), _sizes(x.q, x.value_dim))
+    lists = _Lists(
+        integers(x.indices), ranges, float(x.scale), _sizes(x.q, x.value_dim), options(x.tuning)
+    )
     with torch.cuda.device_of(x.q):
         out, lse = _SparseAttention.apply(*runnable(x.q, x.kv), lists)  # type: ignore[no-untyped-call]
     return out.to(x.q.dtype), lse
@@ -38,16 +40,18 @@ def triton_sparse_mla(x: SparseMlaArguments) -> tuple[Tensor, Tensor]:
 def triton_mla_decode(x: MlaDecodeArguments) -> tuple[Tensor, Tensor]:
     sizes, (q, kv) = _sizes(x.q, x.value_dim), runnable(x.q, x.kv_cache)
     (batch, heads, _), (_, page_size, kv_heads, _) = q.shape, kv.shape
-    group, splits, table, sizes = heads // kv_heads, x.num_splits, x.pages, _for_forward(sizes)
+    group, splits, sizes = heads // kv_heads, x.num_splits, _for_forward(sizes)
+    # In the kernel, each thread would divide by the page size for every key that it copies.
+    offsets = torch.arange(page_size, dtype=torch.int32, device=q.device)
+    tokens = torch.add(offsets, integers(x.pages)[..., None], alpha=page_size).flatten(1)
     part_out = q.new_empty(batch, heads, splits, x.value_dim, dtype=torch.float32)
     part_lse = q.new_empty(batch, heads, splits, dtype=torch.float32)
     out, lse = q.new_empty(batch, heads, x.value_dim), part_lse.new_empty(batch, heads)
     with torch.cuda.device_of(q):
         cache_split_kernel[(batch * kv_heads * splits, triton.cdiv(group, sizes["ROWS"]))](
-            *(q, kv, part_out, part_lse, integers(x.cache_seqlens), integers(table)),
-            *(float(x.scale), kv_heads, group, splits, page_size, table.shape[1]),
-            int(x.left_padded),
-            **sizes,
+            *(q, kv, part_out, part_lse, integers(x.cache_seqlens), dense(tokens)),
+            *(float(x.scale), kv_heads, group, splits, tokens.shape[1], int(x.left_padded)),
+            **sizes | options(x.tuning),
         )
         merge_kernel[(triton.cdiv(batch * heads, HEADS),)](
             *(part_out, part_lse, out, lse, batch * heads, splits),
@@ -92,6 +96,7 @@ class _Lists(NamedTuple):
     ranges: Ranges
     scale: float
     sizes: dict[str, int]
+    chosen: dict[str, int]
 
     def follow(self, kernel: Any, sizes: dict[str, int], q: Tensor, *tensors: Tensor) -> None:
         tokens, kv_heads, width = self.indices.shape
@@ -99,7 +104,7 @@ class _Lists(NamedTuple):
         if tokens:
             kernel[(tokens * kv_heads, triton.cdiv(group, sizes["ROWS"]))](
                 *(q, *tensors, self.indices, *self.ranges, self.scale, kv_heads, group, width),
-                **sizes,
+                **sizes | self.chosen,
             )
 
 

@@ -40,12 +40,15 @@ def load_parts(
 
 
 @triton.jit
-def attend_latents(q, q_rope, kv, k_rope, live, scale, largest, total, out):
-    """Adds one tile of latents to a running softmax. live: [keys]."""
-    products = tl.dot(q, tl.trans(kv), tl.dot(q_rope, tl.trans(k_rope)))
-    logits = tl.where(live[None, :], products * scale, float("-inf"))
-    weights, decay, largest, total = softmax_step(logits, largest, total)
-    return largest, total, tl.dot(weights.to(kv.dtype), kv, out * decay[:, None])
+def attend_latents(q, q_rope, kv, k_rope, live, has_gaps, scale, largest, out):
+    """Adds one tile of latents to a running softmax, but for its total. live: [keys]."""
+    # Where one product feeds another, Triton has each warp group work out the whole of the first.
+    # It sees no such chain across two scaled terms, or through a branch.
+    logits = tl.dot(q, tl.trans(kv)) * scale + tl.dot(q_rope, tl.trans(k_rope)) * scale
+    if has_gaps:
+        logits = tl.where(live[None, :], logits, float("-inf"))
+    weights, decay, largest, _ = softmax_step(logits, largest, largest)
+    return weights, decay, largest, tl.dot(weights.to(kv.dtype), kv, out * decay[:, None])
 
 
 @triton.jit
@@ -88,9 +91,10 @@ def sparse_forward_kernel(
         slot = first_slot + tl.arange(0, KEYS)
         key_index, live = listed_keys(Indices, owner, slot, width, first, end, kv_heads)
         kv, k_rope = load_parts(KV, key_index, live, DV, ROPE, DV_TILE, ROPE_TILE)
-        largest, total, out = attend_latents(
-            q, q_rope, kv, k_rope, live, scale, largest, total, out
+        weights, decay, largest, out = attend_latents(
+            q, q_rope, kv, k_rope, live, width > 0, scale, largest, out
         )
+        total = total * decay + tl.sum(weights, 1)
 
     store_softmax(Out, Lse, row_index, present, largest, total, out, DV, DV_TILE)
 
@@ -162,13 +166,12 @@ def cache_split_kernel(
     PartOut,  # [batch, Hq, splits, DV]
     PartLse,  # [batch, Hq, splits]
     Lengths,  # [batch]
-    Table,  # [batch, pages]
+    Tokens,  # [batch, capacity]: the token of KV that each place of a sequence has
     scale,
     kv_heads,
     group,
     splits,
-    page_size,
-    pages,
+    capacity,
     left_padded,
     DV: tl.constexpr,
     ROPE: tl.constexpr,
@@ -184,21 +187,23 @@ def cache_split_kernel(
     present, row_index = member < group, owner * group + member
     q, q_rope = load_parts(Q, row_index, present, DV, ROPE, DV_TILE, ROPE_TILE)
     length = tl.load(Lengths + sequence)
-    origin, share = left_padded * (pages * page_size - length), (length + splits - 1) // splits
+    origin, share = left_padded * (capacity - length), (length + splits - 1) // splits
     end = origin + tl.minimum((split + 1) * share, length)
 
     largest = tl.full([ROWS], float("-inf"), tl.float32)
-    total = tl.full([ROWS], 0.0, tl.float32)
+    # Summing across warps waits for the end. The sparse forward has no registers for that.
+    sums = tl.full([ROWS, KEYS], 0.0, tl.float32)
     out = tl.full([ROWS, DV_TILE], 0.0, tl.float32)
     for first_place in range(origin + split * share, end, KEYS):
         place = first_place + tl.arange(0, KEYS)
         live = place < end
-        page = tl.load(Table + sequence * pages + place // page_size, mask=live, other=0)
-        key_index = ((page * page_size + place % page_size) * kv_heads + kv_head).to(tl.int64)
+        token = tl.load(Tokens + sequence * capacity + place, mask=live, other=0)
+        key_index = (token * kv_heads + kv_head).to(tl.int64)
         kv, k_rope = load_parts(KV, key_index, live, DV, ROPE, DV_TILE, ROPE_TILE)
-        largest, total, out = attend_latents(
-            q, q_rope, kv, k_rope, live, scale, largest, total, out
+        weights, decay, largest, out = attend_latents(
+            q, q_rope, kv, k_rope, live, first_place + KEYS > end, scale, largest, out
         )
+        sums = sums * decay[:, None] + weights
 
-    part_index = row_index * splits + split
+    part_index, total = row_index * splits + split, tl.sum(sums, 1)
     store_softmax(PartOut, PartLse, part_index, present, largest, total, out, DV, DV_TILE)

@@ -1,11 +1,24 @@
 """Tile sizes and pipeline depths. They were tuned on Hopper at D = 128 and blocks of 64."""
 
+from sparsecheck.impls.presets.tuning import Choices, Tuning
+
 ROWS = 64  # one warp group's matrix product
 # The deepest pipelines with which two programs share a multiprocessor.
 FORWARD = {"num_stages": 3}
 QUERY_GRADIENT = {"num_stages": 2}
 KEY_GRADIENT = {"num_stages": 2, "ROWS": 32}  # its two accumulators leave no registers for more
+MASKED_KEY_GRADIENT = {"num_stages": 2}
+DECODE = {"num_stages": 4, "ROWS": 16}  # the fewest rows that tl.dot takes
 RANGE_TILE = 4096  # the most elements of K or of V that a general kernel loads at once
+
+
+def options(choices: Choices) -> dict[str, int]:
+    """Those of a launch that the caller has chosen."""
+    stages, threads, specialize = Tuning(**choices)
+    if specialize:
+        raise NotImplementedError("specialize is true; expected false, as only TileLang has it")
+    chosen = {"num_stages": stages, "num_warps": threads and threads // 32}
+    return {name: value for name, value in chosen.items() if value}
 
 
 def tile_sizes(head_dim: int, value_dim: int, block_size: int) -> dict[str, int]:

@@ -6,15 +6,17 @@ one KV head. A group that is larger than a tile is cut into parts.
 
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import load_ragged
 
 LOG2_E = tl.constexpr(1.4426950408889634)  # tl.exp spends three more instructions on subnormals
+ALIGNED = tl.constexpr(8)  # channels in the 16 bytes that the copy engine's strides count in
 
 # Sizes that change from case to case must not each get a kernel of their own.
 DYNAMIC = [
     *("kv_heads", "group", "width", "causal", "tiles", "blocks", "mask_rows"),
     *("tile_tokens", "block_size", "piece_size", "owners"),
-    *("splits", "page_size", "pages", "left_padded", "is_mask", "outputs", "stride", "normalises"),
-    *("queries", "keys", "heads", "length", "columns", "diagonals", "top_k"),
+    *("splits", "page_size", "pages", "capacity", "left_padded", "is_mask", "outputs", "stride"),
+    *("normalises", "queries", "keys", "heads", "length", "columns", "diagonals", "top_k"),
 ]
 
 
@@ -33,16 +35,21 @@ def load_vectors(base, index, present, DIM: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def load_keys(base, first, kv_heads, lane, keys, DIM: tl.constexpr, TILE: tl.constexpr):
-    """base: [key tokens × Hkv, DIM]. Returns [lanes, TILE]: one head's `keys` from `first` on.
+def load_tokens(
+    X, first, count, head, heads, DIM: tl.constexpr, TILE: tl.constexpr, N: tl.constexpr
+):
+    """X: [tokens, heads, DIM], from `operands.by_tiles`. Returns [N, TILE] of one head.
 
-    The lanes after them repeat the last one, which is faster than masking them.
+    Only `count` tokens from `first` on are read. Hopper's copy engine gives zeros after them.
+    Plain loads repeat the last one, which is faster than masking.
     """
-    channels = tl.arange(0, TILE)[None, :]
-    places = (
-        base + first * DIM + (tl.minimum(lane, keys - 1)[:, None] * (kv_heads * DIM) + channels)
-    )
-    return tl.load(places) if DIM == TILE else tl.load(places, mask=channels < DIM, other=0.0)
+    if DIM % ALIGNED.value == 0:
+        tile = load_ragged(X, first.to(tl.int32), count, [head, 0, 0], 1).reshape(N, TILE)
+    else:
+        lane, channels = tl.minimum(tl.arange(0, N), count - 1)[:, None], tl.arange(0, TILE)
+        places = X + (first * heads + head) * DIM + (lane * (heads * DIM) + channels[None, :])
+        tile = tl.load(places, mask=channels[None, :] < DIM, other=0.0)
+    return tile
 
 
 @triton.jit
@@ -105,6 +112,17 @@ def store_softmax(
     total = tl.where(total == 0, 1.0, total)
     store_vectors(Out, index, present, out / total[:, None], DIM, TILE)
     tl.store(Lse + index, largest + tl.log(total), mask=present)
+
+
+@triton.jit
+def store_delta(Delta, Out, GradLse, index, present, grad_out, lse, DIM: tl.constexpr):
+    """dO · out less the LSE's gradient, which it also returns. grad_out: [rows, channels]."""
+    out = load_vectors(Out, index, present, DIM, grad_out.shape[1]).to(tl.float32)
+    delta = tl.sum(grad_out * out, 1) - tl.load(GradLse + index, mask=present, other=0.0)
+    # An empty row has no gradient, whatever arrives for its LSE of -inf.
+    delta = tl.where(lse == float("-inf"), 0.0, delta)
+    tl.store(Delta + index, delta, mask=present)
+    return delta
 
 
 @triton.jit

@@ -1,19 +1,23 @@
 """The benchmark measures what it says. No test here depends on how fast the machine is."""
 
+import itertools
 import re
 from dataclasses import replace
 
 import pytest
+import torch
 
-from sparsecheck.bench import command, judging, shapes, waiting
+from sparsecheck.bench import command, decodings, judging, latents, prefills, racing, waiting
 from sparsecheck.bench.checking import cold_and_warm
+from sparsecheck.bench.contest import imported
 from sparsecheck.bench.figures import Figure, at_most, times_faster, wrong
-from sparsecheck.bench.kernels import compared
-from sparsecheck.bench.racing import Timing, failed_checks
+from sparsecheck.bench.kernels import compared, faster_language
+from sparsecheck.bench.racing import Timing
 from sparsecheck.bench.waiting import seconds_to_finding
 from sparsecheck.spec.errors import UnavailableError
 from support import python
 from support.cli import QUICK, plain, run
+from support.tally import is_installed
 
 
 def bench_with(monkeypatch, *figures):
@@ -26,11 +30,19 @@ def test_a_goal_is_reached_or_missed_by_the_figure():
     assert [times_faster("", ours, "", 10, 2).reached for ours in (4, 6)] == [True, False]
 
 
-def test_only_the_faster_language_has_the_higher_goal():
-    ours, fla = [Timing(9.0, 0), Timing(8.0, 0)], Timing(10.0, 0)
-    triton, tilelang = compared("", ours, "fla", fla, each=1, better=1.3)
-    assert (triton.goal, triton.reached) == ("1×", True)
+def test_a_kernel_is_compared_with_its_peer_at_its_best():
+    milliseconds = {"triton": 9.0, "tilelang": 8.0, "flex, 2": 12.0, "flex, 3": 10.0, "other": 1.0}
+    timings = {name: Timing(ms, 100 / ms) for name, ms in milliseconds.items()}
+    assert faster_language(timings) == ["tilelang"]
+    triton, tilelang, *_ = compared("", timings, 50, "flex", {"tilelang": 1.3})
+    assert (triton.ours, triton.reached) == ("9 ms, 1.11×", None)
     assert (tilelang.goal, tilelang.reached) == ("1.3×", False)
+    assert "25% of the limit" in tilelang.measure
+
+
+def test_without_its_peer_a_kernel_reaches_no_goal():
+    (figure,) = compared("", {"triton": Timing(9.0, 1)}, 50, "fla", {"triton": 1.0})
+    assert (figure.ours, figure.reached) == ("9 ms", None)
 
 
 def test_a_missed_goal_is_shown_and_is_no_failure(monkeypatch):
@@ -109,16 +121,46 @@ def test_the_ci_job_is_timed_cold_and_then_warm_if_it_passes(status, tmp_path, m
     assert figures == ([("cold", True), ("warm", True)] if status else passed)
 
 
-@pytest.mark.parametrize("op", ["nsa", "mask2d", "decode"])
-def test_the_checked_recipes_pass_a_right_kernel(op, monkeypatch):
-    for name, size in (("DIM", 16), ("BLOCK", 4), ("GROUP", 2), ("KV_HEADS", 1)):
-        monkeypatch.setattr(shapes, name, size)
-    assert failed_checks(shapes.recipe_of(op, 80, group=2), ["torch"]) == []
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SMALL = {
+    **{"DIM": 16, "BLOCK": 16, "GROUP": 2, "KV_HEADS": 1, "PICKS": 2, "DENSITY": 0.5},
+    **{"DECODE_BATCH": 22, "CACHE": 64, "MLA_HEADS": 2, "LATENT": 16, "PAGE": 16},
+    **{"MLA_QUERIES": 4, "MLA_KEYS": 32, "TOP_K": 8},
+}
+CONTESTS = {
+    "nsa": lambda: prefills.nsa(64, 2, DEVICE, backward=True),
+    "mask2d": lambda: prefills.mask2d(64, DEVICE, backward=True),
+    "decode": lambda: decodings.sparse(DEVICE),
+    "sparse-mla": lambda: latents.prefill(DEVICE),
+    "mla-decode": lambda: latents.decoding(DEVICE),
+}
 
 
-@pytest.mark.parametrize("op", ["sparse-mla", "mla-decode"])
-def test_the_checked_latent_recipes_pass_a_right_kernel(op, monkeypatch):
-    small = {"MLA_HEADS": 2, "LATENT": 16, "MLA_QUERIES": 64, "MLA_KEYS": 80, "TOP_K": 8}
-    for name, size in small.items():
-        monkeypatch.setattr(shapes, name, size)
-    assert failed_checks(shapes.latent_recipe_of(op), ["torch"]) == []
+@pytest.fixture
+def small(monkeypatch):
+    for module, (name, size) in itertools.product((prefills, decodings, latents), SMALL.items()):
+        monkeypatch.setattr(module, name, size, raising=False)
+    monkeypatch.setattr(racing, "LAUNCHES", 1)
+
+
+@pytest.mark.skipif(not is_installed("triton"), reason="needs triton")
+@pytest.mark.parametrize("name", CONTESTS)
+def test_only_a_call_whose_own_result_is_right_is_timed(name, small):
+    contest = CONTESTS[name]()
+    right = contest.entrants["triton"]()
+    results, factors = right(), itertools.count(1, 2**-7)
+
+    def scaled(factor):
+        return lambda: {"out": results["out"] * factor()}
+
+    entrants = {
+        "triton": lambda: right,
+        "tilelang": lambda: scaled(lambda: next(factors)),
+        "off": lambda: scaled(lambda: 1.2),
+        "absent": lambda: imported("no_such_peer", "attend"),
+    }
+    calls, left_out = racing.qualified("x", contest._replace(entrants=entrants, is_replayed=False))
+    assert [*calls] == ["triton"]
+    assert [figure.is_wrong for figure in left_out] == [True, True, False]
+    assert "do not repeat" in left_out[0].ours
+    assert "no_such_peer" in left_out[2].ours

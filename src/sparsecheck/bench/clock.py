@@ -2,9 +2,11 @@
 
 import statistics
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import torch
 
+Answer = TypeVar("Answer")
 Call = Callable[[], object]
 _BATCHES = 5
 _BATCH_MILLISECONDS = 20.0
@@ -15,6 +17,20 @@ def milliseconds(call: Call) -> float:
     call()  # compiles
     calls = max(2, round(_BATCH_MILLISECONDS / _batch(call, 2)))
     return statistics.median(_batch(call, calls) for _ in range(_BATCHES))
+
+
+class Replayed(Generic[Answer]):
+    """A call as a CUDA graph, which is how a server runs a step of decoding."""
+
+    def __init__(self, call: Callable[[], Answer]) -> None:
+        call()  # compiles
+        self.unreplayed, self._graph = call, torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            self._answer = call()
+
+    def __call__(self) -> Answer:
+        self._graph.replay()
+        return self._answer
 
 
 def _batch(call: Call, calls: int) -> float:

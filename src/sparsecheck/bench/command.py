@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from sparsecheck.bench import checking, contexts, judging, kernels, latents, live_model, waiting
+from sparsecheck.bench import checking, contexts, judging, kernels, live_model, waiting
 from sparsecheck.bench.figures import Figure
 from sparsecheck.reports.terminal import plain, print_text
 from sparsecheck.run.environment import describe_environment
@@ -20,7 +20,7 @@ PARTS: dict[str, Callable[[], list[Figure]]] = {
     "throughput": checking.default_check,
     "long": contexts.long_contexts,
     "kernels": kernels.kernels,
-    "mla": latents.latent_attention,
+    "mla": kernels.latent_attention,
     "watch": live_model.watched_training,
     "ci": waiting.ci_profile,
 }

@@ -51,7 +51,7 @@ class _Context:
         import torch
 
         from sparsecheck import triton_nsa
-        from sparsecheck.bench.workloads import nsa_inputs
+        from sparsecheck.bench.prefills import nsa_inputs
 
         q, k, v, self._grad_out, self._indices = nsa_inputs(tokens, device=device)
         self._leaves, self._tokens = [leaf.requires_grad_() for leaf in (q, k, v)], tokens

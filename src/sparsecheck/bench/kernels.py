@@ -1,74 +1,100 @@
-"""Our kernels beside their peers. Nothing is timed unless all pass the harness at these shapes."""
+"""Our kernels beside their peers, their goals and the hardware's limits."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING
 
 from sparsecheck.bench.figures import Figure, times_faster
-from sparsecheck.bench.racing import LAUNCHES, Timing, failed_checks, race
-from sparsecheck.bench.shapes import CACHE, GROUP, LANGUAGES, LENGTHS, SMALL_GROUP, recipe_of
-from sparsecheck.bench.surroundings import SPAWN, alone, require_gpu, require_packages
+from sparsecheck.bench.shapes import GROUP, LANGUAGES, LENGTHS, SMALL_GROUP
+from sparsecheck.bench.surroundings import alone, require_gpu, require_packages
 
-_CHECKS_AT_ONCE = 4  # as many as a GPU of 80 GB holds
-_DECODE_GOAL = 0.7
+if TYPE_CHECKING:
+    from sparsecheck.bench.racing import Timing
+
+Timings = Mapping[str, "Timing"]
+_COPY_GOAL = 0.8
+_MLA_GOALS = {"triton": 0.5, "tilelang": 0.8}
 
 
 def kernels() -> list[Figure]:
     require_gpu()
-    require_packages(*LANGUAGES, "fla")
-    recipes = [recipe_of("decode", CACHE)] + [
-        recipe_of(op, tokens, group)
-        for tokens in reversed(LENGTHS)  # the slowest first
-        for op, group in (("nsa", GROUP), ("mask2d", GROUP), ("nsa", SMALL_GROUP))
+    require_packages(*LANGUAGES)
+    return [figure for tokens in LENGTHS for figure in alone(_prefills, tokens)] + alone(_decodings)
+
+
+def latent_attention() -> list[Figure]:
+    require_gpu()
+    require_packages(*LANGUAGES)
+    return alone(_latents)
+
+
+def _prefills(tokens: int) -> list[Figure]:
+    from sparsecheck.bench.prefills import mask2d, nsa
+    from sparsecheck.bench.racing import limits, race
+
+    limit, _ = limits()
+    figures, at = [Figure("A matrix product", f"{limit:.0f} TFLOP/s")], f"T={tokens:,}"
+    for title, peer, goal, contest in (
+        ("NSA forward", "fla", 1.6, partial(nsa, tokens, GROUP)),
+        ("NSA with backward", "fla", 2.5, partial(nsa, tokens, GROUP, backward=True)),
+        ("NSA forward, group 4", "FSA", None, partial(nsa, tokens, SMALL_GROUP)),
+        ("mask2d forward", "flex", 1.2, partial(mask2d, tokens)),
+        ("mask2d with backward", "flex", 1.0, partial(mask2d, tokens, backward=True)),
+    ):
+        timings, left_out = race(f"{title}, {at}", contest("cuda"))
+        goals = dict.fromkeys(faster_language(timings), goal)
+        figures += [*compared(f"{title}, {at}", timings, limit, peer, goals), *left_out]
+    return figures
+
+
+def _decodings() -> list[Figure]:
+    from sparsecheck.bench.decodings import dense, sparse
+    from sparsecheck.bench.racing import limits, race
+
+    _, limit = limits()
+    ours, left_out = race("decode", sparse("cuda"))
+    theirs, more_left_out = race("decode", dense("cuda"))
+    figures = [
+        Figure("A copy", f"{limit:.2f} TB/s"),
+        *compared("decode", ours | theirs, limit, "FA3", {}),
     ]
-    with ProcessPoolExecutor(_CHECKS_AT_ONCE, SPAWN) as pool:
-        failures = [figure for found in pool.map(failed_checks, recipes) for figure in found]
-    passed = Figure(f"{len(recipes)} shapes in both languages", f"pass, {LAUNCHES} launches each")
-    return failures or [passed, *alone(_timings)]
+    for name in faster_language(ours):
+        share = ours[name].rate / limit
+        measure = f"decode, {name}, as a share of the copy"
+        figures.append(
+            Figure(measure, f"{share:.0%}", "", f"{_COPY_GOAL:.0%}", share >= _COPY_GOAL)
+        )
+    return [*figures, *left_out, *more_left_out]
 
 
-def _timings() -> list[Figure]:
-    return [*(figure for tokens in LENGTHS for figure in _prefills(tokens)), *_decodes()]
+def _latents() -> list[Figure]:
+    from sparsecheck.bench.latents import decoding, prefill
+    from sparsecheck.bench.racing import limits, race
+
+    limit, _ = limits()
+    figures = [Figure("A matrix product", f"{limit:.0f} TFLOP/s")]
+    for title, contest in (("Sparse prefill", prefill), ("Decoding", decoding)):
+        timings, left_out = race(title, contest("cuda"))
+        figures += [*compared(title, timings, limit, "FlashMLA", _MLA_GOALS), *left_out]
+    return figures
 
 
-def _prefills(tokens: int) -> Iterator[Figure]:
-    from sparsecheck.bench.workloads import mask2d, nsa
-
-    at = f"T={tokens:,}"
-    *ours, fla = race(nsa(name, tokens) for name in (*LANGUAGES, "fla"))
-    yield from compared(f"NSA forward, {at}", ours, "fla", fla, each=1, better=1.2)
-    *ours, fla = race(nsa(name, tokens, backward=True) for name in (*LANGUAGES, "fla"))
-    yield from compared(f"NSA forward and backward, {at}", ours, "fla", fla, each=1.3, better=2)
-    # fla's time for the padding itself is not counted.
-    *ours, fla = race([*(nsa(name, tokens, SMALL_GROUP) for name in LANGUAGES), nsa("fla", tokens)])
-    yield from compared(f"NSA forward, group 4, {at}", ours, "fla at 16", fla, better=1.5)
-    flexes = (mask2d("flex", tokens, stages) for stages in (2, 3))
-    *ours, two, three = race([*(mask2d(name, tokens) for name in LANGUAGES), *flexes])
-    yield from compared(f"mask2d forward, {at}", ours, "flex", min(two, three), better=1)
-
-
-def _decodes() -> Iterator[Figure]:
-    from sparsecheck.bench.workloads import copy, decode
-
-    *ours, copying = race([*map(decode, LANGUAGES), copy()])
-    peer = f"copy {copying.rate:.2f} TB/s"
-    for name, timing in zip(LANGUAGES, ours, strict=True):
-        share = timing.rate / copying.rate
-        shown = f"{timing.milliseconds:.3g} ms, {timing.rate:.2f} TB/s, {share:.0%}"
-        goal = (f"{_DECODE_GOAL:.0%}", share >= _DECODE_GOAL) if timing == min(ours) else ()
-        yield Figure(f"decode, {name}", shown, peer, *goal)
+def faster_language(timings: Timings) -> list[str]:
+    """Or none, if both were wrong."""
+    return sorted(timings.keys() & LANGUAGES, key=timings.__getitem__)[:1]
 
 
 def compared(
-    title: str,
-    ours: Sequence[Timing],
-    peer: str,
-    theirs: Timing,
-    *,
-    each: float | None = None,
-    better: float,
+    title: str, timings: Timings, limit: float, peer: str, goals: Mapping[str, float | None]
 ) -> Iterator[Figure]:
-    """The faster language has the higher goal."""
-    for name, timing in zip(LANGUAGES, ours, strict=True):
-        goal = better if timing == min(ours) else each
-        measure = f"{title}, {name} ({timing.rate:.0f} TFLOP/s)"
-        yield times_faster(measure, timing.milliseconds, peer, theirs.milliseconds, goal)
+    """Against the fastest entrant whose name starts with `peer`."""
+    best = min((t for name, t in timings.items() if name.partition(",")[0] == peer), default=None)
+    for name, timing in timings.items():
+        host = f"; {timing.unreplayed:.3g} ms without a graph" if timing.unreplayed else ""
+        measure = f"{title}, {name} ({timing.rate / limit:.0%} of the limit{host})"
+        if best:
+            yield times_faster(
+                measure, timing.milliseconds, peer, best.milliseconds, goals.get(name)
+            )
+        else:
+            yield Figure(measure, f"{timing.milliseconds:.3g} ms")

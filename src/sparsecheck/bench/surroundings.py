@@ -48,8 +48,8 @@ def in_checkout(path: str) -> Path:
     return Path(path).resolve()
 
 
-def in_upstream(path: str) -> Path:
-    folder = os.environ.get("SPARSECHECK_UPSTREAM")
+def in_upstream(path: str, variable: str = "SPARSECHECK_UPSTREAM") -> Path:
+    folder = os.environ.get(variable)
     if not folder or not Path(folder, path).is_file():
-        raise UnavailableError(f"it needs {path}: set SPARSECHECK_UPSTREAM to TileLang's examples/")
+        raise UnavailableError(f"it needs {path}: set {variable} to TileLang's examples/")
     return Path(folder, path)

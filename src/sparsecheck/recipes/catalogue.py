@@ -54,6 +54,8 @@ BUILT_IN = {
     ),
 }
 DEFAULT_KERNELS = ("torch", "triton", "tilelang")
+TUNED_OPS = *_BY_BLOCKS, "sparse-mla", "mla-decode"
+OUR_KNOB = "builtin_"  # starts the names of the knobs that our kernels for those take
 
 _OUR_CHOICES: dict[str, Any] = {
     name: key.words for name, key in CASE_KEYS.items() if not (key.has_sizes or name in FEATURES)
