@@ -172,7 +172,8 @@ def sparse_backward_kernel(config: Config):
     def scatter(tile, target, cell, channel):
         for j, d in parallel(TILE, tile.shape[1]):
             if cell[j] >= 0 and channel + d < D:
-                T.atomic_add(target[cell[j], channel + d], tile[j, d])
+                # TileLang 0.1.8 widens every address but an atomic's.
+                T.atomic_add(target[T.cast(cell[j], "int64"), channel + d], tile[j, d])
 
     @T.prim_func
     def sparse_mla_backward(

@@ -7,8 +7,9 @@ ROWS = 64  # one warp group's matrix product
 FORWARD = {"num_stages": 3}
 QUERY_GRADIENT = {"num_stages": 2}
 KEY_GRADIENT = {"num_stages": 2, "ROWS": 32}  # its two accumulators leave no registers for more
-MASKED_KEY_GRADIENT = {"num_stages": 2}
-DECODE = {"num_stages": 4, "ROWS": 16}  # the fewest rows that tl.dot takes
+MASKED_KEY_GRADIENT = {"num_stages": 2}  # with three, only one program fits
+# A stage each for a block's id, its pages and its keys. tl.dot takes no fewer rows.
+DECODE = {"num_stages": 4, "ROWS": 16}
 RANGE_TILE = 4096  # the most elements of K or of V that a general kernel loads at once
 
 

@@ -124,6 +124,11 @@ def importance_reversed(importance: Any, at: Any) -> Any:
     return at.problem.group - importance
 
 
+@rare("importance", "blocks are ranked by a group's summed logits, not probabilities", "stages")
+def ranked_by_logits(importance: Any, at: Any) -> Any:
+    return np.exp(np.log(at.p).mean(axis=2))
+
+
 @rare("least", "the floor applies to the scale, not to the largest size", "chain")
 def floor_after_division(least: Any, problem: Any) -> Any:
     return PRECISIONS[FP8].largest * LEAST_QUANTIZED

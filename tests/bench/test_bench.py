@@ -67,7 +67,7 @@ def test_parts_that_cannot_run_say_why_and_are_no_pass():
         "-m", "sparsecheck", "bench", *parts, CUDA_VISIBLE_DEVICES="", SPARSECHECK_UPSTREAM=""
     )
     assert result.returncode == 3
-    assert result.stdout.count("not run: it needs a GPU") == 5
+    assert result.stdout.count("not run: it needs a GPU") == 7
     assert "set SPARSECHECK_UPSTREAM" in result.stdout
 
 

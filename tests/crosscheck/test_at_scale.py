@@ -11,6 +11,7 @@ from sparsecheck.properties.generate.sizes import EFFORT
 from sparsecheck.properties.generate.specialisations import plan_specialisations
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.properties.search.trial import run_trial
+from sparsecheck.recipes.catalogue import TUNED_OPS
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.run.workers.isolation import Sandbox
@@ -83,6 +84,16 @@ def test_large_cases_pass_our_kernels_and_fail_32_bit_offsets():
     print(many_elements.status, many_elements.detail)
     assert many_heads.status is Status.PASS
     assert many_elements.status in (Status.WRONG, Status.CRASH)
+
+
+@pytest.mark.whole_gpu
+@pytest.mark.parametrize("op", TUNED_OPS[1:])
+@pytest.mark.parametrize("kernel", ["triton", "tilelang"])
+def test_large_cases_pass_our_other_tuned_kernels(kernel, op):
+    if not is_installed(kernel):
+        pytest.skip(f"{kernel} is not installed")
+    for verdict in large_verdicts(KernelRef(kernel, op=op)):
+        assert verdict.status is Status.PASS, verdict.detail
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")

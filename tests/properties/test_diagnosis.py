@@ -167,6 +167,14 @@ def test_a_term_that_is_nearly_lost_is_not_said_to_be_left_out():
     assert cause.text == "the term dO · out in ds is divided by Dv"
 
 
+def test_a_ranking_by_logits_is_not_blamed_on_a_tiny_scale():
+    """Near a scale of 0, summed probabilities rank blocks as summed logits do."""
+    fault = changed("importance", lambda importance, at: at.p.prod(axis=2))
+    recipe = replace(fixed_recipe("nsa-full"), group=4, block_size=16, grad_values=None)
+    found = diagnosed(fault, recipe.opting(top_k=4))
+    assert [cause.id for cause in found.causes] == ["ranked-by-logits"]
+
+
 def test_a_model_of_the_tail_keeps_the_window():
     (tail,) = (fault for fault in variants() if fault.name == "tail-from-next-sequence")
     case = build_case(replace(fixed_recipe("dense"), grad_values=None))

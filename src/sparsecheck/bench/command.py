@@ -1,6 +1,7 @@
 """The `bench` command."""
 
 from collections.abc import Callable
+from functools import partial
 
 from rich import box
 from rich.console import Console
@@ -19,18 +20,22 @@ PARTS: dict[str, Callable[[], list[Figure]]] = {
     "finding": waiting.first_finding,
     "throughput": checking.default_check,
     "long": contexts.long_contexts,
-    "kernels": kernels.kernels,
-    "mla": kernels.latent_attention,
+    "nsa": partial(kernels.on_a_gpu, kernels.selected_attention),
+    "mask2d": partial(kernels.on_a_gpu, kernels.masked_attention),
+    "decode": partial(kernels.on_a_gpu, kernels.sparse_decoding),
+    "mla": partial(kernels.on_a_gpu, kernels.latent_attention),
     "watch": live_model.watched_training,
     "ci": waiting.ci_profile,
 }
+_GROUPS = {"kernels": ("nsa", "mask2d", "decode")}
 
 
 def run_bench(names: list[str]) -> int:
     """A missed goal is a figure like any other. Only a wrong result is a finding."""
-    chosen = dict.fromkeys(name.strip().lower() for name in names or PARTS)
-    for name in chosen:
-        require_choice("the part", name, PARTS)
+    given = [name.strip().lower() for name in names or PARTS]
+    for name in given:
+        require_choice("the part", name, [*PARTS, *_GROUPS])
+    chosen = dict.fromkeys(part for name in given for part in _GROUPS.get(name, [name]))
     console, figures = Console(), []
     print_text(console, ", ".join(map(" ".join, describe_environment().items())), "dim")
     for name in chosen:

@@ -1,6 +1,7 @@
 """Our kernels beside their peers, their goals and the hardware's limits."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from sparsecheck.bench.shapes import GROUP, LANGUAGES, LENGTHS, SMALL_GROUP
 from sparsecheck.bench.surroundings import alone, require_gpu, require_packages
 
 if TYPE_CHECKING:
+    from sparsecheck.bench.contest import Contest
     from sparsecheck.bench.racing import Timing
 
 Timings = Mapping[str, "Timing"]
@@ -16,38 +18,46 @@ _COPY_GOAL = 0.8
 _MLA_GOALS = {"triton": 0.5, "tilelang": 0.8}
 
 
-def kernels() -> list[Figure]:
+def on_a_gpu(part: Callable[[], list[Figure]]) -> list[Figure]:
     require_gpu()
     require_packages(*LANGUAGES)
-    return [figure for tokens in LENGTHS for figure in alone(_prefills, tokens)] + alone(_decodings)
+    return alone(part)
 
 
-def latent_attention() -> list[Figure]:
-    require_gpu()
-    require_packages(*LANGUAGES)
-    return alone(_latents)
+def selected_attention() -> list[Figure]:
+    from sparsecheck.bench.prefills import nsa
+
+    return _prefills(
+        ("NSA forward", "fla", 1.6, partial(nsa, group=GROUP)),
+        ("NSA with backward", "fla", 2.5, partial(nsa, group=GROUP, backward=True)),
+        ("NSA forward, group 4", "FSA", None, partial(nsa, group=SMALL_GROUP)),
+    )
 
 
-def _prefills(tokens: int) -> list[Figure]:
-    from sparsecheck.bench.prefills import mask2d, nsa
+def masked_attention() -> list[Figure]:
+    from sparsecheck.bench.prefills import mask2d
+
+    return _prefills(
+        ("mask2d forward", "flex", 1.2, mask2d),
+        ("mask2d with backward", "flex", 1.0, partial(mask2d, backward=True)),
+    )
+
+
+def _prefills(*rows: tuple[str, str, float | None, Callable[..., "Contest"]]) -> list[Figure]:
+    """A row has a title, a peer, the faster language's goal, and the contest."""
     from sparsecheck.bench.racing import limits, race
 
     limit, _ = limits()
-    figures, at = [Figure("A matrix product", f"{limit:.0f} TFLOP/s")], f"T={tokens:,}"
-    for title, peer, goal, contest in (
-        ("NSA forward", "fla", 1.6, partial(nsa, tokens, GROUP)),
-        ("NSA with backward", "fla", 2.5, partial(nsa, tokens, GROUP, backward=True)),
-        ("NSA forward, group 4", "FSA", None, partial(nsa, tokens, SMALL_GROUP)),
-        ("mask2d forward", "flex", 1.2, partial(mask2d, tokens)),
-        ("mask2d with backward", "flex", 1.0, partial(mask2d, tokens, backward=True)),
-    ):
-        timings, left_out = race(f"{title}, {at}", contest("cuda"))
+    figures = [Figure("A matrix product", f"{limit:.0f} TFLOP/s")]
+    for tokens, (name, peer, goal, contest) in itertools.product(LENGTHS, rows):
+        title = f"{name}, T={tokens:,}"
+        timings, left_out = race(title, contest(tokens, device="cuda"))
         goals = dict.fromkeys(faster_language(timings), goal)
-        figures += [*compared(f"{title}, {at}", timings, limit, peer, goals), *left_out]
+        figures += [*compared(title, timings, limit, peer, goals), *left_out]
     return figures
 
 
-def _decodings() -> list[Figure]:
+def sparse_decoding() -> list[Figure]:
     from sparsecheck.bench.decodings import dense, sparse
     from sparsecheck.bench.racing import limits, race
 
@@ -67,7 +77,7 @@ def _decodings() -> list[Figure]:
     return [*figures, *left_out, *more_left_out]
 
 
-def _latents() -> list[Figure]:
+def latent_attention() -> list[Figure]:
     from sparsecheck.bench.latents import decoding, prefill
     from sparsecheck.bench.racing import limits, race
 
