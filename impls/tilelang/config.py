@@ -14,7 +14,7 @@ HEADS = 16  # query heads in a tile: the fewest rows that T.gemm takes
 ROWS = 64  # (token, head) pairs in a tile of NSA: one warp group's matrix product on Hopper
 TILE = 32  # tokens or keys in a tile, where no block size says otherwise
 STAGES = 1  # each load overlaps the other product. More are no faster, and slower to compile
-# Older releases deadlock if warps that gather are told to give their registers up.
+# Whether warps that gather can give their registers up. Told to, 0.1.8 deadlocks.
 MOVES_REGISTERS = Version(tilelang.__version__).release >= (0, 1, 16)
 LOG2_E = 1.4426950408889634
 LOWEST = -3.0e38  # stands for -inf, which older CPU targets cannot spell

@@ -91,8 +91,9 @@ def sparse_forward_kernel(
         slot = first_slot + tl.arange(0, KEYS)
         key_index, live = listed_keys(Indices, owner, slot, width, first, end, kv_heads)
         kv, k_rope = load_parts(KV, key_index, live, DV, ROPE, DV_TILE, ROPE_TILE)
+        has_gaps = width > 0  # any slot may be padding, but a constant would remove the branch
         weights, decay, largest, out = attend_latents(
-            q, q_rope, kv, k_rope, live, width > 0, scale, largest, out
+            q, q_rope, kv, k_rope, live, has_gaps, scale, largest, out
         )
         total = total * decay + tl.sum(weights, 1)
 
