@@ -10,7 +10,7 @@ from typer.main import get_command
 
 import sparsecheck
 from sparsecheck import plugin
-from sparsecheck.bench.command import PARTS
+from sparsecheck.bench.command import NAMES
 from sparsecheck.cli.app import app
 from sparsecheck.files.config import read_config
 from sparsecheck.impls.adapter.guards import Guards
@@ -63,7 +63,7 @@ def test_names_that_commands_and_case_files_take():
     assert not missing(RELEASED["presets"], table.PRESETS)
     assert not missing(RELEASED["kernels"], BUILT_IN)
     assert not missing(RELEASED["profiles"], PROFILES)
-    assert not missing(RELEASED["bench"], PARTS)
+    assert not missing(RELEASED["bench"], NAMES)
     assert not missing(RELEASED["properties"], RELATIONS)
 
 

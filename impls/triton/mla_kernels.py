@@ -47,7 +47,7 @@ def attend_latents(q, q_rope, kv, k_rope, live, has_gaps, scale, largest, out):
     logits = tl.dot(q, tl.trans(kv)) * scale + tl.dot(q_rope, tl.trans(k_rope)) * scale
     if has_gaps:
         logits = tl.where(live[None, :], logits, float("-inf"))
-    weights, decay, largest, _ = softmax_step(logits, largest, largest)
+    weights, decay, largest, _ = softmax_step(logits, largest, 0.0)
     return weights, decay, largest, tl.dot(weights.to(kv.dtype), kv, out * decay[:, None])
 
 

@@ -28,13 +28,14 @@ PARTS: dict[str, Callable[[], list[Figure]]] = {
     "ci": waiting.ci_profile,
 }
 _GROUPS = {"kernels": ("nsa", "mask2d", "decode")}
+NAMES = *PARTS, *_GROUPS
 
 
 def run_bench(names: list[str]) -> int:
     """A missed goal is a figure like any other. Only a wrong result is a finding."""
     given = [name.strip().lower() for name in names or PARTS]
     for name in given:
-        require_choice("the part", name, [*PARTS, *_GROUPS])
+        require_choice("the part", name, NAMES)
     chosen = dict.fromkeys(part for name in given for part in _GROUPS.get(name, [name]))
     console, figures = Console(), []
     print_text(console, ", ".join(map(" ".join, describe_environment().items())), "dim")
