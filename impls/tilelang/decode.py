@@ -38,10 +38,8 @@ def _list_cells(x: DecodeArguments, config: Config) -> tuple[Tensor, Tensor]:
         blocks = torch.arange(blocks.shape[2], device=blocks.device).where(blocks, -1)
     blocks, parts = dense(blocks.int()), -(-x.block_size // lanes)
     batch, kv_heads, width = blocks.shape
-    cells, steps = (
-        blocks.new_empty(batch, kv_heads, width * parts, lanes),
-        blocks.new_empty(batch, kv_heads),
-    )
+    steps = blocks.new_empty(batch, kv_heads)
+    cells = blocks.new_empty(batch, kv_heads, width * parts, lanes)
     compiled(selected_cells_kernel, config_for_any_size(cells))(
         *(dense(x.cache_seqlens.int()), dense(x.pages), blocks, cells, steps),
         *(x.k_cache.shape[1], int(x.left_padded), x.block_size, parts),

@@ -20,6 +20,11 @@ def _symbols() -> list[Any]:
     return [T.dynamic(name) for name in (*names, "tiles", "room")]
 
 
+def _threads(config: Config) -> int:
+    """A warp takes at least 16 of a tile's rows."""
+    return min(config.threads(128), 2 * config.wide_tiles[2])
+
+
 def _mask_macros(config: Config):
     _, _, parallel = config.dialect
     STEP, BLOCK, TILE = config.query_block, config.block_size, config.wide_tiles[2]
@@ -75,10 +80,7 @@ def masked_forward_kernel(config: Config):
         group: T.int32,
         causal: T.int32,
     ):
-        with T.Kernel(sequences * tiles, heads, threads=min(config.threads(128), 2 * TILE)) as (
-            x,
-            head,
-        ):
+        with T.Kernel(sequences * tiles, heads, threads=_threads(config)) as (x, head):
             q = shared((TILE, D_TILE), dtype)
             k = shared((TILE, D_TILE), dtype)
             v = shared((TILE, DV_TILE), dtype)
@@ -197,10 +199,7 @@ def masked_query_gradient_kernel(config: Config):
         group: T.int32,
         causal: T.int32,
     ):
-        with T.Kernel(sequences * tiles, heads, threads=min(config.threads(128), 2 * TILE)) as (
-            x,
-            head,
-        ):
+        with T.Kernel(sequences * tiles, heads, threads=_threads(config)) as (x, head):
             q = shared((TILE, D_TILE), dtype)
             grad_out = shared((TILE, DV_TILE), dtype)
             k = shared((TILE, D_TILE), dtype)
@@ -276,9 +275,7 @@ def masked_key_gradient_kernel(config: Config):
         group: T.int32,
         causal: T.int32,
     ):
-        with T.Kernel(
-            sequences * blocks * PARTS, kv_heads, threads=min(config.threads(128), 2 * TILE)
-        ) as (x, kv):
+        with T.Kernel(sequences * blocks * PARTS, kv_heads, threads=_threads(config)) as (x, kv):
             k = shared((TILE, D_TILE), dtype)
             v = shared((TILE, DV_TILE), dtype)
             q = shared((TILE, D_TILE), dtype)

@@ -24,17 +24,8 @@ def triton_decode(x: DecodeArguments) -> tuple[Tensor, Tensor]:
     with torch.cuda.device_of(q):
         split_kernel[(batch * kv_heads * splits, triton.cdiv(group, rows))](
             *(q, k, v, x.cache_seqlens, selection, torch.empty_like(selection), table),
-            *(
-                part_out,
-                part_lse,
-                x.scale,
-                kv_heads,
-                group,
-                x.selection.shape[2],
-                splits,
-                page_size,
-            ),
-            *(table.shape[1], int(x.left_padded), int(x.is_mask)),
+            *(part_out, part_lse, x.scale, kv_heads, group, selection.shape[2], splits),
+            *(page_size, table.shape[1], int(x.left_padded), int(x.is_mask)),
             **sizes,
         )
         merge_kernel[(triton.cdiv(batch * heads, rows),)](
