@@ -1,6 +1,10 @@
 """Stands in for vLLM's optional import of Triton."""
 
+import math
+
 import triton
 import triton.language as tl
 
-__all__ = ["tl", "triton"]
+__all__ = ["LOG2E", "LOGE2", "tl", "triton"]
+
+LOG2E, LOGE2 = math.log2(math.e), math.log(2)
