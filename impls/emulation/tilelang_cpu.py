@@ -137,12 +137,13 @@ class _CpuKernel:
             program = program.without_attr(f"tilelang_{name}")
         if name := _overrun_tile(program):
             raise UnavailableError(f"it needs a GPU: the {CPU_TARGET} would write past {name}")
-        self._widened = Widened(program)
-        self._kernel = compile_for_cpu(self._widened.program, out_idx)
+        widened = Widened(program)
+        self._kernel = compile_for_cpu(widened.program, out_idx)
+        self._launch = functools.partial(widened.launch, self._kernel)
 
     def __call__(self, *arguments: Any) -> Any:
         note_emulator(CPU_TARGET)
-        return self._widened.launch(self._kernel, arguments)
+        return self._launch(*arguments)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernel, name)

@@ -1,7 +1,6 @@
 """The float32 fallback of a TileLang kernel, whose CPU target has neither bfloat16 nor fp8."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,7 +26,7 @@ class Widened:
         self.program = tvm.ir.load_json(text) if self._count else program
         self._declared = [program.buffer_map.get(parameter) for parameter in program.params]
 
-    def launch(self, kernel: Any, arguments: Sequence[Any]) -> Any:
+    def launch(self, kernel: Any, *arguments: Any) -> Any:
         if not self._count:
             return kernel(*arguments)
         note_fallback(CPU_TARGET)
@@ -35,8 +34,8 @@ class Widened:
         dtypes = [None if buffer is None else buffer.dtype.as_torch() for buffer in self._declared]
         expected = (dtype for index, dtype in enumerate(dtypes) if index not in returned)
         storages: dict[int, tuple[Tensor, Tensor]] = {}
-        wide = [_wide(x, dtype, storages) for x, dtype in zip(arguments, expected, strict=True)]
-        outputs = kernel(*wide)
+        arguments = tuple(_wide(*each, storages) for each in zip(arguments, expected, strict=True))
+        outputs = kernel(*arguments)
         for narrow, written in storages.values():  # an unchanged NaN must keep its bits
             is_changed = written.view(torch.int32) != narrow.float().view(torch.int32)
             narrow.copy_(torch.where(is_changed, written.to(narrow.dtype), narrow))

@@ -41,17 +41,18 @@ def _follow_its_syntax(interpreter: Any) -> None:
     def either(left: Any, right: Callable[[], Any]) -> Any:
         return left | right() if is_block(left) else left or right()
 
-    def extreme(name: str, *values: Any) -> Any:
-        if any(isinstance(value, tl.tensor) for value in values):
-            return functools.reduce(getattr(tl, f"{name}imum"), values)
-        return min(*values) if name == "min" else max(*values)
+    def extreme(function: Callable[..., Any], /, *values: Any, **options: Any) -> Any:
+        """In Triton's own library, `min` and `max` are its reductions."""
+        if function in (min, max) and any(isinstance(value, tl.tensor) for value in values):
+            function = functools.partial(getattr(tl, f"{function.__name__}imum"), **options)
+            return functools.reduce(function, values)
+        return function(*values, **options)
 
     interpreter.as_compiled = SimpleNamespace(  # a kernel sees that module's names
         And=both,
         Or=either,
         Not=lambda value: value == 0 if is_block(value) else not value,
-        min=functools.partial(extreme, "min"),
-        max=functools.partial(extreme, "max"),
+        extreme=extreme,
     )
     transformer = interpreter.ASTTransformer
     transformer.visit_Module = lambda self, node: self.generic_visit(_AsCompiled().visit(node))
@@ -89,9 +90,14 @@ def _follow_its_arithmetic(interpreter: Any) -> None:
         bits = getattr(torch, f"uint{target.primitive_bitwidth}")
         return saturated.to(_FLOATS[target.name]).view(bits).numpy()
 
+    def all_ones(self: Any, dtype: Any) -> Any:
+        """For `~`. The interpreter's own is -1, which numpy refuses as an unsigned number."""
+        return interpreter.TensorHandle(~self.get_null_value(dtype).data, dtype.scalar)
+
     convert_by_bits, interpreter._convert_float = interpreter._convert_float, convert
-    # On a GPU, tl.maximum and tl.minimum drop a NaN unless they are asked to keep it.
     builder = interpreter.InterpreterBuilder
+    builder.get_all_ones_value = all_ones
+    # On a GPU, tl.maximum and tl.minimum drop a NaN unless they are asked to keep it.
     builder.create_maxnumf = lambda self, left, right: self.binary_op(left, right, np.fmax)
     builder.create_minnumf = lambda self, left, right: self.binary_op(left, right, np.fmin)
 
@@ -113,7 +119,8 @@ class _AsCompiled(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.func, ast.Name) and node.func.id in ("min", "max"):
-            node.func = _expression(f"as_compiled.{node.func.id}", node.func)
+            node.args.insert(0, node.func)
+            node.func = _expression("as_compiled.extreme", node.func)
         return node
 
     def visit_For(self, node: ast.For) -> ast.AST:

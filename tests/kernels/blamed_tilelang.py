@@ -34,6 +34,17 @@ def eager_and_wrong(q, k, v, block_indices, block_size, scale):
 
 
 @tilelang.jit
+def _clear(target):
+    target: T.Tensor((32,), T.bfloat16)
+    with T.Kernel(1, threads=32):
+        T.clear(target)
+
+
+def passes_another_shape(q, k, v, block_indices, block_size, scale):
+    _clear.compile(q.new_empty(32))(q.new_empty(16))
+
+
+@tilelang.jit
 def _number_threads(target):
     target: T.Tensor((32,), T.int32)
     with T.Kernel(1, threads=32):

@@ -34,6 +34,14 @@ def _make_one(result, half, WAY: tl.constexpr):
         ones = tl.maximum(zeros + float("nan"), 1.0)
     elif WAY == "python_on_blocks":
         ones = zeros + min(lanes + 1, 1) * tl.where(not lanes < 0, 1, 0)
+    elif WAY == "softmax":
+        ones = 16 * tl.softmax(zeros + 1000)
+    elif WAY == "arg_extremes":
+        ones = zeros + tl.argmax(lanes, 0) - 14 + tl.argmin(lanes + 3, axis=0)
+    elif WAY == "topk":
+        ones = zeros + tl.sum(tl.topk(lanes, 2)) - 28
+    elif WAY == "unsigned_inverse":
+        ones = zeros + (~lanes.to(tl.uint32) >> 31) * ~(lanes < 0) * (~lanes == -1 - lanes)
     elif WAY == "wrong_libdevice":
         ones = libdevice.exp(zeros + 0.25)
     elif WAY == "unknown_libdevice":

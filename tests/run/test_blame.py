@@ -64,6 +64,7 @@ def assert_outcome(runner, status, pattern="^$", recipe=HALF, launches=1):
     [
         *("loop_variable", "known_libdevice", "asks_the_driver", "ptx", "float_argument"),
         *("fp8_carry", "maximum_of_nan", "python_on_blocks", "alias"),
+        *("softmax", "arg_extremes", "topk", "unsigned_inverse"),
     ],
 )
 def test_the_interpreter_runs_what_the_compiler_does(way, cpu):
@@ -111,6 +112,7 @@ def test_tilelang_s_eager_style_runs_under_its_autotuner_and_says_that_it_was_wi
     ("name", "status", "pattern"),
     [
         ("eager_and_wrong", "wrong", "over tolerance"),
+        ("passes_another_shape", "refused", r"shape mismatch.*\(at blamed_tilelang.py"),
         ("uses_single_threads", "not run", r"no threads for T.get_thread_binding \(at blamed_"),
         ("declares_a_short_fragment", "not run", "would write past the tile short"),
     ],
