@@ -10,10 +10,14 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
+from rich.console import Console
 
+from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.reports.reading import parse_row, read_lines
 from sparsecheck.reports.tally import Tally
+from sparsecheck.reports.terminal import print_summaries
 from sparsecheck.reports.writing import report_on_folders
+from sparsecheck.run.summary import Summary
 from sparsecheck.spec.verdict import Status
 from support import ROOT
 from support.cli import QUICK, plain, results, run
@@ -166,3 +170,10 @@ def test_the_released_record_of_a_run_opens_whole():
     outcome = run("report", ".")
     assert (outcome.exit_code, "warning" in outcome.output) == (3, False)
     assert all(words in page(".").text for words in ("--domain ragged=false", "out.isnan()"))
+
+
+def test_a_wide_table_leaves_room_for_a_kernel_s_name():
+    console = Console(width=80, record=True)
+    print_summaries(console, [Summary(KernelRef("fla.nsa_full"), ops={"nsa-full"})])
+    header, _, row, *_ = console.export_text().splitlines()
+    assert (header.split()[:2], row.split()[0]) == (["kernel", "verdict"], "fla.nsa_full")

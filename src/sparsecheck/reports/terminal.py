@@ -24,6 +24,7 @@ from sparsecheck.spec.styles import PLAIN
 from sparsecheck.spec.verdict import UNDECIDED, Status, in_brief
 
 _MOST_LISTED = 20
+_MOST_SPACED = 5  # columns of results; more would leave no room for a name in 80 characters
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -114,6 +115,7 @@ def _summary_table(summaries: list[Summary], tensors: tuple[str, ...]) -> Table:
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         show_edge=False,
+        collapse_padding=len(tensors) > _MOST_SPACED,
     )
     for summary in summaries:
         shares = [_share(summary.worst.get(name)) for name in tensors]
