@@ -3,29 +3,19 @@
 import itertools
 from collections.abc import Iterator
 
-from sparsecheck.properties.diagnosis.confinement import KEYS, REGIONS, region_of
+from sparsecheck.properties.diagnosis.confinement import REGIONS, region_of
 from sparsecheck.properties.diagnosis.evidence import Evidence
+from sparsecheck.properties.diagnosis.key_loops import KEY_LOOPS, STAGES
 from sparsecheck.properties.diagnosis.suspects import Suspect, common_suspects, other_suspects
 from sparsecheck.properties.faults.registry import RARER, traits_of
 from sparsecheck.properties.faults.tensor_variants import RESULT_SCALED
 
-_IN_A_KEY_LOOP = (
-    "case",
-    "kv_head",
-    "key_start",
-    "scale",
-    "position",
-    "last_key",
-    "visible",
-    "places",
-)
-
 
 def for_some_keys(failure: Evidence) -> Iterator[Suspect]:
-    traits = set() if failure.in_backward else traits_of(failure.case)
-    sets = [text for text, (trait, _) in KEYS.items() if trait in traits]
-    suspects = (s for s in _plainer() if s.fault.stage in _IN_A_KEY_LOOP)
-    return (suspect._replace(path=keys) for suspect in suspects for keys in sets)
+    traits = traits_of(failure.case)
+    loops = [text for text, loop in KEY_LOOPS.items() if loop.trait in traits]
+    suspects = (s for s in _plainer() if s.fault.stage in STAGES and not s.fault.follows_splits)
+    return (suspect._replace(path=loop) for suspect in suspects for loop in loops)
 
 
 def in_one_region(failures: list[Evidence]) -> Iterator[Suspect]:

@@ -1,16 +1,11 @@
-"""Kernels have code of their own for some cases, keys and rows, so a fault may lie in one alone."""
+"""Kernels have code of their own for some cases and rows, so a fault may lie in one alone."""
 
-import copy
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sparsecheck.properties.faults.edits import CHANNEL, HEAD, TOKEN, along, zeroed
-from sparsecheck.properties.faults.model import HeadModel
-from sparsecheck.properties.faults.rarer_splits import attended_in_turn
-from sparsecheck.properties.faults.registry import Fault
 from sparsecheck.properties.faults.slips import Axis, regions
 from sparsecheck.spec.arrays import Flags
 from sparsecheck.spec.case import Case
@@ -28,13 +23,6 @@ PATHS: dict[str, Callable[[Case], Any]] = {
     "with index lists": lambda case: case.has_lists,
     "with one count for all lists": lambda case: type(case.visited_blocks().counts) is int,
     "with one query for each sequence": lambda case: max(case.problem.q_lens) == 1,
-}
-# The trait with which a case has them, and flags that broadcast to [Tq, K].
-KEYS: dict[str, tuple[str, Callable[[HeadModel], Any]]] = {
-    "for the columns outside the tiles": ("lines", lambda at: ~at.slashes),
-    "in the diagonals' tiles": ("lines", lambda at: at.slashes),
-    "for the keys before the queries' own": ("keys in a cache", lambda at: ~_are_new(at)),
-    "for the queries' own keys": ("keys in a cache", lambda at: _are_new(at)),
 }
 # A result's axis, its noun, and the region along it.
 REGIONS: dict[str, tuple[int, str, Callable[[Axis], Flags]]] = {
@@ -54,20 +42,3 @@ def region_of(text: str, case: Case, name: str) -> Flags:
     (place, noun, region), problem = REGIONS[text], case.problem
     ones = np.ones(problem.shape_of(name), np.int8)
     return np.asarray(along(place, noun, zeroed, region, ones, problem, problem.rows_of(name)) == 0)
-
-
-def for_keys(text: str, fault: Fault) -> Fault:
-    """In the forward. The other keys are attended rightly."""
-    trait, keys = KEYS[text]
-    change = partial(_in_two_loops, fault, keys)
-    return fault._replace(stage="attended", change=change, needs=(*fault.needs, trait))
-
-
-def _are_new(at: HeadModel) -> Any:
-    return at.keys >= at.span.k_len - at.span.q_len
-
-
-def _in_two_loops(fault: Fault, keys: Any, whole: Any, at: HeadModel) -> Any:
-    right, case = copy.copy(at), fault.applied("case", at.case, None)
-    right.fault, wrong = None, HeadModel(case, at.span, at.number, fault, at.walk, eager=False)
-    return attended_in_turn([(right, ~keys(at)), (wrong, keys(at))])

@@ -9,8 +9,9 @@ import numpy as np
 
 from sparsecheck.oracle import Truth, evaluate
 from sparsecheck.oracle.truth import SIGMAS
-from sparsecheck.properties.diagnosis.confinement import KEYS, PATHS, REGIONS, for_keys, region_of
+from sparsecheck.properties.diagnosis.confinement import PATHS, REGIONS, region_of
 from sparsecheck.properties.diagnosis.evidence import CLEAR_SHARE
+from sparsecheck.properties.diagnosis.key_loops import KEY_LOOPS
 from sparsecheck.properties.diagnosis.signatures import NO_EFFECT, Signatures
 from sparsecheck.properties.diagnosis.suspects import Suspect
 from sparsecheck.properties.fault_model import run_model
@@ -48,8 +49,8 @@ class Predictions:
             return self.right
         if suspect.path in REGIONS:
             return self._in_region(suspect)
-        if suspect.path in KEYS:
-            fault = for_keys(suspect.path, fault)
+        if suspect.path in KEY_LOOPS:
+            fault = KEY_LOOPS[suspect.path].confining(fault, case.has_gradients)
         try:
             with np.errstate(all="ignore"):
                 if fault.stage == "results" and not fault.beside:
@@ -75,10 +76,12 @@ class Predictions:
             return NO_EFFECT
         signature = self._signatures.of(suspect.fault, suspect.walk)
         is_whole = signature == NO_EFFECT or not suspect.path or suspect.path in PATHS
+        if not is_whole and suspect.path in KEY_LOOPS:
+            return self._signatures.in_loop(signature, KEY_LOOPS[suspect.path], suspect.walk)
         return signature if is_whole else (signature, suspect.path)
 
     def _reaches(self, suspect: Suspect) -> bool:
-        if suspect.path in KEYS and KEYS[suspect.path][0] not in self._traits:
+        if suspect.path in KEY_LOOPS and KEY_LOOPS[suspect.path].trait not in self._traits:
             return False
         is_on_its_path = suspect.path not in PATHS or PATHS[suspect.path](self.case)
         return is_on_its_path and self._traits.issuperset(suspect.fault.needs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsecheck.properties.diagnosis.key_loops import KeyLoop
 from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults.parts import IN_A_PART
 from sparsecheck.properties.faults.registry import Fault, variant
@@ -26,6 +27,7 @@ class Signatures:
         self._stages: dict[tuple[str, Walk], tuple[Visits, int]] = {}
         self._parts: dict[tuple[str, Walk], tuple[int, Signatures]] = {}
         self._equal_parts: dict[tuple[str, int], Signatures] = {}
+        self._loops: dict[KeyLoop, int | None] = {}
         self._known: dict[tuple[Fault, Walk], Hashable] = {}
 
     def of(self, fault: Fault, walk: Walk) -> Hashable:
@@ -33,6 +35,15 @@ class Signatures:
             with np.errstate(all="ignore"):
                 self._known[fault, walk] = self._worked_out(fault, walk)
         return self._known[fault, walk]
+
+    def in_loop(self, signature: Hashable, loop: KeyLoop, walk: Walk) -> Hashable:
+        """Of a fault that is confined to it. On a short case, many loops have the same keys."""
+        if loop not in self._loops:
+            heads = (at for _, at in self._visits("attended", Walk())[0])
+            keys = [np.broadcast_to(loop.keys(at) & at.exists, at.copies.shape) for at in heads]
+            self._loops[loop] = _digest(keys) if any(map(np.any, keys)) else None
+        digest = self._loops[loop]
+        return NO_EFFECT if digest is None else (signature, digest, loop.is_later, walk)
 
     def _worked_out(self, fault: Fault, walk: Walk) -> Hashable:
         if fault.beside or fault.stage in ("results", "gates"):

@@ -6,14 +6,17 @@ import numpy as np
 
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import fault
+from sparsecheck.spec.lay_out import padded_mask
 
 MASKS = "block masks"
 _BOTH, _1D, _2D = ("mask",), ("token mask",), ("tile mask",)
 
 
-@fault(MASKS, "mask_rows", "every sequence uses the mask of the first", needs=_BOTH)
-def first_sequence_mask(rows: Any, at: HeadModel) -> Any:
-    return rows - at.span.queries.start
+@fault(MASKS, "blocks", "every sequence uses the mask of the first", needs=_BOTH)
+def first_sequence_mask(blocks: Any, at: HeadModel) -> Any:
+    """A longer sequence reads the first one's padding too."""
+    rows = np.arange(len(blocks)) // at.blocks.query_block
+    return padded_mask(at.case, at.blocks)[0, at.number, rows, : blocks.shape[1]]
 
 
 @fault(MASKS, "mask_rows", "16 tokens share the mask row of the first of them", needs=_1D)

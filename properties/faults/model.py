@@ -104,6 +104,7 @@ class HeadModel(ScoreModel):
     def backward(self, out: Floats, lse: Floats, misread: Floats) -> tuple[Floats, Floats, Floats]:
         """`misread` [G, Tq, 1] is how far the dO · out that it loads lies from its own."""
         assert self.problem.grad_out is not None
+        self.saved = out, lse, misread
         self.grad_out = self.problem.grad_out[self.span.queries][:, self.heads].swapaxes(0, 1)
         if self.problem.sinks is not None:
             lse = self.stage("lse_with_sink", lse)
@@ -121,6 +122,7 @@ class HeadModel(ScoreModel):
         dq = self.stage("dq", self.scale * (self.ds @ self.k))
         dk = self.stage("dk", self.scale * (self.ds.swapaxes(1, 2) @ self.q))
         dv = self.stage("dv", self.p.swapaxes(1, 2) @ self.grad_out)
+        dq, dk, dv = self.stage("gradients", (dq, dk, dv))
         return dq, dk, dv
 
     def pool_keys(self) -> Floats:

@@ -1,6 +1,7 @@
 """The orders in which kernels visit keys, and what an online softmax then holds."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class Walk(NamedTuple):
     backwards: bool = False
     joined: bool = False  # a tile may hold both the diagonals' last keys and the first columns
     division: str = "even"  # of the slots among splits
+    after: Callable[[MaskModel], Any] | None = None  # the keys of an earlier loop, as one step
 
     def steps(self, at: MaskModel) -> Integers:
         """[Tq or 1, K]: equal for the keys of one tile, and larger for a later one."""
@@ -30,7 +32,8 @@ class Walk(NamedTuple):
         elif at.case.has_lists and not self.ascending:  # a mask has no order
             slot = (at.ids[..., None] == (at.origin + at.keys) // at.size).argmax(axis=1)
             steps = slot * count + steps if at.size > 1 else slot // tile
-        return -steps if self.backwards else steps
+        steps = -steps if self.backwards else steps
+        return np.where(self.after(at), steps.min() - 1, steps) if self.after else steps
 
 
 BY_SLOT = Walk()

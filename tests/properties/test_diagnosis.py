@@ -153,6 +153,48 @@ def test_a_fault_on_one_path_is_matched_with_that_condition():
     assert [*map(str, found.causes)] == ["the scale is not applied, but only when causal"]
 
 
+def on_the_diagonal(at):
+    return at.keys // 32 == at.position[:, None] // 32
+
+
+def unscaled_before_the_diagonal(logits, at):
+    return np.where(on_the_diagonal(at), logits, logits / at.scale)
+
+
+def not_rescaled_on_the_diagonal(weights, at):
+    before = np.where(on_the_diagonal(at), -np.inf, at.logits).max(axis=2, keepdims=True)
+    return weights * np.where(on_the_diagonal(at) | (weights == 0), 1, np.exp(at.largest - before))
+
+
+def no_delta_on_the_diagonal(ds, at):
+    return ds + on_the_diagonal(at) * at.p * at.delta
+
+
+@pytest.mark.parametrize(
+    ("stage", "change", "words", "loop"),
+    [
+        ("products", unscaled_before_the_diagonal, "the scale is not applied", "before"),
+        ("weights", not_rescaled_on_the_diagonal, "the accumulator is not rescaled", "in"),
+        ("ds", no_delta_on_the_diagonal, "dO · out", "in"),
+    ],
+)
+def test_a_fault_in_one_of_two_key_loops_is_matched_with_that_loop(stage, change, words, loop):
+    recipe = replace(fixed_recipe("dense"), group=1, q_lens=(70,), k_lens=(70,))
+    recipe = recipe.opting(window=None, sinks=None)
+    causes = diagnosed(changed(stage, change), recipe, causal="true", queries="same").causes
+    assert words in causes[0].text
+    assert {cause.path for cause in causes} == {f"{loop} the diagonal tile of 32 keys"}
+
+
+@pytest.mark.parametrize("dead_memory", ["plain", "junk"])
+def test_a_longer_sequence_with_the_first_one_s_mask_reads_its_padding(dead_memory):
+    recipe = replace(fixed_recipe("mask2d"), q_lens=(20, 70), k_lens=(20, 70), grad_values=None)
+    case = build_case(recipe.stored(layout="packed", dead_memory=dead_memory))
+    lse = run_model(case, FAULTS["first-sequence-mask"])["lse"]
+    past_the_first = lse[20 + recipe.block_size :]
+    assert (np.isinf(past_the_first) == (dead_memory == "plain")).all()
+
+
 def test_a_fault_in_one_region_of_a_result_is_matched_with_that_region():
     def later_channels_doubled(out, at):
         return out * np.where(np.arange(out.shape[-1]) < 16, 1, 2)

@@ -95,7 +95,7 @@ def tables_of(case: Case) -> Inputs:
     cache, k_lens = case.layout.cache, case.problem.k_lens
     tables: Inputs = {}
     if case.selection and case.layout.as_mask:
-        mask = _block_mask(case, case.selection)
+        mask = padded_mask(case, case.selection)
         tables["block_mask"] = mask[:, :, 0] if case.operator.is_cached else mask
     if cache:
         tables["cache_seqlens"] = np.subtract(
@@ -106,7 +106,7 @@ def tables_of(case: Case) -> Inputs:
     return tables
 
 
-def _block_mask(case: Case, selection: Blocks) -> Flags:
+def padded_mask(case: Case, selection: Blocks) -> Flags:
     """[sequences, list heads, query tokens or blocks, key blocks], padded to the longest.
 
     Entries that stand for no token are dead memory: true where that holds junk, and else false.
