@@ -50,7 +50,7 @@ def download(source: Source, python: str) -> Path:
 def _by_pip(source: Source, python: str) -> list[list[str]]:
     target = [f"--python-version={python}", *(f"--platform={name}_x86_64" for name in PLATFORMS)]
     pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", *target]
-    return [[*pip, f"{source.distribution}=={source.release}"]]
+    return [[*pip, "--only-binary=:all:", f"{source.distribution}=={source.release}"]]
 
 
 def _by_git(source: Source) -> list[list[str]]:

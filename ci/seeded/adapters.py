@@ -198,3 +198,37 @@ def dsa(case: CaseView) -> dict[str, Tensor]:
         "out": out,
         "lse": lse,
     }
+
+
+# It fails on an empty sequence. Under the lowest logits, a block can outrank a forced one.
+NSA_FULL = Domain(
+    op="nsa-full",
+    empty_sequences=False,
+    values=tuple(name for name in Domain(op="nsa-full")["values"] if name != "bottomless"),
+    head_dim=(16, 32),
+    group=16,
+    kv_heads="1..2",
+    block_size=16,
+    top_k="3..5",
+    length="1..130",
+    sequences="1..3",
+    layout=("batched", "packed"),
+    strided=False,
+)
+
+
+@sparsecheck.adapter(NSA_FULL, backward=True)
+def nsa_full(case: CaseView) -> dict[str, Tensor]:
+    """fla's reference, in torch but for its means. Its Triton top-k takes minutes on a CPU."""
+    from fla.ops.nsa.naive import naive_nsa
+
+    t = case.tensors("bthd")
+    out, indices = naive_nsa(
+        *(x.float() for x in (t.q, t.k, t.v, t.g_cmp, t.g_slc)),
+        block_counts=case.top_k,
+        block_size=case.block_size,
+        scale=case.scale,
+        cu_seqlens=t.cu_seqlens,
+        return_block_indices=True,
+    )
+    return {"out": out.to(t.q.dtype), "indices": indices}

@@ -2,15 +2,14 @@
 
 import itertools
 import time
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
 
 from sparsecheck.properties.diagnosis import Diagnosis, investigate
 from sparsecheck.properties.diagnosis.findings import Finding
 from sparsecheck.properties.diagnosis.triage import Triage
-from sparsecheck.properties.faults import Cause
 from sparsecheck.properties.generate.specialisations import nearest
+from sparsecheck.properties.mutants.answers import Answer, answer
 from sparsecheck.properties.mutants.catalogue import CAPABILITIES_OF, Mutant
 from sparsecheck.properties.mutants.peers import RULES, rules_that_catch
 from sparsecheck.properties.operators import HINTS
@@ -43,12 +42,6 @@ _SHRINK_SECONDS = 10.0
 _SECONDS_AFTER = 30.0  # of more cases, once one has failed: the default budget of `check`
 
 
-class Answer(StrEnum):
-    RIGHT = "right"
-    SILENT = "silent"
-    WRONG = "wrong"
-
-
 @dataclass
 class Score:
     mutant: Mutant
@@ -62,18 +55,13 @@ class Score:
 
     @property
     def matches(self) -> Answer:
-        return self._answer(diagnosis.causes for diagnosis in self.diagnoses)
+        ties = ([cause.id for cause in each.causes] for each in self.diagnoses)
+        return answer(ties, self.mutant.causes)
 
     @property
     def suggests(self) -> Answer:
-        return self._answer([each.inferred] for each in self.diagnoses if each.inferred)
-
-    def _answer(self, named: Iterable[Sequence[Cause]]) -> Answer:
-        """Causes that tie are right if one of them is. One wrong finding spoils the others."""
-        are_right = [any(c.id in self.mutant.causes for c in tie) for tie in named if tie]
-        if not are_right:
-            return Answer.SILENT
-        return Answer.RIGHT if all(are_right) else Answer.WRONG
+        ties = ([each.inferred.id] for each in self.diagnoses if each.inferred)
+        return answer(ties, self.mutant.causes)
 
 
 class _Watched:

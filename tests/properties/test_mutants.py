@@ -22,10 +22,11 @@ from sparsecheck.properties.faults.registry import traits_of
 from sparsecheck.properties.generate.sizes import EFFORT
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.properties.judge.pass_rule import compare
+from sparsecheck.properties.mutants.answers import Answer
 from sparsecheck.properties.mutants.catalogue import CAPABILITIES_OF, MUTANTS, Mutant
 from sparsecheck.properties.mutants.patched import patched_sources
 from sparsecheck.properties.mutants.patches import PATCHES, patches_of_set
-from sparsecheck.properties.mutants.scoring import Answer, Score, fixed_recipe, score
+from sparsecheck.properties.mutants.scoring import Score, fixed_recipe, score
 from sparsecheck.properties.planning.schedule import HEAVY, whole_plan
 from sparsecheck.properties.search.trial import run_trial
 from sparsecheck.recipes.build import build_case

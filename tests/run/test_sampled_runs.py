@@ -74,6 +74,7 @@ def test_a_failure_on_a_sample_is_cut_down_and_explained_if_it_needs_no_length(
     run("check", plain("sees_one_key_ahead"), *large_cases, "--out", tmp_path)
     finding = json.loads((tmp_path / "findings.jsonl").read_text())
     assert (finding["sampled"], finding["causes"]) == (None, ["a query sees one key too far ahead"])
+    assert finding["cause_ids"] == ["one-key-ahead"]
 
 
 @pytest.mark.parametrize(("launches", "copies"), [(4, 1), (1, 3)])

@@ -8,10 +8,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from sparsecheck.properties.mutants.answers import Answer
 from sparsecheck.properties.mutants.catalogue import MUTANTS, ModelRunner, Mutant
 from sparsecheck.properties.mutants.patches import LANGUAGES
 from sparsecheck.properties.mutants.peers import RULES
-from sparsecheck.properties.mutants.scoring import Answer, Score, score
+from sparsecheck.properties.mutants.scoring import Score, score
 from sparsecheck.reports.report import count
 from sparsecheck.reports.terminal import plain
 from sparsecheck.run.session import Settings

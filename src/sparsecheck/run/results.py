@@ -103,6 +103,7 @@ class OutputFolder:
             "pattern": diagnosis.pattern,
             "probe": diagnosis.keys,
             "causes": [*map(str, diagnosis.causes)],
+            "cause_ids": [cause.id for cause in diagnosis.causes],
             "needs": diagnosis.needs,
             "measured": diagnosis.measured,
             "suggests": str(diagnosis.inferred or ""),
