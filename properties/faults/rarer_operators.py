@@ -36,6 +36,20 @@ def last_column_lost(indices: Any, problem: TopK) -> Any:
     return np.where(is_full & (indices == indices.max(axis=1, keepdims=True)), -1, indices)
 
 
+@rare("ranks", "no negative score is chosen, as if unused candidates held 0", "choice")
+def negatives_never_chosen(scores: Any, problem: TopK) -> Any:
+    return np.where(scores < 0, -np.inf, scores)
+
+
+@rare("ranks", "of any scores that are equal, only the first is a candidate", "choice")
+def equal_scores_struck_out(scores: Any, problem: TopK) -> Any:
+    ranks = np.full(scores.shape, -np.inf)
+    for own, row in zip(ranks, np.where(problem.in_range(), scores, -np.inf), strict=True):
+        values, firsts = np.unique(row, return_index=True)
+        own[firsts] = values
+    return ranks
+
+
 @rare("ends", "a range's end is taken for its length", "ranges")
 def end_for_length(ends: Any, problem: Ranged) -> Any:
     return ends + problem.starts
@@ -134,6 +148,11 @@ def floor_after_division(least: Any, problem: Any) -> Any:
     return PRECISIONS[FP8].largest * LEAST_QUANTIZED
 
 
+@rare("largest", "the floor is added to the largest size", "chain")
+def floor_added(largest: Any, problem: Any) -> Any:
+    return largest + np.float32(LEAST_QUANTIZED)
+
+
 @rare("scales", "a scale's inverse stands for it", "chain")
 def scales_inverted(scales: Any, problem: Any) -> Any:
     return 1 / scales
@@ -178,6 +197,10 @@ def of_other_operators() -> Iterator[Fault]:
         yield variant("means-divisor", words, "means", change, ("stages",))
         words = f"a block's maximum is the running one, in tiles of {tile} queries"
         yield variant("running-maximum", words, "pool1d", partial(_running, tile), ("pooling",))
+    for limit in (127, 224, 240):  # of int8, and the two that are used for e4m3fnuz
+        for low, high in ((-limit, limit), (-limit, 448), (-448, limit)):
+            words, change = f"values are clamped to {low}..{high}", partial(_clamped, low, high)
+            yield variant("fp8-clamped", words, "quotients", change, ("chain",))
     for bits in (1, 2):
         words = f"values keep {bits} of fp8's 3 mantissa bits"
         yield variant(
@@ -202,6 +225,10 @@ def _gated(branch: str, gate: str | int, gates: Any, at: Any) -> Any:
 def _to_fp8(rounding: Any, bits: int, quotients: Any, problem: Any) -> Any:
     step = 2 ** (np.floor(np.log2(np.maximum(abs(quotients), 2**-6))) - bits)
     return rounding(quotients / step) * step
+
+
+def _clamped(low: int, high: int, quotients: Any, problem: Any) -> Any:
+    return quotients.clip(low, high)
 
 
 def _first_to_reach(bits: int, scores: Any, problem: TopK) -> Any:

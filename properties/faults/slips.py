@@ -56,6 +56,7 @@ def index_slips() -> Iterator[tuple[str, Callable[[Any, int], Any]]]:
     for n in TILES:
         yield f"is rounded down to a multiple of {n}", _with(n, lambda x, n: x // n * n)
         yield f"is rounded up to a multiple of {n}", _with(n, lambda x, n: -(-x // n) * n)
+        yield f"starts tile t at t, not at {n} × t", _with(n, lambda x, n: x // n + x % n)
     for n in LIMITS:
         yield f"wraps at {n}", _with(n, lambda x, n: np.where(x > 0, x % n, x))
         yield f"is capped at {n}", _with(n, np.minimum)
