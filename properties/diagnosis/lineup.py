@@ -4,7 +4,12 @@ import itertools
 from collections.abc import Iterable
 
 from sparsecheck.properties.diagnosis.observations import Observation
-from sparsecheck.properties.diagnosis.suspects import Suspect, common_suspects, suspects_for
+from sparsecheck.properties.diagnosis.suspects import (
+    OWN_SPLITS,
+    Suspect,
+    common_suspects,
+    suspects_for,
+)
 from sparsecheck.properties.faults import Cause, Fault
 
 _WITH_A_SECOND = 3  # suspects that are tried beside each common fault
@@ -32,8 +37,11 @@ class Lineup:
     def hear(self, seen: Observation, *, may_be_another: bool = False) -> bool:
         """False if the case is set aside, because another fault shows in it."""
         misses, owed = self._after(seen), self.owed | seen.owed
-        if not misses and seen.evidence and (may_be_another or self._shows_another(seen)):
-            return False
+        if not misses and seen.evidence:
+            # A second fault adds errors. It does not excuse a suspect where the kernel is right.
+            claims = {s.claim: s for s in self._misses if seen.fails_wherever(s, self.owed)}
+            if claims and (may_be_another or self._shows_another(seen, [*claims.values()])):
+                return False
         self._misses, self.owed, self._wrong = misses, owed, self._wrong | seen.wrong
         return True
 
@@ -42,19 +50,21 @@ class Lineup:
         return {s: names for s, names in misses.items() if not names & (self.owed | seen.owed)}
 
     def _missed(self, seen: Observation, suspect: Suspect) -> frozenset[str]:
-        """A kernel keeps its tiles as long as it keeps its sizes."""
+        """A kernel keeps its tiles with its sizes, and its count of splits with its shapes."""
+        if suspect.splits and _shapes(seen) != _shapes(self._failure):
+            return _fewest(seen.contradicts(suspect._replace(splits=n)) for n in OWN_SPLITS)
         if suspect.cause.any_tile and _sizes(seen) != _sizes(self._failure):
-            return min(map(seen.contradicts, suspects_for(suspect.cause)), key=len)
+            return _fewest(map(seen.contradicts, suspects_for(suspect.cause)))
         return seen.contradicts(suspect)
 
-    def _shows_another(self, seen: Observation) -> bool:
+    def _shows_another(self, seen: Observation, suspects: list[Suspect]) -> bool:
         if self._failure.is_finite and not seen.is_finite:
             return True
-        suspects = [*{s.claim: s for s in self._misses}.values()][:_WITH_A_SECOND]
         common = dict.fromkeys(suspect.fault for suspect in common_suspects())
-        for second in itertools.chain(self._seconds, common) if suspects else ():
+        for second in itertools.chain(self._seconds, common):
             if self._is_idle(self._failure, second) and not self._is_idle(seen, second):
-                apart = (s for s in suspects if not _change_one_value(s.fault, second))
+                firsts = suspects[:_WITH_A_SECOND]
+                apart = (s for s in firsts if not _change_one_value(s.fault, second))
                 both = (s._replace(fault=s.fault._replace(beside=second)) for s in apart)
                 if any(map(seen.is_reproduced_by, both)):
                     self._seconds.insert(0, second)
@@ -97,3 +107,19 @@ def _change_one_value(one: Fault, other: Fault) -> bool:
 def _sizes(seen: Observation) -> tuple[int, ...]:
     problem = seen.predictions.case.problem
     return problem.block_size, problem.head_dim, problem.value_dim, problem.group
+
+
+def _shapes(seen: Observation) -> tuple[object, ...]:
+    case = seen.predictions.case
+    lengths = case.problem.q_lens, case.problem.k_lens, case.capacity
+    return *_sizes(seen), *lengths, case.problem.kv_heads, case.visited_blocks().width
+
+
+def _fewest(misses: Iterable[frozenset[str]]) -> frozenset[str]:
+    """Each costs a prediction, so it stops at the first that is empty."""
+    seen = []
+    for names in misses:
+        seen.append(names)
+        if not names:
+            break
+    return min(seen, key=len)

@@ -66,6 +66,18 @@ class Observation:
         signature = self.predictions.signature(suspect)
         return signature != NO_EFFECT and self._reproducing[self._heard(suspect, signature)]
 
+    def fails_wherever(self, suspect: Suspect, names: frozenset[str]) -> bool:
+        """Whether the kernel is wrong in each row of those tensors in which the suspect is."""
+        predicted = self.predictions.of(suspect)
+        if self.evidence is None or predicted is None:
+            return False
+        for name in names.intersection(self._judged):
+            rows = self.predictions.clear_errors(name, predicted).any(axis=-1)
+            wrong = self.evidence.wrong[name].any(axis=-1) if name in self.wrong else np.False_
+            if (rows & ~wrong).any():
+                return False
+        return True
+
     def has_the_nans_of(self, suspect: Suspect) -> bool:
         """A row that a fault empties agrees with NaN, but does not predict it."""
         predicted = self.predictions.of(suspect)

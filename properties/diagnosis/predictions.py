@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ class Predictions:
         self._run = functools.partial(run_model, case, chosen=chosen)
         self.names = [name for name in case.results if (name in GRADIENTS) == case.has_gradients]
         self._signatures = Signatures(case, chosen)
+        self._split: dict[int, Predictions] = {}
 
     @functools.cached_property
     def right(self) -> Tensors:
@@ -45,6 +47,8 @@ class Predictions:
     def of(self, suspect: Suspect) -> Tensors | None:
         """None if such a kernel would read outside its tensors, and so give anything."""
         fault, case = suspect.fault, self.case
+        if suspect.splits:
+            return self._with_splits(suspect.splits).of(suspect._replace(splits=0))
         if not self._reaches(suspect):
             return self.right
         if suspect.path in REGIONS:
@@ -61,6 +65,12 @@ class Predictions:
         except (IndexError, InputError):
             return None
 
+    def _with_splits(self, count: int) -> "Predictions":
+        if count not in self._split:
+            layout = replace(self.case.layout, splits=count)
+            self._split[count] = Predictions(replace(self.case, layout=layout))
+        return self._split[count]
+
     def _in_region(self, suspect: Suspect) -> Tensors | None:
         everywhere = self.of(suspect._replace(path=""))
         return everywhere and self.right | {
@@ -72,6 +82,9 @@ class Predictions:
 
     def signature(self, suspect: Suspect) -> Hashable:
         """Equal for suspects that predict the same. It is much quicker than a prediction."""
+        if count := suspect.splits:
+            signature = self._with_splits(count).signature(suspect._replace(splits=0))
+            return signature if signature == NO_EFFECT else (signature, count)
         if not self._reaches(suspect):
             return NO_EFFECT
         signature = self._signatures.of(suspect.fault, suspect.walk)

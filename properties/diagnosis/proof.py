@@ -32,6 +32,7 @@ from sparsecheck.properties.diagnosis.suspects import (
     common_suspects,
     other_suspects,
     with_any_tile,
+    with_own_splits,
 )
 from sparsecheck.properties.faults.tensor_variants import RESULT_ZERO
 from sparsecheck.properties.search.trial import Trial
@@ -83,11 +84,16 @@ class Proof:
         others = (partial(other_suspects, n) for n in OTHER_KINDS)
         kinds: list[Suspects] = [common_suspects, *others, self._fitted]
         kinds += [self._with_any_tile, *(partial(self._on_one_path, n) for n in range(len(kinds)))]
+        kinds += [with_own_splits] * self._picks_its_splits()
         kinds += [partial(for_some_keys, self._evidence), self._in_one_region]
         for suspects in kinds:
             if is_worth_modelling(self._evidence) and (causes := self._proven(suspects)):
                 return _few(causes)
         return self._plain()
+
+    def _picks_its_splits(self) -> bool:
+        counts = self._experiments.capabilities.forward["splits"]
+        return bool(self._evidence.case.layout.cache) and max(counts) == 1
 
     def _proven(self, suspects: Suspects) -> Causes:
         deadline = time.monotonic() + _SCREENING_SECONDS

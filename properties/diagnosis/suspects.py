@@ -70,6 +70,8 @@ _DIVIDING = [
         if division.startswith("own ")
     ),
 ]
+OWN_SPLITS = range(1, 33)
+_SPLITS_OF_A_SMALL_CASE = range(2, 9)
 OTHER_KINDS = range(len(KINDS))
 _TILE_SIZE = re.compile(r"(tiles? of|multiple of|queries and|wraps at) (\d+|a block of)")
 
@@ -78,10 +80,11 @@ class Suspect(NamedTuple):
     fault: Fault
     walk: Walk = BY_SLOT
     path: str = ""  # what it is confined to; elsewhere the kernel is right
+    splits: int = 0  # that the kernel picked, whatever the case says
 
     @property
     def cause(self) -> Cause:
-        return self.fault.cause._replace(path=self.path)
+        return self.fault.cause._replace(path=self.path, own_splits=bool(self.splits))
 
     @property
     def claim(self) -> tuple[str, ...]:
@@ -162,7 +165,15 @@ def suspects_for(cause: Cause) -> list[Suspect]:
     models = _models().get((cause.id, cause.text), [])
     if cause.fitted is not None:
         models = [fitted(cause.id, cause.fitted)]
-    return [suspect._replace(path=cause.path) for suspect in models]
+    counts = OWN_SPLITS if cause.own_splits else [0]
+    return [suspect._replace(path=cause.path, splits=n) for suspect in models for n in counts]
+
+
+def with_own_splits() -> Iterator[Suspect]:
+    """For a kernel that is not told how many splits to make."""
+    for suspect in itertools.chain(common_suspects(), other_suspects(0)):
+        if "split" in suspect.cause.text:
+            yield from (suspect._replace(splits=n) for n in _SPLITS_OF_A_SMALL_CASE)
 
 
 @functools.cache

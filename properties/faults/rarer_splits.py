@@ -16,7 +16,7 @@ from sparsecheck.properties.faults.caches import (
 )
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import SPLITS, Fault, rare, variant
-from sparsecheck.properties.faults.slips import KEY_TILES, Axis, regions
+from sparsecheck.properties.faults.slips import KEY_TILES, Axis, power_below, regions
 
 _SPLIT, _CACHED = ("splits",), ("keys in a cache",)
 # Where split n starts, of `count` keys or slots.
@@ -26,12 +26,32 @@ _STARTS: dict[str, Start] = {
     "n × (count // splits)": lambda n, count, splits: n * (count // splits),
     "n × ⌈count / splits⌉": lambda n, count, splits: n * -(-count // splits),
     "⌈n × count / splits⌉": lambda n, count, splits: -(-n * count // splits),
+    "n × (count // splits) + min(n, count % splits)": lambda n, count, splits: (
+        n * (count // splits) + np.minimum(n, count % splits)
+    ),
 }
 _UNBOUNDED: dict[str, Start] = {
     "0": lambda n, count, splits: 0 * n,
     "the last one's end": lambda n, count, splits: 0 * n + count,
 }
-_UNITS = {"slot": None, "key": 1, **{f"tile of {n} keys": n for n in KEY_TILES}}
+Unit = Callable[[HeadModel], tuple[Any, int]]  # each key's own [Tq or 1, K], and their count
+
+
+def _tiles(keys: int, at: HeadModel) -> tuple[Any, int]:
+    return at.keys[None] // keys, -(-at.span.k_len // keys)
+
+
+def _own_blocks(at: HeadModel) -> tuple[Any, int]:
+    own = at.span.blocks(at.size)
+    return (at.origin + at.keys[None]) // at.size - own.start, len(own)
+
+
+_UNITS: dict[str, Unit] = {
+    "slot": lambda at: key_slots(at)[:2],
+    "key": partial(_tiles, 1),
+    **{f"tile of {n} keys": partial(_tiles, n) for n in KEY_TILES},
+    "block of the sequence": _own_blocks,
+}
 _MOVED_ENDS = {"takes in the next one's first": 1, "leaves out its last": -1}
 
 
@@ -54,6 +74,13 @@ def merge_not_rescaled(out: Any, at: HeadModel) -> Any:
     return (weights * outs).sum(axis=0) / np.maximum(total, 1)
 
 
+@rare("total", "the lanes that pad the splits to a power of two count with an LSE of 0", *_SPLIT)
+def padded_splits_count(total: Any, at: HeadModel) -> Any:
+    splits = at.case.layout.splits
+    spare = power_below(2 * splits - 1) - splits
+    return total + spare * np.exp(-at.largest) if spare else total
+
+
 @rare("copies", "the keys left over by the division into splits are lost", *_SPLIT)
 def drops_remaining_keys(copies: Any, at: HeadModel) -> Any:
     return copies * (at.keys < at.span.k_len // key_slots(at)[2] * key_slots(at)[2])
@@ -73,6 +100,11 @@ def of_splits() -> Iterator[Fault]:
         for words, by in texts.items():
             change = partial(_divided, _UNITS[noun], starts[one], ends[other], by)
             yield variant("split-bounds", words, "copies", change, _CACHED)
+    for noun, (one, other) in itertools.product(_UNITS, itertools.permutations(_STARTS, 2)):
+        words = f"split n starts at {noun} {one}, but is as long as if all started at {other}"
+        end = partial(_end_of_a_share, _STARTS[one], _STARTS[other])
+        change = partial(_divided, _UNITS[noun], _STARTS[one], end, 0)
+        yield variant("split-bounds", words, "copies", change, _CACHED)
     for text, region in regions("key"):
         words, change = f"it leaves out {text} of each split", partial(_lost_in_splits, region)
         lost = variant("split-bounds", words, "copies", change, _CACHED)
@@ -130,12 +162,13 @@ def _zero_keys(tile: int, start: Start, total: Any, at: HeadModel) -> Any:
     return total + (-_shares(start, at)[1] % tile).sum() * np.exp(-at.largest)
 
 
-def _divided(
-    keys: int | None, start: Start, end: Start, by: int, copies: Any, at: HeadModel
-) -> Any:
-    place, count, splits = key_slots(at)
-    if keys:
-        place, count = at.keys[None] // keys, -(-at.span.k_len // keys)
+def _divided(unit: Unit, start: Start, end: Start, by: int, copies: Any, at: HeadModel) -> Any:
+    (place, count), splits = unit(at), at.case.layout.splits
     n = np.arange(splits)[:, None, None]
     is_own = (start(n, count, splits) <= place) & (place < end(n + 1, count, splits) + by)
     return copies * is_own.sum(axis=0)
+
+
+def _end_of_a_share(start: Start, share: Start, n: Any, count: int, splits: int) -> Any:
+    """Of split n - 1, which starts by one rule and is as long as another makes it."""
+    return start(n - 1, count, splits) + share(n, count, splits) - share(n - 1, count, splits)

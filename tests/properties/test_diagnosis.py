@@ -5,7 +5,10 @@ import pytest
 
 from sparsecheck.properties.diagnosis import diagnose, experiments, proof
 from sparsecheck.properties.diagnosis.evidence import evidence_of
+from sparsecheck.properties.diagnosis.lineup import Lineup
 from sparsecheck.properties.diagnosis.matches import find_causes, still_explain
+from sparsecheck.properties.diagnosis.observations import Observation
+from sparsecheck.properties.diagnosis.suspects import Suspect
 from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.faults.variants import KINDS, variants
@@ -147,6 +150,18 @@ def test_a_fault_is_matched_although_fresh_cases_show_a_second_one():
     assert [cause.id for cause in diagnosed(both, TINY).causes] == ["one-key-ahead"]
 
 
+def test_no_second_fault_excuses_a_suspect_in_rows_that_the_kernel_gets_right():
+    early_rows = changed("last_key", lambda last_key, at: last_key + (at.position < 8))
+    failure, longer = (
+        Observation.of(run_trial(ModelRunner(early_rows), recipe), in_backward=False)
+        for recipe in (TINY, replace(TINY, q_lens=(16,), k_lens=(16,)))
+    )
+    lineup = Lineup(failure, [Suspect(FAULTS["one-key-ahead"])])
+    assert lineup.suspects
+    assert lineup.hear(longer, may_be_another=True)
+    assert not lineup.suspects
+
+
 def test_a_fault_on_one_path_is_matched_with_that_condition():
     fault = changed("scale", lambda scale, at: 1.0 if at.problem.causal else scale)
     found = diagnosed(fault, TINY)
@@ -193,6 +208,17 @@ def test_a_longer_sequence_with_the_first_one_s_mask_reads_its_padding(dead_memo
     lse = run_model(case, FAULTS["first-sequence-mask"])["lse"]
     past_the_first = lse[20 + recipe.block_size :]
     assert (np.isinf(past_the_first) == (dead_memory == "plain")).all()
+
+
+def test_a_fault_in_a_merge_is_matched_where_the_kernel_picks_its_count_of_splits():
+    def averaged(out, at):
+        layout = replace(at.case.layout, splits=min(at.blocks.width, 5))
+        at.case = replace(at.case, layout=layout)
+        return FAULTS["splits-averaged"].change(out, at)
+
+    recipe = replace(fixed_recipe("decode").stored(splits=1), group=2)
+    causes = diagnosed(changed("out", averaged), recipe, splits="1").causes
+    assert (causes[0].id, causes[0].own_splits) == ("splits-averaged", True)
 
 
 def test_a_fault_in_one_region_of_a_result_is_matched_with_that_region():
