@@ -1,7 +1,7 @@
 """The suspects of a failure whose fault strikes only some keys, or one region of a result."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from sparsecheck.properties.diagnosis.confinement import REGIONS, region_of
 from sparsecheck.properties.diagnosis.evidence import Evidence
@@ -18,10 +18,12 @@ def for_some_keys(failure: Evidence) -> Iterator[Suspect]:
     return (suspect._replace(path=loop) for suspect in suspects for loop in loops)
 
 
-def in_one_region(failures: list[Evidence]) -> Iterator[Suspect]:
+def in_one_region(failures: list[Evidence], refuted: Iterable[Suspect]) -> Iterator[Suspect]:
+    """The `refuted` gave the first failure, which may be so small that it is all one region."""
     regions = [text for text in REGIONS if _holds_the_errors(text, failures)]
     named = {*RARER, RESULT_SCALED}
     suspects = *common_suspects(), *(s for s in other_suspects(0) if s.fault.name in named)
+    suspects = tuple(dict.fromkeys([*suspects, *refuted]))
     return (suspect._replace(path=region) for suspect in suspects for region in regions)
 
 

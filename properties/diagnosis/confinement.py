@@ -1,6 +1,7 @@
 """Kernels have code of their own for some cases and rows, so a fault may lie in one alone."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,12 @@ from sparsecheck.properties.faults.edits import CHANNEL, HEAD, TOKEN, along, zer
 from sparsecheck.properties.faults.slips import Axis, regions
 from sparsecheck.spec.arrays import Flags
 from sparsecheck.spec.case import Case
+
+
+def _has_fp8_scales(kind: str, case: Case) -> bool:
+    fp8 = case.attention.quantized if case.operator.attends else None
+    return bool(fp8 and fp8.kind == kind)
+
 
 PATHS: dict[str, Callable[[Case], Any]] = {
     "when causal": lambda case: case.problem.settings().get("causal") is True,
@@ -23,11 +30,16 @@ PATHS: dict[str, Callable[[Case], Any]] = {
     "with index lists": lambda case: case.has_lists,
     "with one count for all lists": lambda case: type(case.visited_blocks().counts) is int,
     "with one query for each sequence": lambda case: max(case.problem.q_lens) == 1,
+    **{
+        f"with an fp8 scale for each {kind}": partial(_has_fp8_scales, kind)
+        for kind in ("tensor", "head", "token")
+    },
 }
 # A result's axis, its noun, and the region along it.
 REGIONS: dict[str, tuple[int, str, Callable[[Axis], Flags]]] = {
     "in the value channels": (2, CHANNEL, lambda a: a.number < a.problem.value_dim),
     "in sequences after the first": (0, TOKEN, lambda a: a.start > 0),
+    "in the batch's last token": (0, TOKEN, lambda a: a.start + a.number == len(a.number) - 1),
     "in KV heads after the first": (1, HEAD, lambda a: a.start > 0),
     **{
         f"in {text}{' of a group' * (noun == HEAD)}": (place, noun, region)

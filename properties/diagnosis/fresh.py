@@ -92,7 +92,9 @@ class FreshCases:
     def _varied(self, number: int, is_far: bool) -> Recipe:
         is_tight = number % 4 == 3  # a fault with a narrow trigger may show in no other
         recipe = self._failure if is_tight or number % 2 else self._random.choice(self._starts)
-        keys = self._keys[number % 3 :: 3][:: 3 if is_tight else 1]
+        # Keys that always moved together could never be told apart as a fault's condition.
+        order = self._random.sample(self._keys, len(self._keys)) if is_far else self._keys
+        keys = order[number % 3 :: 3][:: 3 if is_tight else 1]
         keys += _ROOM[number // 4 % 4 :][:1] if is_tight else _ROOM
         for key in (key for key in _FAMILIES if varies(recipe.op, key)):
             is_needed = self._failure.value_of(key) != self._domain[key][0]
@@ -167,7 +169,8 @@ class FreshCases:
             pairs = pairs[:1] * count
         elif "packed" in self._domain["layout"] and count > 1:
             recipe = recipe.stored(layout="packed")
-        if not all(self._failure.q_lens + self._failure.k_lens):
+        # A sequence may have shrunk to nothing although the fault needs only that it is there.
+        if not all(self._failure.q_lens + self._failure.k_lens) and chance.random() < 0.6:
             olds = zip(self._failure.q_lens, self._failure.k_lens, strict=True)
             pairs.insert(chance.randrange(count), min(olds, key=min))
         q_lens, k_lens = zip(*pairs, strict=True)

@@ -47,6 +47,7 @@ _ENOUGH = 4  # of worth, summed over fresh cases
 _FAILURES, _PASSES, _LAUNCHES = 8, 4, 24  # fresh ones: wanted, wanted, and at the most
 _EARLIER_PASSES = 30  # the latest, which lie nearest to the failure
 _SCREENING_SECONDS = 30.0
+_PLAIN_KINDS = 2
 
 
 class Worth(IntEnum):
@@ -130,7 +131,7 @@ class Proof:
 
     def _in_one_region(self) -> Iterator[Suspect]:
         failures = [seen.evidence for seen in (self._failure, *self._seen) if seen.evidence]
-        return in_one_region(failures)
+        return in_one_region(failures, itertools.chain(*self._refuted[:_PLAIN_KINDS]))
 
     def _observations(self) -> Iterator[Observation]:
         yield from list(self._seen)

@@ -54,7 +54,7 @@ class MaskModel:
         self.padding = self.stage("padding", span.origin)
         self.origin = self.stage("origin", self.padding)
         block_of_key = np.maximum(self.origin + self.keys, 0) // self.size
-        self.named = _times_named(self.ids, block_of_key[-1] + 1)
+        self.named = times_named(self.ids, block_of_key[-1] + 1)
         blocks = self.named if self.blocks.duplicates == "twice" else self.named > 0
         self.selected = self.stage("blocks", blocks)[:, block_of_key]
         self.exists = self.stage("exists", self.keys < self.stage("k_len", span.k_len))
@@ -132,7 +132,7 @@ class MaskModel:
         return np.where(self.slots < self.counts[:, None], ids, -1)
 
 
-def _times_named(ids: Integers, blocks: int) -> Integers:
+def times_named(ids: Integers, blocks: int) -> Integers:
     """[Tq, S] as [Tq, blocks]."""
     rows, slots = np.nonzero((ids >= 0) & (ids < blocks))
     counts = np.bincount(rows * blocks + ids[rows, slots], minlength=len(ids) * blocks)

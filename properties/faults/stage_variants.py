@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsecheck.properties.faults.mask_model import times_named
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import Fault, variant
 from sparsecheck.properties.faults.slips import index_slips, problem_of
@@ -88,6 +89,34 @@ def of_numbers() -> Iterator[Fault]:
             yield variant(f"{name}-slip", f"a key's {noun} {text}", "places", change, _CACHE)
         words = f"the slot of the block table {text}"
         yield variant("table-slot-slip", words, "places", partial(_other_slot, slip), _CACHE)
+
+
+def of_bare_causal_masks() -> Iterator[Fault]:
+    """Many kernels leave it to the causal mask to hide the keys past a sequence's end."""
+    bare = variant("", "", "exists", _to_the_end_of_the_diagonal_block)
+    for fault in of_numbers():
+        if fault.stage in ("position", "causal_keys"):
+            text = f"{fault.cause.text}, and no other mask hides the keys past the end"
+            cause = fault.cause._replace(text=text)
+            yield fault._replace(cause=cause, beside=bare)
+
+
+def _to_the_end_of_the_diagonal_block(exists: Any, at: HeadModel) -> Any:
+    in_the_loop = at.keys // at.size <= at.span.positions[:, None] // at.size
+    return in_the_loop if at.problem.causal else exists
+
+
+def of_live_slots() -> Iterator[Fault]:
+    """A kernel that counts a list's live slots first still stops at the right one."""
+    for text, slip in index_slips():
+        words, change = f"in reading a live id, the slot's index {text}", partial(_reread, slip)
+        yield variant("lists-slot-index", words, "blocks", change, ("blocks",))
+
+
+def _reread(slip: Callable[[Any, int], Any], blocks: Any, at: HeadModel) -> Any:
+    """An id that is read twice counts twice, although no list of the case repeats one."""
+    ids = at.ids.take(slip(at.slots, at.size), axis=1, mode="clip")
+    return times_named(np.where(at.ids < 0, -1, ids), blocks.shape[1])
 
 
 def of_mixups() -> Iterator[Fault]:

@@ -15,7 +15,12 @@ from sparsecheck.properties.faults.rarer_splits import in_each_split, of_splits
 from sparsecheck.properties.faults.registry import FAULTS, RARER, SPLITS, Fault
 from sparsecheck.properties.faults.saved_variants import of_saved_tensors
 from sparsecheck.properties.faults.shared_tiles import of_shared_tiles
-from sparsecheck.properties.faults.stage_variants import of_mixups, of_numbers
+from sparsecheck.properties.faults.stage_variants import (
+    of_bare_causal_masks,
+    of_live_slots,
+    of_mixups,
+    of_numbers,
+)
 from sparsecheck.properties.faults.tensor_variants import (
     of_input_values,
     of_inputs,
@@ -66,6 +71,8 @@ def remoter_variants() -> tuple[Fault, ...]:
         *of_recurrences(),
         *of_distortions(),
         *of_mixups(),
+        *of_live_slots(),
+        *of_bare_causal_masks(),
     )
     in_a_split = map(in_each_split, (*of_recurrences(), *_of_sums()))
     in_a_tensor = *of_saved_tensors(), *of_appending(), *of_input_values(), *of_result_values()

@@ -11,6 +11,7 @@ from sparsecheck.properties.diagnosis.observations import Observation
 from sparsecheck.properties.diagnosis.suspects import Suspect
 from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS
+from sparsecheck.properties.faults.stage_variants import of_live_slots
 from sparsecheck.properties.faults.variants import KINDS, variants
 from sparsecheck.properties.mutants.catalogue import ModelRunner
 from sparsecheck.properties.mutants.scoring import fixed_recipe
@@ -166,6 +167,59 @@ def test_a_fault_on_one_path_is_matched_with_that_condition():
     fault = changed("scale", lambda scale, at: 1.0 if at.problem.causal else scale)
     found = diagnosed(fault, TINY)
     assert [*map(str, found.causes)] == ["the scale is not applied, but only when causal"]
+
+
+def test_a_fault_in_one_kind_of_fp8_scale_is_matched_with_that_kind():
+    def by_token(v, at):
+        is_struck = at.problem.quantized and at.problem.quantized.kind == "token"
+        return FAULTS["v-takes-k-scale"].change(v, at) if is_struck else v
+
+    recipe = replace(TINY, op="attention").opting(fp8="token")
+    causes = diagnosed(changed("v", by_token), recipe, fp8="tensor,head,token").causes
+    assert [(cause.id, cause.path) for cause in causes] == [
+        ("v-takes-k-scale", "with an fp8 scale for each token")
+    ]
+
+
+def test_a_causal_mask_that_slips_may_bare_the_keys_past_the_end():
+    def local(copies, at):
+        position = at.position[:, None]
+        return at.selected * (at.keys % 16 <= position) * (at.keys // 16 <= position // 16)
+
+    recipe = replace(TINY.stored(width=2), q_lens=(17,), k_lens=(17,), picks=2)
+    causes = diagnosed(changed("copies", local), recipe, causal="true", block_size="16").causes
+    assert {cause.id for cause in causes} == {"causal-key-slip"}
+    assert causes[0].text.endswith("no other mask hides the keys past the end")
+
+
+def test_a_loop_that_stays_on_its_first_slot_counts_that_block_again_and_again():
+    def stuck(blocks, at):
+        is_first = np.arange(blocks.shape[1]) == at.ids[:, :1]
+        return is_first * (at.ids >= 0).sum(axis=1, keepdims=True)
+
+    (model,) = (fault for fault in of_live_slots() if fault.cause.text.endswith("always 0"))
+    case = build_case(replace(RECIPE, grad_values=None))
+    predicted, got = run_model(case, model), run_model(case, changed("blocks", stuck))
+    assert np.array_equal(predicted["lse"], got["lse"])
+
+
+def test_a_sequence_that_shrank_to_nothing_does_not_stay_empty_in_every_fresh_case():
+    recipe = fixed_recipe("mask1d").stored(layout="packed")
+    recipe = replace(recipe, q_lens=(0, 2), k_lens=(0, 2), grad_values=None)
+    causes = diagnosed(FAULTS["first-sequence-mask"], recipe, sequences="1..2").causes
+    assert "first-sequence-mask" in [cause.id for cause in causes]
+
+
+def test_a_region_is_matched_although_the_smallest_case_lies_wholly_in_it():
+    def last_token_loses_a_part(lses, problem):
+        lses = lses.copy()
+        lses[-1, :, 0] = -np.inf
+        return lses
+
+    recipe = replace(fixed_recipe("merge"), q_lens=(1,), k_lens=(1,))
+    causes = diagnosed(changed("lses", last_token_loses_a_part), recipe).causes
+    assert causes[0].id == "merged-parts-left-out"
+    assert causes[0].path == "in the batch's last token"
 
 
 def on_the_diagonal(at):
