@@ -73,7 +73,7 @@ _DIVIDING = [
 OWN_SPLITS = range(1, 33)
 _SPLITS_OF_A_SMALL_CASE = range(2, 9)
 OTHER_KINDS = range(len(KINDS))
-_TILE_SIZE = re.compile(r"(tiles? of|multiple of|queries and|wraps at) (\d+|a block of)")
+_TILE_SIZE = re.compile(r"(tiles? of|multiple of|queries and|wraps at|not at) (\d+|a block of)")
 
 
 class Suspect(NamedTuple):

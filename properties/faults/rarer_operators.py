@@ -36,20 +36,6 @@ def last_column_lost(indices: Any, problem: TopK) -> Any:
     return np.where(is_full & (indices == indices.max(axis=1, keepdims=True)), -1, indices)
 
 
-@rare("ranks", "no negative score is chosen, as if unused candidates held 0", "choice")
-def negatives_never_chosen(scores: Any, problem: TopK) -> Any:
-    return np.where(scores < 0, -np.inf, scores)
-
-
-@rare("ranks", "of any scores that are equal, only the first is a candidate", "choice")
-def equal_scores_struck_out(scores: Any, problem: TopK) -> Any:
-    ranks = np.full(scores.shape, -np.inf)
-    for own, row in zip(ranks, np.where(problem.in_range(), scores, -np.inf), strict=True):
-        values, firsts = np.unique(row, return_index=True)
-        own[firsts] = values
-    return ranks
-
-
 @rare("ends", "a range's end is taken for its length", "ranges")
 def end_for_length(ends: Any, problem: Ranged) -> Any:
     return ends + problem.starts

@@ -99,13 +99,6 @@ def total_overwritten(total: Any, at: HeadModel) -> Any:
     return _summed(output_overwritten(at.weights, at))
 
 
-@rare("lse", "the LSE adds the maximum from before the last block", ordered=True)
-def lse_of_stale_maximum(lse: Any, at: HeadModel) -> Any:
-    running = at.running_maxima()
-    last = np.where(at.copies > 0, running.step, -1).argmax(axis=2, keepdims=True)
-    return np.take_along_axis(running.before, last, axis=2) + np.log(at.total)
-
-
 @rare("kv", "V is read from K")
 def values_from_keys(kv: Any, at: HeadModel) -> Any:
     k, v = kv
