@@ -40,7 +40,8 @@ def stopped_in_a_launch(arguments, number):
     Path("temporary").mkdir()
     environment = os.environ | {"PID_FILE": "pid", "TMPDIR": str(Path("temporary").resolve())}
     environment = {k: v for k, v in environment.items() if not k.startswith("PYTEST_XDIST")}
-    in_the_background = "sh", "-c", 'trap "" INT; exec "$@"', "sh"  # as a CI script's job may be
+    # As a CI script's job may be, and whether or not the tests run under nohup.
+    in_the_background = "env", "--ignore-signal=INT", "--default-signal=HUP"
     command = *in_the_background, sys.executable, *arguments
     with subprocess.Popen(command, env=environment) as process:
         wait_until(lambda: Path("pid").exists() and Path("pid").read_text())
