@@ -1,12 +1,16 @@
 """The suspects of a failure whose fault strikes only some keys, or one region of a result."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 
 from sparsecheck.properties.diagnosis.confinement import REGIONS, region_of
 from sparsecheck.properties.diagnosis.evidence import Evidence
 from sparsecheck.properties.diagnosis.key_loops import KEY_LOOPS, STAGES
-from sparsecheck.properties.diagnosis.suspects import Suspect, common_suspects, other_suspects
+from sparsecheck.properties.diagnosis.suspects import (
+    Suspect,
+    common_suspects,
+    other_suspects,
+    plainer_suspects,
+)
 from sparsecheck.properties.faults.registry import RARER, traits_of
 from sparsecheck.properties.faults.tensor_variants import RESULT_SCALED
 
@@ -14,7 +18,9 @@ from sparsecheck.properties.faults.tensor_variants import RESULT_SCALED
 def for_some_keys(failure: Evidence) -> Iterator[Suspect]:
     traits = traits_of(failure.case)
     loops = [text for text, loop in KEY_LOOPS.items() if loop.trait in traits]
-    suspects = (s for s in _plainer() if s.fault.stage in STAGES and not s.fault.follows_splits)
+    suspects = (
+        s for s in plainer_suspects() if s.fault.stage in STAGES and not s.fault.follows_splits
+    )
     return (suspect._replace(path=loop) for suspect in suspects for loop in loops)
 
 
@@ -25,10 +31,6 @@ def in_one_region(failures: list[Evidence], refuted: Iterable[Suspect]) -> Itera
     suspects = *common_suspects(), *(s for s in other_suspects(0) if s.fault.name in named)
     suspects = tuple(dict.fromkeys([*suspects, *refuted]))
     return (suspect._replace(path=region) for suspect in suspects for region in regions)
-
-
-def _plainer() -> Iterator[Suspect]:
-    return itertools.chain(common_suspects(), other_suspects(0))
 
 
 def _holds_the_errors(region: str, failures: list[Evidence]) -> bool:

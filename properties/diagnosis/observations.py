@@ -32,6 +32,7 @@ class Observation:
         self._cleared = _cleared_parts(evidence) if evidence and is_forward else set()
         self._contradicted: dict[Hashable, frozenset[str]] = {}
         self._reproducing: dict[Hashable, bool] = {}
+        self._failing_wherever: dict[Hashable, bool] = {}
 
     @classmethod
     def of_failure(cls, evidence: Evidence) -> Self:
@@ -68,7 +69,12 @@ class Observation:
 
     def fails_wherever(self, suspect: Suspect, names: frozenset[str]) -> bool:
         """Whether the kernel is wrong in each row of those tensors in which the suspect is."""
-        predicted = self.predictions.of(suspect)
+        key = self.predictions.signature(suspect), names
+        if key not in self._failing_wherever:
+            self._failing_wherever[key] = self._fails_in_rows(self.predictions.of(suspect), names)
+        return self._failing_wherever[key]
+
+    def _fails_in_rows(self, predicted: Tensors | None, names: frozenset[str]) -> bool:
         if self.evidence is None or predicted is None:
             return False
         for name in names.intersection(self._judged):

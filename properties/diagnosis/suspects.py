@@ -154,6 +154,10 @@ def other_suspects(kind: int) -> tuple[Suspect, ...]:
     return tuple(_walking(KINDS[kind]()))
 
 
+def plainer_suspects() -> Iterator[Suspect]:
+    return itertools.chain(common_suspects(), other_suspects(0))
+
+
 def every_suspect() -> Iterator[Suspect]:
     return itertools.chain(common_suspects(), *map(other_suspects, OTHER_KINDS))
 
@@ -171,7 +175,7 @@ def suspects_for(cause: Cause) -> list[Suspect]:
 
 def with_own_splits() -> Iterator[Suspect]:
     """For a kernel that is not told how many splits to make."""
-    for suspect in itertools.chain(common_suspects(), other_suspects(0)):
+    for suspect in plainer_suspects():
         if "split" in suspect.cause.text:
             yield from (suspect._replace(splits=n) for n in _SPLITS_OF_A_SMALL_CASE)
 
