@@ -6,14 +6,18 @@ Tensors have the shapes given in `forward` and `readers`. A gradient has the sha
 import triton
 import triton.language as tl
 
+from sparsecheck.impls.triton.block_steps import (
+    add_key_gradients,
+    add_query_gradient,
+    load_terms,
+    store_terms,
+)
 from sparsecheck.impls.triton.tiles import (
     DYNAMIC,
-    LOG2_E,
     last_visible_key,
     load_tokens,
     load_vectors,
     sequence_span,
-    store_delta,
     store_vectors,
     tile_place,
 )
@@ -29,7 +33,7 @@ def query_gradient_kernel(
     Lse,
     GradOut,
     GradLse,
-    Delta,  # [query tokens, Hq], written for the key kernel: dO · out, less GradLse
+    Terms,  # [query tokens, Hq, TERMS], written for the key kernel
     GradQ,
     Blocks,
     Members,
@@ -64,29 +68,23 @@ def query_gradient_kernel(
     token = seated_tokens(Seats, q_start + first, member, held, kv_head, kv_heads)
     present = member < held
     row_index = ((q_start + token) * kv_heads + kv_head) * group + rows % group
-    last_key = last_visible_key(token, q_len, k_len, causal)
+    reach = last_visible_key(token, q_len, k_len, causal) + 1
     walk = walk_start(q_start + first, held, kv_head, kv_heads, width)
     q = load_vectors(Q, row_index, present, D, D_TILE)
     grad_out = load_vectors(GradOut, row_index, present, DV, DV_TILE)
-    lse = tl.load(Lse + row_index, mask=present, other=0.0)
-    delta = store_delta(Delta, Out, GradLse, row_index, present, grad_out, lse, DV)
+    lse, delta = store_terms(Terms, Out, Lse, GradLse, row_index, present, grad_out, reach, DV)
 
     grad_q = tl.full([ROWS, D_TILE], 0.0, tl.float32)
     PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
     for step in range(tl.load(Lengths + (q_start + first) * kv_heads + kv_head) * PARTS):
         block = tl.load(Blocks + walk + step // PARTS)
         selects = (tl.load(Members + walk + step // PARTS) >> member) & 1
-        first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
+        first_key = block * BLOCK + step % PARTS * KEYS
         keys = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
         k = load_tokens(K, k_start + first_key, keys, kv_head, kv_heads, D, D_TILE, KEYS)
         v = load_tokens(V, k_start + first_key, keys, kv_head, kv_heads, DV, DV_TILE, KEYS)
-
-        seen = tl.where(selects != 0, tl.minimum(last_key + 1 - first_key, keys), 0)
-        visible = lane[None, :] < seen[:, None]
-        log_p = tl.dot(q, tl.trans(k)) * scale - lse[:, None]
-        p = tl.exp2(tl.where(visible, log_p * LOG2_E, float("-inf")))
-        grad_logits = p * (tl.dot(grad_out, tl.trans(v)) - delta[:, None])
-        grad_q = tl.dot(grad_logits.to(k.dtype), k, grad_q)
+        seen = tl.where(selects != 0, tl.minimum(reach - first_key, keys), 0)
+        grad_q = add_query_gradient(q, k, v, grad_out, lse, delta, seen, scale, grad_q)
 
     store_vectors(GradQ, row_index, present, grad_q * scale, D, D_TILE)
 
@@ -97,20 +95,17 @@ def key_gradient_kernel(
     K,
     V,
     GradOut,
-    Lse,
-    Delta,
+    Terms,
     PartK,  # [pieces, BLOCK, D], float32
     PartV,  # [pieces, BLOCK, DV], float32
     Readers,
     ReaderStarts,
     PieceStarts,
     PieceOwners,
-    QStarts,
     KStarts,
     scale,
     kv_heads,
     group,
-    causal,
     blocks,  # in the longest sequence
     owners,
     piece_size,
@@ -128,9 +123,7 @@ def key_gradient_kernel(
     if owner == owners:
         return
     block, kv_head = owner % blocks, owner // blocks % kv_heads
-    sequence = owner // blocks // kv_heads
-    q_start, q_len = sequence_span(QStarts, sequence)
-    k_start, k_len = sequence_span(KStarts, sequence)
+    k_start, k_len = sequence_span(KStarts, owner // blocks // kv_heads)
     first_reader, readers = sequence_span(ReaderStarts, owner)
     skipped = (piece - tl.load(PieceStarts + owner)) * piece_size
     first_reader, readers = first_reader + skipped, tl.minimum(readers - skipped, piece_size)
@@ -141,9 +134,6 @@ def key_gradient_kernel(
     key_index = (k_start + key) * kv_heads + kv_head
     k = load_vectors(K, key_index, exists, D, D_TILE)
     v = load_vectors(V, key_index, exists, DV, DV_TILE)
-    # Causality hides a key from the tokens before this one.
-    first_token = (q_start + causal * (key + q_len - k_len)).to(tl.int32)
-    first_token = tl.where(exists, tl.maximum(first_token, 0), 2**31 - 1)
 
     grad_k = tl.full([KEYS, D_TILE], 0.0, tl.float32)
     grad_v = tl.full([KEYS, DV_TILE], 0.0, tl.float32)
@@ -158,15 +148,10 @@ def key_gradient_kernel(
         row_index = token.to(tl.int64) * (kv_heads * group) + (kv_head * group + head)
         q = load_vectors(Q, row_index, present, D, D_TILE)
         grad_out = load_vectors(GradOut, row_index, present, DV, DV_TILE)
-        lse = tl.load(Lse + row_index, mask=present, other=0.0)
-        delta = tl.load(Delta + row_index, mask=present, other=0.0)
-
-        visible = token[None, :] >= first_token[:, None]
-        log_p = tl.dot(k, tl.trans(q)) * scale - lse[None, :]
-        p = tl.exp2(tl.where(visible, log_p * LOG2_E, float("-inf")))
-        grad_v = tl.dot(p.to(grad_out.dtype), grad_out, grad_v)
-        grad_logits = p * (tl.dot(v, tl.trans(grad_out)) - delta[None, :])
-        grad_k = tl.dot(grad_logits.to(q.dtype), q, grad_k)
+        lse, delta, reach = load_terms(Terms, row_index, present)
+        grad_k, grad_v = add_key_gradients(
+            q, k, v, grad_out, lse, delta, key[:, None] < reach[None, :], scale, grad_k, grad_v
+        )
 
     part_index = piece.to(tl.int64) * BLOCK + within
     store_vectors(PartK, part_index, exists, grad_k * scale, D, D_TILE)

@@ -14,6 +14,7 @@ from sparsecheck.impls.triton.backward import (
     query_gradient_kernel,
     sum_pieces_kernel,
 )
+from sparsecheck.impls.triton.block_steps import TERMS
 from sparsecheck.impls.triton.forward import forward_kernel
 from sparsecheck.impls.triton.operands import by_tiles, operands
 from sparsecheck.impls.triton.readers import find_readers
@@ -69,10 +70,11 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        grad_out, delta, grad_q = dense(grad_out), torch.empty_like(lse), torch.empty_like(q)
-        tensors = q, k, v, out, lse, grad_out, dense(grad_lse), delta, grad_q
+        grad_out, grad_q = dense(grad_out), torch.empty_like(q)
+        terms = lse.new_empty(*lse.shape, TERMS.value)
+        tensors = q, k, v, out, lse, grad_out, dense(grad_lse), terms, grad_q
         _follow_walks(query_gradient_kernel, QUERY_GRADIENT | ctx.chosen, tensors, *ctx.tables)
-        row_data = grad_out, lse, delta
+        row_data = grad_out, terms
         return grad_q, *_key_gradients(q, k, v, row_data, ctx.tables[0], ctx.chosen), None, None
 
 
@@ -109,7 +111,7 @@ def _key_gradients(
     key_gradient_kernel[(pieces, triton.cdiv(size, sizes["KEYS"]))](
         *(q, k, v, *row_data, *parts),
         *(readers.tokens, readers.starts, readers.piece_starts, readers.piece_owners),
-        *(packed.q_starts, packed.k_starts, packed.scale, kv_heads, group, int(packed.causal)),
+        *(packed.k_starts, packed.scale, kv_heads, group),
         *(packed.most_blocks, owners, readers.piece_size),
         **sizes | KEY_GRADIENT | chosen,
     )

@@ -7,15 +7,21 @@ a tile that no row selects is not loaded. Other tensors are as in `forward` and 
 import triton
 import triton.language as tl
 
+from sparsecheck.impls.triton.block_steps import (
+    LANES,
+    add_key_gradients,
+    add_query_gradient,
+    attend_tile,
+    load_terms,
+    store_attention,
+    store_terms,
+)
 from sparsecheck.impls.triton.tiles import (
     DYNAMIC,
-    LOG2_E,
     last_visible_key,
     load_tokens,
     load_vectors,
     sequence_span,
-    softmax_step,
-    store_delta,
     store_vectors,
 )
 
@@ -27,6 +33,13 @@ def selecting_rows(
     """Whether each token selects the block. The two broadcast against each other."""
     row = plane.to(tl.int64) * mask_rows + token // QUERY_BLOCK
     return tl.load(Mask + row * blocks + block, mask=present, other=0) != 0
+
+
+@triton.jit
+def own_tile(tiles, group):
+    """This program's plane and tile. Long tiles go first, and a group's lie side by side in Q."""
+    member, place = tl.program_id(0) % group, tl.program_id(0) // group
+    return place // tiles * group + member, tiles - 1 - place % tiles
 
 
 @triton.jit(do_not_specialize=DYNAMIC)
@@ -99,7 +112,8 @@ def masked_forward_kernel(
     QUERY_BLOCK: tl.constexpr,
 ):
     """A program owns some tokens of one query head."""
-    plane, token = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    plane, tile = own_tile(tiles, group)
+    token = tile * ROWS + tl.arange(0, ROWS)
     sequence, head = plane // (kv_heads * group), plane % (kv_heads * group)
     q_start, q_len = sequence_span(QStarts, sequence)
     k_start, k_len = sequence_span(KStarts, sequence)
@@ -108,31 +122,27 @@ def masked_forward_kernel(
     reach = tl.where(present, last_visible_key(token, q_len, k_len, causal) + 1, 0)
     q = load_vectors(Q, row_index, present, D, D_TILE)
 
-    largest = tl.full([ROWS], float("-inf"), tl.float32)  # logits are in base 2
-    total = tl.full([ROWS], 0.0, tl.float32)
+    level = tl.full([ROWS], float("-inf"), tl.float32)
+    total = tl.full([ROWS, LANES], 0.0, tl.float32)
     out = tl.full([ROWS, DV_TILE], 0.0, tl.float32)
-    visits = Visits + tl.program_id(0).to(tl.int64) * (1 + blocks)
+    visits = Visits + (plane * tiles + tile).to(tl.int64) * (1 + blocks)
     PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
-    for step in range(tl.load(visits) * PARTS):
-        block = tl.load(visits + 1 + step // PARTS)
-        first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
-        held = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
-        k = load_tokens(K, k_start + first_key, held, head // group, kv_heads, D, D_TILE, KEYS)
-        v = load_tokens(V, k_start + first_key, held, head // group, kv_heads, DV, DV_TILE, KEYS)
+    steps, kv_head = tl.load(visits) * PARTS, head // group
+    if steps > 0:  # `forward` explains this, and the order
+        for step in range(steps - 1, -1, -1):
+            block = tl.load(visits + 1 + step // PARTS)
+            first_key = block * BLOCK + step % PARTS * KEYS
+            held = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
+            k = load_tokens(K, k_start + first_key, held, kv_head, kv_heads, D, D_TILE, KEYS)
+            v = load_tokens(V, k_start + first_key, held, kv_head, kv_heads, DV, DV_TILE, KEYS)
+            seen = tl.minimum(reach - first_key, held)
+            if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
+                seen *= selecting_rows(
+                    Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK
+                )
+            level, total, out = attend_tile(q, k, v, seen, scale, level, total, out)
 
-        seen = tl.minimum(reach - first_key, held)
-        if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
-            seen *= selecting_rows(
-                Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK
-            )
-        logits = tl.dot(q, tl.trans(k)) * (scale * LOG2_E)
-        logits = tl.where(lane[None, :] < seen[:, None], logits, float("-inf"))
-        weights, decay, largest, total = softmax_step(logits, largest, total, 1.0)
-        out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
-
-    total = tl.maximum(total, 1.0)  # only an empty row has less
-    store_vectors(Out, row_index, present, out / total[:, None], DV, DV_TILE)
-    tl.store(Lse + row_index, largest / LOG2_E + tl.log(total), mask=present)
+    store_attention(Out, Lse, row_index, present, level, total, out, DV)
 
 
 @triton.jit(do_not_specialize=DYNAMIC)
@@ -141,10 +151,10 @@ def masked_query_gradient_kernel(
     K,
     V,
     Out,
+    Lse,
     GradLse,
     GradOut,
-    Lse,
-    Delta,  # [query tokens, Hq], written for the key kernel: dO · out, less GradLse
+    Terms,
     GradQ,
     Visits,
     Mask,
@@ -167,7 +177,8 @@ def masked_query_gradient_kernel(
     QUERY_BLOCK: tl.constexpr,
 ):
     """Walks the blocks as the forward does."""
-    plane, token = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    plane, tile = own_tile(tiles, group)
+    token = tile * ROWS + tl.arange(0, ROWS)
     sequence, head = plane // (kv_heads * group), plane % (kv_heads * group)
     q_start, q_len = sequence_span(QStarts, sequence)
     k_start, k_len = sequence_span(KStarts, sequence)
@@ -176,28 +187,22 @@ def masked_query_gradient_kernel(
     reach = tl.where(present, last_visible_key(token, q_len, k_len, causal) + 1, 0)
     q = load_vectors(Q, row_index, present, D, D_TILE)
     grad_out = load_vectors(GradOut, row_index, present, DV, DV_TILE)
-    lse = tl.load(Lse + row_index, mask=present, other=0.0)
-    delta = store_delta(Delta, Out, GradLse, row_index, present, grad_out, lse, DV)
+    lse, delta = store_terms(Terms, Out, Lse, GradLse, row_index, present, grad_out, reach, DV)
 
     grad_q = tl.full([ROWS, D_TILE], 0.0, tl.float32)
-    visits = Visits + tl.program_id(0).to(tl.int64) * (1 + blocks)
+    visits = Visits + (plane * tiles + tile).to(tl.int64) * (1 + blocks)
     PARTS: tl.constexpr = (BLOCK + KEYS - 1) // KEYS
     for step in range(tl.load(visits) * PARTS):
         block = tl.load(visits + 1 + step // PARTS)
-        first_key, lane = block * BLOCK + step % PARTS * KEYS, tl.arange(0, KEYS)
+        first_key = block * BLOCK + step % PARTS * KEYS
         held = tl.minimum(k_len, (block + 1) * BLOCK) - first_key
         k = load_tokens(K, k_start + first_key, held, head // group, kv_heads, D, D_TILE, KEYS)
         v = load_tokens(V, k_start + first_key, held, head // group, kv_heads, DV, DV_TILE, KEYS)
-
         seen = tl.minimum(reach - first_key, held)
         if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
             on = selecting_rows(Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK)
             seen = tl.where(on, seen, 0)
-        visible = lane[None, :] < seen[:, None]
-        log_p = tl.dot(q, tl.trans(k)) * scale - lse[:, None]
-        p = tl.exp2(tl.where(visible, log_p * LOG2_E, float("-inf")))
-        grad_logits = p * (tl.dot(grad_out, tl.trans(v)) - delta[:, None])
-        grad_q = tl.dot(grad_logits.to(k.dtype), k, grad_q)
+        grad_q = add_query_gradient(q, k, v, grad_out, lse, delta, seen, scale, grad_q)
 
     store_vectors(GradQ, row_index, present, grad_q * scale, D, D_TILE)
 
@@ -206,8 +211,7 @@ def masked_query_gradient_kernel(
 def masked_key_gradient_kernel(
     Q,
     GradOut,
-    Lse,
-    Delta,
+    Terms,
     K,
     V,
     GradK,
@@ -255,25 +259,18 @@ def masked_key_gradient_kernel(
             first = tl.load(visits + 1 + visit) * ROWS
             token, head = first + tl.arange(0, ROWS), kv_head * group + member
             present = token < q_len
-            selects = present
             if QUERY_BLOCK % ROWS != 0:  # otherwise all rows select whatever the tile visits
-                selects = selecting_rows(
+                present = selecting_rows(
                     Mask, plane, token, present, block, mask_rows, blocks, QUERY_BLOCK
                 )
-            row_end = tl.where(selects, last_visible_key(token, q_len, k_len, causal) + 1, 0)
-            row_index = (q_start + token) * heads + head
             q = load_tokens(Q, q_start + first, q_len - first, head, heads, D, D_TILE, ROWS)
             grad_out = load_tokens(
                 GradOut, q_start + first, q_len - first, head, heads, DV, DV_TILE, ROWS
             )
-            lse = tl.load(Lse + row_index, mask=present, other=0.0)
-            delta = tl.load(Delta + row_index, mask=present, other=0.0)
-            visible = exists[:, None] & (key[:, None] < row_end[None, :])
-            log_p = tl.dot(k, tl.trans(q)) * scale - lse[None, :]
-            p = tl.exp2(tl.where(visible, log_p * LOG2_E, float("-inf")))
-            grad_v = tl.dot(p.to(grad_out.dtype), grad_out, grad_v)
-            grad_logits = p * (tl.dot(v, tl.trans(grad_out)) - delta[None, :])
-            grad_k = tl.dot(grad_logits.to(q.dtype), q, grad_k)
+            lse, delta, reach = load_terms(Terms, (q_start + token) * heads + head, present)
+            grad_k, grad_v = add_key_gradients(
+                q, k, v, grad_out, lse, delta, key[:, None] < reach[None, :], scale, grad_k, grad_v
+            )
 
     store_vectors(GradK, key_index, exists, grad_k * scale, D, D_TILE)
     store_vectors(GradV, key_index, exists, grad_v, DV, DV_TILE)

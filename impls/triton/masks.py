@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from sparsecheck.impls.presets.packed import dense
 from sparsecheck.impls.presets.signatures import MaskedArguments, takes
+from sparsecheck.impls.triton.block_steps import TERMS
 from sparsecheck.impls.triton.function import triton_nsa
 from sparsecheck.impls.triton.mask_kernels import (
     masked_forward_kernel,
@@ -131,9 +132,9 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        rows = dense(grad_out), lse, torch.empty_like(lse)
+        rows = dense(grad_out), lse.new_empty(*lse.shape, TERMS.value)
         grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))
-        tensors = q, k, v, out, dense(grad_lse), *rows, grad_q
+        tensors = q, k, v, out, lse, dense(grad_lse), *rows, grad_q
         ctx.launcher.over_rows(masked_query_gradient_kernel, QUERY_GRADIENT, *tensors)
         ctx.launcher.over_keys(masked_key_gradient_kernel, q, *rows, k, v, grad_k, grad_v)
         return grad_q, grad_k, grad_v, None

@@ -40,15 +40,15 @@ def load_parts(
 
 
 @triton.jit
-def attend_latents(q, q_rope, kv, k_rope, live, has_gaps, scale, largest, out):
-    """Adds one tile of latents to a running softmax, but for its total. live: [keys]."""
+def attend_latents(q, q_rope, kv, k_rope, live, has_gaps, scale, largest, total, out):
+    """Adds one tile of latents to a running softmax. live: [keys]."""
     # Where one product feeds another, Triton has each warp group work out the whole of the first.
     # It sees no such chain across two scaled terms, or through a branch.
     logits = tl.dot(q, tl.trans(kv)) * scale + tl.dot(q_rope, tl.trans(k_rope)) * scale
     if has_gaps:
         logits = tl.where(live[None, :], logits, float("-inf"))
-    weights, decay, largest, _ = softmax_step(logits, largest, 0.0)
-    return weights, decay, largest, tl.dot(weights.to(kv.dtype), kv, out * decay[:, None])
+    weights, decay, largest, total = softmax_step(logits, largest, total)
+    return largest, total, tl.dot(weights.to(kv.dtype), kv, out * decay[:, None])
 
 
 @triton.jit
@@ -92,10 +92,9 @@ def sparse_forward_kernel(
         key_index, live = listed_keys(Indices, owner, slot, width, first, end, kv_heads)
         kv, k_rope = load_parts(KV, key_index, live, DV, ROPE, DV_TILE, ROPE_TILE)
         has_gaps = width > 0  # any slot may be padding, but a constant would remove the branch
-        weights, decay, largest, out = attend_latents(
-            q, q_rope, kv, k_rope, live, has_gaps, scale, largest, out
+        largest, total, out = attend_latents(
+            q, q_rope, kv, k_rope, live, has_gaps, scale, largest, total, out
         )
-        total = total * decay + tl.sum(weights, 1)
 
     store_softmax(Out, Lse, row_index, present, largest, total, out, DV, DV_TILE)
 
@@ -189,22 +188,21 @@ def cache_split_kernel(
     q, q_rope = load_parts(Q, row_index, present, DV, ROPE, DV_TILE, ROPE_TILE)
     length = tl.load(Lengths + sequence)
     origin, share = left_padded * (capacity - length), (length + splits - 1) // splits
-    end = origin + tl.minimum((split + 1) * share, length)
+    first, end = origin + split * share, origin + tl.minimum((split + 1) * share, length)
 
     largest = tl.full([ROWS], float("-inf"), tl.float32)
-    # Summing across warps waits for the end. The sparse forward has no registers for that.
-    sums = tl.full([ROWS, KEYS], 0.0, tl.float32)
+    total = tl.full([ROWS], 0.0, tl.float32)
     out = tl.full([ROWS, DV_TILE], 0.0, tl.float32)
-    for first_place in range(origin + split * share, end, KEYS):
-        place = first_place + tl.arange(0, KEYS)
-        live = place < end
-        token = tl.load(Tokens + sequence * capacity + place, mask=live, other=0)
-        key_index = (token * kv_heads + kv_head).to(tl.int64)
-        kv, k_rope = load_parts(KV, key_index, live, DV, ROPE, DV_TILE, ROPE_TILE)
-        weights, decay, largest, out = attend_latents(
-            q, q_rope, kv, k_rope, live, first_place + KEYS > end, scale, largest, out
-        )
-        sums = sums * decay[:, None] + weights
+    if first < end:  # for ptxas, as in `forward`
+        for first_place in range(first, end, KEYS):
+            place = first_place + tl.arange(0, KEYS)
+            live = place < end
+            token = tl.load(Tokens + sequence * capacity + place, mask=live, other=0)
+            key_index = (token * kv_heads + kv_head).to(tl.int64)
+            kv, k_rope = load_parts(KV, key_index, live, DV, ROPE, DV_TILE, ROPE_TILE)
+            largest, total, out = attend_latents(
+                q, q_rope, kv, k_rope, live, first_place + KEYS > end, scale, largest, total, out
+            )
 
-    part_index, total = row_index * splits + split, tl.sum(sums, 1)
+    part_index = row_index * splits + split
     store_softmax(PartOut, PartLse, part_index, present, largest, total, out, DV, DV_TILE)

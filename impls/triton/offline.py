@@ -13,7 +13,7 @@ _TYPES = {
     **dict.fromkeys(DYNAMIC, "i32"),
     **dict.fromkeys(("Blocks", "Lengths", "Seats", "QStarts", "KStarts"), "*i32"),
     **dict.fromkeys(("Readers", "ReaderStarts", "PieceStarts", "PieceOwners"), "*i32"),
-    **dict.fromkeys(("Lse", "GradLse", "Delta", "PartK", "PartV"), "*fp32"),
+    **dict.fromkeys(("Lse", "GradLse", "Terms", "PartK", "PartV"), "*fp32"),
     "Members": "*i64",
     "scale": "fp32",
 }

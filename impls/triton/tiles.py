@@ -115,17 +115,6 @@ def store_softmax(
 
 
 @triton.jit
-def store_delta(Delta, Out, GradLse, index, present, grad_out, lse, DIM: tl.constexpr):
-    """dO · out less the LSE's gradient, which it also returns. grad_out: [rows, channels]."""
-    out = load_vectors(Out, index, present, DIM, grad_out.shape[1]).to(tl.float32)
-    delta = tl.sum(grad_out * out, 1) - tl.load(GradLse + index, mask=present, other=0.0)
-    # An empty row has no gradient, whatever arrives for its LSE of -inf.
-    delta = tl.where(lse == float("-inf"), 0.0, delta)
-    tl.store(Delta + index, delta, mask=present)
-    return delta
-
-
-@triton.jit
 def probabilities(products, scale, lse, visible):
     """Recomputes a softmax from q · k and its LSE. All broadcast against each other."""
     return tl.exp2(tl.where(visible, (products * scale - lse) * LOG2_E, float("-inf")))

@@ -1,8 +1,8 @@
 """Merge the index lists of a tile's tokens into one *walk*: their union, in ascending order.
 
-The forward and dq are bound by loading K and V from L2, so they load less. A tile
-of 64 rows holds whole tokens, and a block that several of them select is loaded once. Multiplying
-all rows with it costs nothing more, even at group 4.
+Loading K and V from L2 is the largest cost of the forward and dq. So a tile of 64 rows holds whole
+tokens, and a block that several of them select is loaded once. That pays for multiplying all rows
+with it, even at group 4.
 
 A small kernel writes the walks first, since a loop that skips blocks cannot load ahead. Tokens
 within a window of 64 change places, so that those in one tile share more blocks. That saves a tenth

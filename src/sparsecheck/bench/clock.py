@@ -9,7 +9,7 @@ import torch
 Answer = TypeVar("Answer")
 Call = Callable[[], object]
 _BATCHES = 5
-_BATCH_MILLISECONDS = 20.0
+_BATCH_MILLISECONDS = 100.0  # a GPU at its power limit takes a few tenths of a second to settle
 
 
 def milliseconds(call: Call) -> float:
