@@ -12,14 +12,21 @@ from sparsecheck.properties.mutants.catalogue import CAPABILITIES_OF
 from sparsecheck.properties.mutants.patches import PATCHES, Patch
 
 _COPIES = tempfile.TemporaryDirectory(prefix="sparsecheck-mutants-")
+# Triton's NSA forward stays right, but rescales at every tile and starts at the first.
+_PLAIN_SOFTMAX = (
+    ("block_steps.py", "tl.constexpr(2.0**15)", "tl.constexpr(0.0)"),
+    ("forward.py", "range(steps - 1, -1, -1)", "range(steps)"),
+)
 
 
 def patched_sources(patch: Patch) -> dict[str, str]:
     folder = Path(sparsecheck.impls.__file__).parent / patch.language
     sources = {file.name: file.read_text(encoding="utf-8") for file in folder.glob("*.py")}
-    if sources[patch.file].count(patch.old) != 1:
-        raise LookupError(f"{patch.name} does not apply to {patch.file} exactly once")
-    sources[patch.file] = sources[patch.file].replace(patch.old, patch.new)
+    groundwork = _PLAIN_SOFTMAX if patch.plain_softmax else ()
+    for file, old, new in (*groundwork, (patch.file, patch.old, patch.new)):
+        if sources[file].count(old) != 1:
+            raise LookupError(f"{patch.name} does not apply to {file} exactly once")
+        sources[file] = sources[file].replace(old, new)
     return sources
 
 

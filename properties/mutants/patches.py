@@ -23,6 +23,7 @@ class Patch(NamedTuple):
     causes: list[str]  # model-labelled: the ids of those that compute what it does, if any
     op: str = "nsa"
     simulates: bool = False  # it is in mask1d's other kernel
+    plain_softmax: bool = False  # a mistake of the usual online softmax, which is put in first
     of_set: str = TUNED
 
 
