@@ -79,7 +79,7 @@ def goals_of(domain: Domain, gradients: bool) -> list[Goal]:
         goals += [Goal((family, dtype), setting) for dtype in dtypes]
     goals += [*_saturating(domain), *_really_split(domain, gradients), *_beside_new_keys(domain)]
     goals += [*_across_tiles(domain), *_on_own_paths(domain), *_in_long_rows(domain)]
-    goals += _behind_windows(domain)
+    goals += [*_behind_windows(domain), *_over_steps(domain)]
     if True in domain["variable_blocks"]:  # a block may be several of the kernel's tiles
         sizes = _own_traits(domain, "block_size", gradients)
         goals += [Goal((Trait("variable_blocks", (True,)), size)) for size in sizes]
@@ -173,6 +173,14 @@ def _behind_windows(domain: Domain) -> Iterator[Goal]:
     windows = [size for size in _sizes(domain, "window") if size <= TILE // 2]
     windows.sort(key=lambda size: (size % 16 != 1, size))
     yield from _together(domain, plain, window=windows[-1:], values=["very-negative"])
+
+
+def _over_steps(domain: Domain) -> Iterator[Goal]:
+    """A lazy maximum overflows only where a row has several tiles, and all rows the same ones."""
+    plain: dict[str, Any] = dict.fromkeys(("softcap", "sinks", "chunk", "window"), ("none",))
+    plain |= {"length": range(2 * TILE + 1, 3 * TILE + 1), "queries": ["same"]}
+    plain |= {"width": range(3, 9), "pattern": ["earliest"]}
+    yield from _together(domain, plain, values=["stepped"], dtype=["float16"])
 
 
 def inference_goals(domain: Domain) -> list[Goal]:

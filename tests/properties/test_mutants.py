@@ -31,6 +31,7 @@ from sparsecheck.properties.planning.schedule import HEAVY, whole_plan
 from sparsecheck.properties.search.trial import run_trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.catalogue import OUR_MODS
+from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.operator_domains import varies
 from sparsecheck.run.session import Settings
 from sparsecheck.spec.verdict import Result, Status
@@ -139,6 +140,15 @@ def test_a_fault_inside_a_real_kernel_is_caught_and_named(sandbox):
     (mutant,) = (mutant for mutant in MUTANTS if mutant.name == "triton-lse-mixes-bases")
     result = score(mutant, sandbox.runner(mutant.ref), budget=0, seed=0)
     assert (result.symptom, result.matches) == ("wrong lse", Answer.RIGHT)
+
+
+@pytest.mark.skipif(not is_installed("triton"), reason="triton is not installed")
+def test_the_plan_has_a_rise_that_a_lazy_maximum_must_follow(sandbox):
+    (mutant,) = (m for m in MUTANTS if m.name == "triton-lazy-maximum-overflows-weights")
+    runners = [sandbox.runner(ref) for ref in (mutant.ref, KernelRef("triton"))]
+    recipes = (planned.recipe for planned in whole_plan(runners[0].capabilities, "cpu"))
+    recipe = next(r for r in recipes if r.values == "stepped" and max(r.k_lens) > 256)
+    assert [run_trial(runner, recipe).symptom for runner in runners] == ["non-finite out", "pass"]
 
 
 def test_the_command_scores_us_beside_the_common_rules():

@@ -97,6 +97,17 @@ def _falling(draft: Draft) -> None:
     draft.add_to_logits(-draft.block_levels())
 
 
+def _stepped(draft: Draft) -> None:
+    """Weights just overflow float16, unless the maximum follows each step up.
+
+    All rows rise alike, since a kernel may rescale a whole tile for one row that rises further.
+    A walk in either direction meets a step: at block 1, or at key 256 if its tiles are larger.
+    """
+    draft.q *= 0.05
+    keys = draft.key_positions
+    draft.add_to_logits(11.5 * np.where(keys < 256, keys // draft.block_size == 1, 2))
+
+
 def _negative(draft: Draft) -> None:
     draft.add_to_logits(np.full(len(draft.k), -LOGIT_STEP))
 
@@ -154,6 +165,7 @@ VALUE_FAMILIES: dict[str, Family] = {
     "subnormal": _subnormal,
     "very-negative": _very_negative,
     "bottomless": _bottomless,
+    "stepped": _stepped,
 }
 _MILD = "normal", "peaked", "v-offset", "k-offset", "outliers", "tied"
 EXTREME_FAMILIES = tuple(name for name in VALUE_FAMILIES if name not in _MILD)
