@@ -68,7 +68,7 @@ def goals_of(domain: Domain, gradients: bool) -> list[Goal]:
     keys = [key for key in keys_of(domain) if gradients or key != "grad_values"]
     keys = [key for key in keys if varies(domain.op, key)]
     pairs = itertools.combinations(_features(domain, gradients), 2)
-    goals = list(_reaching(domain))
+    goals = [*_reaching(domain), *_over_steps(domain)]
     goals += [Goal((trait,)) for key in keys for trait in _own_traits(domain, key, gradients)]
     goals += [Goal((one, other)) for one, other in pairs if one.key != other.key]
     dtypes = [Trait("dtype", (dtype,)) for dtype in domain["dtype"]]
@@ -79,7 +79,7 @@ def goals_of(domain: Domain, gradients: bool) -> list[Goal]:
         goals += [Goal((family, dtype), setting) for dtype in dtypes]
     goals += [*_saturating(domain), *_really_split(domain, gradients), *_beside_new_keys(domain)]
     goals += [*_across_tiles(domain), *_on_own_paths(domain), *_in_long_rows(domain)]
-    goals += [*_behind_windows(domain), *_over_steps(domain)]
+    goals += _behind_windows(domain)
     if True in domain["variable_blocks"]:  # a block may be several of the kernel's tiles
         sizes = _own_traits(domain, "block_size", gradients)
         goals += [Goal((Trait("variable_blocks", (True,)), size)) for size in sizes]
