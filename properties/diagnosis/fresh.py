@@ -200,7 +200,8 @@ class FreshCases:
 def _longer(recipe: Recipe, times: int, domain: Domain) -> Recipe:
     """Its longest sequence and its lists grow that many times, as far as the domain allows."""
     size, k_old = recipe.block_size, max(recipe.k_lens)
-    wish = times * max(k_old, 2 * size) + size - 1  # so several rows see the last tile's first key
+    # A short case ends late in a block, so that several rows see that block's first key.
+    wish = max(times * k_old + 1, (2 * times + 1) * size - 1)
     k_len = at_most(allowed_lengths(domain, size) or (k_old,), wish)[-1]
     growth = 0 if recipe.has_cache or max(recipe.q_lens) == 1 < k_old else k_len - k_old
     q_lens, k_lens = zip(
