@@ -17,6 +17,11 @@ def _has_fp8_scales(kind: str, case: Case) -> bool:
     return bool(fp8 and fp8.kind == kind)
 
 
+def _page_size(case: Case) -> int:
+    cache = case.layout.cache
+    return cache.page_size if cache and cache.kind == "paged" else 0
+
+
 PATHS: dict[str, Callable[[Case], Any]] = {
     "when causal": lambda case: case.problem.settings().get("causal") is True,
     "when not causal": lambda case: case.problem.settings().get("causal") is False,
@@ -25,6 +30,10 @@ PATHS: dict[str, Callable[[Case], Any]] = {
     "with a batch axis": lambda case: case.has_batch_axis,
     "with a paged cache": lambda case: case.layout.cache and case.layout.cache.kind == "paged",
     "with a padded cache": lambda case: case.layout.cache and case.layout.cache.kind != "paged",
+    "with pages of one key": lambda case: _page_size(case) == 1,
+    "with pages of several keys": lambda case: _page_size(case) > 1,
+    "with a group of one head": lambda case: case.problem.group == 1,
+    "with a group of several heads": lambda case: case.problem.group > 1,
     "with several splits": lambda case: case.layout.splits > 1,
     "with a block mask": lambda case: case.layout.as_mask,
     "with index lists": lambda case: case.has_lists,
@@ -39,6 +48,8 @@ PATHS: dict[str, Callable[[Case], Any]] = {
 REGIONS: dict[str, tuple[int, str, Callable[[Axis], Flags]]] = {
     "in the value channels": (2, CHANNEL, lambda a: a.number < a.problem.value_dim),
     "in sequences after the first": (0, TOKEN, lambda a: a.start > 0),
+    "in sequences of one query": (0, TOKEN, lambda a: np.equal(a.extent, 1)),
+    "in sequences of several queries": (0, TOKEN, lambda a: np.greater(a.extent, 1)),
     "in the batch's last token": (0, TOKEN, lambda a: a.start + a.number == len(a.number) - 1),
     "in KV heads after the first": (1, HEAD, lambda a: a.start > 0),
     **{

@@ -20,6 +20,7 @@ MAX_PAIRS = 1_500_000  # explanations are dense, and many are tried
 _MISMATCHES = 0.02  # the share of wrong elements that a cause may leave unexplained
 _SLACK = 0.03  # of a cause's own effect
 _COARSEST = 2**-8  # no result is rounded to fp8, although inputs are
+_MANY = 16  # wrong elements, whose signs no model gives by chance
 CLEAR_SHARE = 4
 
 
@@ -65,6 +66,9 @@ class Evidence:
         """Barely over tolerance, any small effect brings a result within it."""
         return any((shares > CLEAR_SHARE).any() for shares in self.shares.values())
 
+    def is_widely_faint(self) -> bool:
+        return not self.is_clear() and self.wrong[self.failing[0]].sum() >= _MANY
+
     def misplaces_infinity(self, name: str) -> bool:
         return bool(
             (np.isinf(self.got[name]) != np.isinf(self.expected[name]))[self.wrong[name]].any()
@@ -84,7 +88,7 @@ class Evidence:
         names = self.got.keys() & predicted.keys()
         if "indices" in names or any((self.shares[name] > CLEAR_SHARE).any() for name in names):
             return True
-        return any(self.wrong[n].any() for n in names) and self._is_mostly_explained_by(predicted)
+        return any(self.wrong[n].any() for n in names) and self.leaves_at_most(1 / 4, predicted)
 
     def agrees(self, name: str, predicted: Mapping[str, Floats]) -> bool:
         """Both the kernel and the prediction may use a whole tolerance."""
@@ -116,8 +120,8 @@ class Evidence:
             agree |= np.isnan(got) & (effect > self.tolerance[name]).any(axis=-1, keepdims=True)
         return bool((~agree).sum() <= _MISMATCHES * self.wrong[name].sum())
 
-    def _is_mostly_explained_by(self, predicted: Mapping[str, Floats]) -> bool:
-        """Of the squared error in the rows that are wrong, at most a quarter is left."""
+    def leaves_at_most(self, share: float, predicted: Mapping[str, Floats]) -> bool:
+        """Of the squared error in the rows that are wrong."""
         whole = left = 0.0
         for name in self.got.keys() & predicted.keys():
             rows = self.wrong[name].any(axis=-1, keepdims=True) & (self.tolerance[name] > 0)
@@ -125,7 +129,7 @@ class Evidence:
             got, tolerance = self.got[name][rows], self.tolerance[name][rows]
             whole += (((got - self.expected[name][rows]) / tolerance) ** 2).sum()
             left += (((got - predicted[name][rows]) / tolerance) ** 2).sum()
-        return bool(left <= whole / 4)
+        return bool(left <= share * whole)
 
     def _is_same_choice(self, predicted: Floats) -> bool:
         """The wrong lists hold equal scores and as many wrong slots, and the others stay right."""

@@ -10,6 +10,7 @@ from typing import Any
 from sparsecheck.properties.diagnosis.conditions import cramped, without
 from sparsecheck.properties.diagnosis.evidence import MAX_PAIRS, can_be_modelled, pairs_of
 from sparsecheck.properties.diagnosis.experiments import Experiments
+from sparsecheck.properties.diagnosis.grading import Grade, graded
 from sparsecheck.properties.generate.sizes import allowed_lengths, at_most
 from sparsecheck.properties.operators import HINTS
 from sparsecheck.recipes.domain import STORED_KEYS, Domain
@@ -26,13 +27,21 @@ _FAMILIES = "values", "scores", "lses"
 _ROOM = "kv_heads", "group", "width", "length"
 _MOST = {"kv_heads": 3, "group": 6, "width": 8, "block_size": 32, "parts": 12, "top_k": 8}
 _TRIES = 6
+_LONG = 140  # keys
 _STRETCHED = 4  # the case that is made large; by then few suspects are left to work out on it
 
 
 class FreshCases:
     """Near cases keep the failure's features and values. Far ones are for telling rivals apart."""
 
-    def __init__(self, experiments: Experiments, failure: Recipe, larger: list[Recipe]) -> None:
+    def __init__(
+        self,
+        experiments: Experiments,
+        failure: Recipe,
+        larger: list[Recipe],
+        grade: Grade | None = None,
+    ) -> None:
+        self._grade = grade
         self._experiments, self._domain = experiments, experiments.capabilities.forward
         failure = replace(failure, conventions=experiments.capabilities.conventions)
         self._failure, self._random = failure, random.Random(0)
@@ -74,6 +83,9 @@ class FreshCases:
         for number in range(NEAR + FAR):
             recipe = self._varied(number, is_far := number >= NEAR)
             recipe = self._stretched(recipe) if number == _STRETCHED else recipe
+            if self._grade and not is_far and number % 2 == 0 and self._is_allowed(recipe):
+                with suppress(InputError):  # a function without a name cannot be held
+                    recipe = graded(recipe, self._grade)
             if self._is_allowed(recipe):
                 yield recipe, is_far
 
@@ -184,7 +196,14 @@ class FreshCases:
         chance, size, failure = self._random, recipe.block_size, self._failure
         q_old, k_old = chance.choice([*zip(failure.q_lens, failure.k_lens, strict=True)])
         stretch = 3 if HINTS[recipe.op].keys_each > 1 else 1
-        spans = (size, 3 * size), (2 * size, 5 * size * stretch), (65, 140), (k_old, k_old + size)
+        spans = [
+            (size, 3 * size),
+            (2 * size, 5 * size * stretch),
+            (65, _LONG),
+            (k_old, k_old + size),
+        ]
+        if k_old > _LONG:  # a limit that only the failure passes needs cases just short of it
+            spans += [(k_old // 2, k_old)] * 2
         wish = chance.randint(*chance.choice(spans))
         k_len = at_most(allowed_lengths(self._domain, size) or (k_old,), wish)[-1]
         fewer, more = chance.randint(1, max(1, k_len - 1)), k_len + chance.randint(1, 2 * size)

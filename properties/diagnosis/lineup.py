@@ -1,7 +1,8 @@
 """The suspects that every case so far bears out."""
 
 import itertools
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 
 from sparsecheck.properties.diagnosis.observations import Observation
 from sparsecheck.properties.diagnosis.suspects import (
@@ -12,6 +13,7 @@ from sparsecheck.properties.diagnosis.suspects import (
 )
 from sparsecheck.properties.faults import Cause, Fault
 
+_SECONDS = 30.0  # for all suspects on one case
 _WITH_A_SECOND = 3  # suspects that are tried beside each common fault
 
 
@@ -23,7 +25,8 @@ class Lineup:
 
     def __init__(self, failure: Observation, suspects: Iterable[Suspect]) -> None:
         self._failure, self.owed, self._wrong = failure, failure.owed, failure.wrong
-        self._misses = {s: failure.contradicts(s) for s in suspects if failure.is_reproduced_by(s)}
+        reproducing = filter(failure.is_reproduced_by, _in_time(suspects))
+        self._misses = {suspect: failure.contradicts(suspect) for suspect in reproducing}
         self._seconds: list[Fault] = []
 
     @property
@@ -46,7 +49,7 @@ class Lineup:
         return True
 
     def _after(self, seen: Observation) -> dict[Suspect, frozenset[str]]:
-        misses = {s: names | self._missed(seen, s) for s, names in self._misses.items()}
+        misses = {s: self._misses[s] | self._missed(seen, s) for s in _in_time(self._misses)}
         return {s: names for s, names in misses.items() if not names & (self.owed | seen.owed)}
 
     def _missed(self, seen: Observation, suspect: Suspect) -> frozenset[str]:
@@ -97,6 +100,12 @@ class Lineup:
             only = tuple(name for name in predictions.names if name in self._wrong - misses)
             cause = cause._replace(only=only, advice="")
         return cause
+
+
+def _in_time(suspects: Iterable[Suspect]) -> Iterator[Suspect]:
+    """One that is not reached is not proven."""
+    deadline = time.monotonic() + _SECONDS
+    return itertools.takewhile(lambda _: time.monotonic() < deadline, suspects)
 
 
 def _change_one_value(one: Fault, other: Fault) -> bool:

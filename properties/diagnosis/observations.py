@@ -67,6 +67,12 @@ class Observation:
         signature = self.predictions.signature(suspect)
         return signature != NO_EFFECT and self._reproducing[self._heard(suspect, signature)]
 
+    def is_closely_explained_by(self, suspect: Suspect) -> bool:
+        if self.evidence is None or (predicted := self.predictions.of(suspect)) is None:
+            return False
+        shown = self.as_declared(predicted)
+        return self.evidence.leaves_at_most(1 / 10, {name: shown[name] for name in self.owed})
+
     def fails_wherever(self, suspect: Suspect, names: frozenset[str]) -> bool:
         """Whether the kernel is wrong in each row of those tensors in which the suspect is."""
         key = self.predictions.signature(suspect), names

@@ -5,23 +5,19 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from enum import IntEnum
 from functools import partial
-
-import numpy as np
 
 from sparsecheck.properties.diagnosis.confined import for_some_keys, in_one_region
 from sparsecheck.properties.diagnosis.confinement import PATHS
 from sparsecheck.properties.diagnosis.evidence import (
-    CLEAR_SHARE,
     Evidence,
     evidence_of,
-    is_blank,
     pairs_of,
 )
 from sparsecheck.properties.diagnosis.experiments import SECONDS, Experiments
 from sparsecheck.properties.diagnosis.fitting import fitted_suspects
 from sparsecheck.properties.diagnosis.fresh import NEAR, FreshCases
+from sparsecheck.properties.diagnosis.grading import Grade, dimmed, sharpened
 from sparsecheck.properties.diagnosis.lineup import Lineup
 from sparsecheck.properties.diagnosis.matches import Causes, is_worth_modelling, plain_causes
 from sparsecheck.properties.diagnosis.observations import Observation
@@ -34,29 +30,22 @@ from sparsecheck.properties.diagnosis.suspects import (
     with_any_tile,
     with_own_splits,
 )
+from sparsecheck.properties.diagnosis.worth import Worth, forecast, worth_of
 from sparsecheck.properties.faults.tensor_variants import RESULT_ZERO
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.recipe import Recipe
-from sparsecheck.spec.arrays import Flags, Floats
+from sparsecheck.recipes.value_families import EXTREME_FAMILIES
+from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.verdict import Status
 
 Suspects = Callable[[], Iterable[Suspect]]
 MOST_TIED = 4
 _ENOUGH = 4  # of worth, summed over fresh cases
 _FAILURES, _PASSES, _LAUNCHES = 8, 4, 24  # fresh ones: wanted, wanted, and at the most
+_FAINT = 3  # fresh failures that prove a suspect, if it gives their errors closely
 _EARLIER_PASSES = 30  # the latest, which lie nearest to the failure
-_SCREENING_SECONDS = 30.0
 _PLAIN_KINDS = 2
-
-
-class Worth(IntEnum):
-    """What it says that a model gives a kernel's errors."""
-
-    NONE = -1  # they are faint, or there are none
-    BLANK = 0  # all rows are 0 or NaN, as many faults make them
-    PATTERN = 1  # just those rows are 0 or NaN
-    VALUES = 2
 
 
 class Proof:
@@ -75,7 +64,7 @@ class Proof:
         self._experiments, self._evidence = experiments, failure
         self._failure, self._in_backward = Observation.of_failure(failure), failure.in_backward
         self._start = _generated(tamed.recipe, failure.in_backward)
-        self._fresh = FreshCases(experiments, self._start, larger)
+        self._fresh = FreshCases(experiments, self._start, larger, _grade(failure, self._start))
         self._earlier = [tamed, *experiments.passed[: -_EARLIER_PASSES - 1 : -1]]
 
     def causes(self) -> Causes:
@@ -89,7 +78,7 @@ class Proof:
         kinds += [partial(for_some_keys, self._evidence), self._in_one_region]
         for suspects in kinds:
             if is_worth_modelling(self._evidence) and (causes := self._proven(suspects)):
-                return _few(causes)
+                return few if len(few := _few(causes)) <= MOST_TIED else ()
         return self._plain()
 
     def _picks_its_splits(self) -> bool:
@@ -97,28 +86,30 @@ class Proof:
         return bool(self._evidence.case.layout.cache) and max(counts) == 1
 
     def _proven(self, suspects: Suspects) -> Causes:
-        deadline = time.monotonic() + _SCREENING_SECONDS
-        in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, suspects())
-        lineup = Lineup(self._failure, in_time)
+        lineup = Lineup(self._failure, suspects())
         self._refuted.append(lineup.suspects)
         for seen in self._observations():
             if not lineup.suspects:
                 return ()
             if not lineup.hear(seen) and seen.evidence and seen.evidence.nan_hides_values:
                 return ()
-        worths = self._test(lineup)
+        worths, faint = self._test(lineup)
         points = sum(worth * count for worth, count in worths.items() if worth > 0)
         with_blanks = points + worths[Worth.BLANK]
 
         def is_proven(suspect: Suspect) -> bool:
             if Worth.VALUES * worths[Worth.VALUES] >= _ENOUGH:
                 return True
+            if len(faint) >= _FAINT and not suspect.path:
+                return all(seen.is_closely_explained_by(suspect) for seen in faint)
             if suspect.path or not self._failure.has_the_nans_of(suspect):
                 return False  # it has been excused something, so only values count
             # That a result is 0 is itself borne out by zeros.
             return (with_blanks if suspect.cause.id == RESULT_ZERO else points) >= _ENOUGH
 
-        return lineup.causes(filter(is_proven, lineup.suspects))
+        causes = lineup.causes(filter(is_proven, lineup.suspects))
+        # A crowd that so many values cannot part says one thing in many ways.
+        return causes if worths[Worth.VALUES] < _ENOUGH else _few(causes)[:MOST_TIED]
 
     def _with_any_tile(self) -> list[Suspect]:
         return list(with_any_tile(itertools.chain(*self._refuted)))
@@ -140,11 +131,14 @@ class Proof:
                 self._seen.append(seen)
                 yield seen
 
-    def _test(self, lineup: Lineup) -> Counter[Worth]:
-        """Launch the cases on which the suspects differ, fail or pass. Gives what each showed."""
+    def _test(self, lineup: Lineup) -> tuple[Counter[Worth], list[Observation]]:
+        """Launch the cases on which the suspects differ, fail or pass.
+
+        Gives what each showed, and apart from those the first few whose errors are many but faint.
+        """
         self._experiments.begin_stage()
         worths: Counter[Worth] = Counter()
-        launches = 0
+        launches, faint = 0, list[Observation]()
         for number, (recipe, is_far) in enumerate(self._fresh):
             failures = worths[Worth.VALUES] + worths[Worth.PATTERN]
             has_values = Worth.VALUES * worths[Worth.VALUES] >= _ENOUGH
@@ -153,7 +147,7 @@ class Proof:
             is_done = is_settled and has_values and has_passed and not lineup.has_rivals
             if is_done or not lineup.suspects or launches >= _LAUNCHES or self._experiments.is_over:
                 break
-            worth, splits = _forecast(Predictions(build_case(recipe)), lineup)
+            worth, splits = forecast(Predictions(build_case(recipe)), lineup)
             is_wanted = {
                 Worth.NONE: worths[Worth.NONE] < _PASSES and not is_far,
                 Worth.BLANK: worths[Worth.BLANK] < _ENOUGH and not is_settled,
@@ -164,8 +158,11 @@ class Proof:
                 launches += 1
                 seen = self._launch(recipe, is_kept=not is_far)
                 if seen and lineup.hear(seen, may_be_another=is_far and has_values):
-                    worths[_worth_of(seen.evidence)] += 1
-        return worths
+                    if len(faint) <= _FAINT and seen.evidence and seen.evidence.is_widely_faint():
+                        faint.append(seen)
+                    else:
+                        worths[worth_of(seen.evidence)] += 1
+        return worths, faint
 
     def _launch(self, recipe: Recipe, *, is_kept: bool = True) -> Observation | None:
         started, trial = time.monotonic(), self._experiments.trial(recipe)
@@ -205,7 +202,15 @@ class Proof:
 def _few(causes: Causes) -> Causes:
     """In a crowded tie the first of a family, which is its plainest, stands for the others."""
     firsts = tuple({cause.id: cause for cause in reversed(causes)}.values())[::-1]
-    return next((tie for tie in (causes, firsts) if len(tie) <= MOST_TIED), ())
+    return causes if len(causes) <= MOST_TIED else firsts
+
+
+def _grade(failure: Evidence, start: Recipe) -> Grade | None:
+    if not isinstance(failure.case.problem, Attention) or worth_of(failure) is Worth.VALUES:
+        return None
+    if worth_of(failure) is Worth.NONE:
+        return sharpened
+    return dimmed if start.values in EXTREME_FAMILIES else None
 
 
 def _is_dead_nan(failure: Evidence) -> bool:
@@ -219,32 +224,3 @@ def _generated(recipe: Recipe, in_backward: bool) -> Recipe:
         scale = None if recipe.scale == recipe.head_dim**-0.5 else recipe.scale
         recipe = replace(recipe, tensors=None, scale=scale, picks=recipe.encoding.width)
     return recipe if in_backward else replace(recipe, grad_values=None)
-
-
-def _forecast(predictions: Predictions, lineup: Lineup) -> tuple[Worth, bool]:
-    """What a launch would be worth if the first suspect is right, and whether the others differ."""
-    distinct = {predictions.signature(s): s for s in reversed(lineup.suspects)}
-    outputs = filter(None, map(predictions.of, reversed(distinct.values())))
-    if (first := next(outputs, None)) is None:
-        return Worth.NONE, False
-    worth = max(
-        _worth(name, first[name], predictions.clear_errors(name, first), predictions.right[name])
-        for name in lineup.owed & first.keys() or predictions.names
-    )
-    return worth, lineup.has_rivals and any(predictions.tell_apart(first, o) for o in outputs)
-
-
-def _worth_of(evidence: Evidence | None) -> Worth:
-    if evidence is None:
-        return Worth.NONE
-    name = evidence.failing[0]
-    is_clear = evidence.shares[name] > CLEAR_SHARE
-    return _worth(name, evidence.got[name], is_clear, evidence.expected[name])
-
-
-def _worth(name: str, values: Floats, is_wrong: Flags, right: Floats) -> Worth:
-    if not is_wrong.any():
-        return Worth.NONE
-    if name == "indices" or not is_blank(values[is_wrong]).all():
-        return Worth.VALUES
-    return Worth.PATTERN if np.any(~is_blank(right) & ~is_blank(values)) else Worth.BLANK

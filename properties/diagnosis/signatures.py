@@ -9,6 +9,7 @@ import numpy as np
 
 from sparsecheck.properties.diagnosis.key_loops import KeyLoop
 from sparsecheck.properties.fault_model import run_model
+from sparsecheck.properties.faults.caches import split_of_keys
 from sparsecheck.properties.faults.parts import IN_A_PART
 from sparsecheck.properties.faults.registry import Fault, variant
 from sparsecheck.properties.faults.walks import Walk
@@ -27,6 +28,7 @@ class Signatures:
         self._stages: dict[tuple[str, Walk], tuple[Visits, int]] = {}
         self._parts: dict[tuple[str, Walk], tuple[int, Signatures]] = {}
         self._equal_parts: dict[tuple[str, int], Signatures] = {}
+        self._courses: dict[Walk, Hashable] = {}
         self._loops: dict[KeyLoop, int | None] = {}
         self._known: dict[tuple[Fault, Walk], Hashable] = {}
 
@@ -47,7 +49,7 @@ class Signatures:
 
     def _worked_out(self, fault: Fault, walk: Walk) -> Hashable:
         if fault.beside or fault.stage in ("results", "gates"):
-            return fault, walk
+            return fault, self._course(walk)
         if fault.stage == "case":
             changed = fault.change(self._case, None)
             return (
@@ -56,10 +58,22 @@ class Signatures:
         if fault.kind == IN_A_PART:
             return self._in_part(fault, walk)
         if fault.kind != "variants":  # it may change the model that it is handed
-            return fault, walk
+            return fault, self._course(walk)
         visits, right = self._visits(fault.stage, walk)
-        wrong = _digest(fault.change(value, at) for value, at in visits)
+        try:
+            wrong = _digest(fault.change(value, at) for value, at in visits)
+        except IndexError:  # it reads outside a tensor, and so predicts nothing
+            return fault, walk
         return NO_EFFECT if wrong == right else (fault.stage, wrong)
+
+    def _course(self, walk: Walk) -> Hashable:
+        """On a short case, many walks take the same keys in the same order."""
+        if walk not in self._courses:
+            heads = [at for _, at in self._visits("attended", walk)[0]]
+            steps = (np.unique(walk.steps(at), return_inverse=True)[1] for at in heads)
+            course = _digest(steps), _digest(map(split_of_keys, heads))
+            self._courses[walk] = course if heads else walk
+        return self._courses[walk]
 
     def _in_part(self, fault: Fault, walk: Walk) -> Hashable:
         outer, inner = (walk, Walk()) if fault.follows_splits else (Walk(), walk)

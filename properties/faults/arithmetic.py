@@ -216,5 +216,10 @@ def against(maxima: Any, at: HeadModel) -> Any:
     return np.where(at.copies > 0, at.copies * np.exp(at.logits - maxima), 0).astype(np.float32)
 
 
+def beside_zero_keys(count: Any, total: Any, at: HeadModel) -> Any:
+    """The denominator with that many more keys, whose logits are 0."""
+    return total + np.where(count > 0, count * np.exp(-at.largest), 0)
+
+
 def average(weights: Any, at: HeadModel) -> Any:
     return weights @ at.v / np.where(at.empty, 1, weights.sum(axis=2, keepdims=True))

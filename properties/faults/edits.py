@@ -34,6 +34,17 @@ _STRIDES: dict[str, Strides] = {
     "a head's stride is 1": lambda t, h, c, problem: (h, 1),
     "a head's stride is one too short": lambda t, h, c, problem: (h * (c - 1), c - 1),
 }
+# A sequence and a head, of the number sequence × heads + head and the counts of both.
+Decode = Callable[[Any, int, int], tuple[Any, Any]]
+_DECODINGS: dict[str, Decode] = {
+    "the sequence is taken as n % sequences": lambda n, b, h: (n % b, n % h),
+    "the head is taken as n // sequences": lambda n, b, h: (n // h, n // b),
+    "the sequence is taken to vary faster than the head": lambda n, b, h: (n % b, n // b),
+    "the sequence's and the head's are swapped": lambda n, b, h: (n % h, n // h),
+    "the sequence is taken as n // sequences": lambda n, b, h: (n // b, n % h),
+    "the head is taken as n % sequences": lambda n, b, h: (n // h, n % b),
+    "that of the first sequence's first head stands for all": lambda n, b, h: (0 * n, 0 * n),
+}
 
 
 def edits(axes: tuple[str, ...], holds_values: bool) -> Iterator[tuple[str, str, Edit]]:
@@ -44,6 +55,8 @@ def edits(axes: tuple[str, ...], holds_values: bool) -> Iterator[tuple[str, str,
             yield "strides", f"within a block {text}", partial(_restrided, strides, by_block=True)
     if HEAD in axes[1:2]:
         yield "strides", f"the first {axes[0]}'s first head stands for all", _first_vector
+        for text, decode in _DECODINGS.items():
+            yield "head-index", f"of a program's number, {text}", partial(_decoded, decode)
     if len(axes) > 2:
         text = f"the {axes[-1]}s are taken to come before the rows"
         yield "strides", text, partial(_axis_first, len(axes) - 1, True)
@@ -131,6 +144,19 @@ def _in_blocks(slip: Callable[[Any, int], Any], within: bool, keys: Axis) -> Int
 
 def _first_vector(x: Any, problem: Problem, rows: Lengths) -> Any:
     return np.broadcast_to(x[:1, :1], x.shape) if x.ndim > 1 and x.size else x
+
+
+def _decoded(decode: Decode, x: Any, problem: Problem, rows: Lengths) -> Any:
+    """x: [rows or sequences, heads, ...]"""
+    rows = rows if len(x) == sum(rows) else (1,) * len(x)
+    if x.ndim < 2 or not x.size:
+        return x
+    lengths, heads = np.array(rows), x.shape[1]
+    starts, own = lengths.cumsum() - lengths, np.arange(len(rows)).repeat(lengths)[:, None]
+    sequence, head = decode(own * heads + np.arange(heads), len(rows), heads)
+    row = np.arange(len(x))[:, None] - starts[own] + starts.take(sequence, mode="clip")
+    read = x[row.clip(max=len(x) - 1), head.clip(max=heads - 1)]
+    return x if np.array_equal(read, x, equal_nan=True) else read
 
 
 def _axis_first(place: int, in_reading: bool, x: Any, problem: Problem, rows: Lengths) -> Any:

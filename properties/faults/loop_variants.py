@@ -14,6 +14,7 @@ _LOOPS = (
     ("delta_channels", "channel", "dO · out leaves out {}", "softmax"),
     ("merged_parts", "part", "the merge leaves out {}", "merging"),
     ("range_keys", "key", "it leaves out {} of a range", "ranges"),
+    ("row_keys", "key", "it leaves out {} of a row", "ranges"),
     ("listed_columns", "column", "of those that it chooses, it loses {}", "choice"),
     ("sorted_columns", "column", "it leaves out {} of a sorted list", "lines"),
     ("sorted_diagonals", "diagonal", "it leaves out {}, counted from the nearest", "lines"),

@@ -16,6 +16,8 @@ class MergeModel:
     logits, copies, weights: [rows, 1, parts]; v: [rows, parts, Dv]; largest, total: [rows, 1, 1].
     """
 
+    scale = np.float32(1)
+
     def __init__(self, case: Case, run: Run) -> None:
         self.problem = problem = case.problem_as(Merge)
         self._run, self._unit = run, np.float32(np.log(2) if problem.in_base_2 else 1)

@@ -29,6 +29,11 @@ def of_pairs() -> Iterator[Fault]:
         yield variant("loop-without-past", words, "visible", partial(_lose, partial(_ahead, tile)))
     for text, rule in _unseen_keys():
         yield variant("keys-added", f"it also attends {text}", "copies", partial(_add, rule))
+    words, change = "it also attends each split's first block", partial(_add, _starts_a_split)
+    yield variant("keys-added", words, "copies", change, ("cache",))._replace(follows_splits=True)
+    for tile in KEY_TILES:
+        words = f"of the queries that see a block, the first {tile} are read in place of the others"
+        yield variant("query-loop-stuck", words, "p", partial(_first_readers_again, tile))
 
 
 def _lose(rule: Rule, visible: Any, at: HeadModel) -> Any:
@@ -42,6 +47,16 @@ def _double(rule: Rule, logits: Any, at: HeadModel) -> Any:
 def _add(rule: Rule, copies: Any, at: HeadModel) -> Any:
     at.copies = copies  # for the rule to read
     return np.where(copies > 0, copies, rule(at) & at.exists)
+
+
+def _starts_a_split(at: HeadModel) -> Any:
+    split, block = split_of_keys(at)[0], _block(at)
+    return block == block[(split == split[:, None]).argmax(axis=1)]
+
+
+def _first_readers_again(tile: int, p: Any, at: HeadModel) -> Any:
+    rank, count = _readers(True, at)
+    return p * np.where(rank < tile, -((rank - count) // tile), 0)
 
 
 def _ahead(tile: int, at: HeadModel) -> Any:
@@ -72,6 +87,7 @@ def _seen_keys() -> Iterator[tuple[str, Rule]]:
     yield "blocks after the query", lambda at: _block(at) > _own_block(at)
     yield "keys from Tq on", lambda at: at.keys >= at.span.q_len
     yield "blocks from Tq on", lambda at: at.keys // at.size * at.size >= at.span.q_len
+    yield "the last block, where left padding spreads the keys over one more", _past_own_blocks
     yield "the keys before the queries' own", lambda at: at.keys < at.span.k_len - at.span.q_len
     yield "a key that a column shows", lambda at: getattr(at, "columns", False)
     yield "the columns outside the diagonals' tiles", _only_columns
@@ -107,6 +123,10 @@ def _places_in_blocks(at: HeadModel) -> tuple[Any, Any]:
     return at.keys - first, np.minimum(
         (_block(at) + 1) * at.size - at.origin, at.span.k_len
     ) - first
+
+
+def _past_own_blocks(at: HeadModel) -> Any:
+    return _block(at) - at.origin // at.size >= -(-at.span.k_len // at.size)
 
 
 def _in_chunk(place: int, at: HeadModel) -> Any:

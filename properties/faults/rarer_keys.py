@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from sparsecheck.properties.faults.arithmetic import in_visited_blocks
+from sparsecheck.properties.faults.arithmetic import beside_zero_keys, in_visited_blocks
 from sparsecheck.properties.faults.fp8 import factors_of, rescaled
 from sparsecheck.properties.faults.meetings import page_factors
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import FAULTS, Fault, rare, variant
 from sparsecheck.properties.faults.slips import KEY_TILES
-from sparsecheck.spec.masks import Chunks
+from sparsecheck.spec.masks import Chunks, Lines
 
 _CACHED = ("keys in a cache",)
 
@@ -39,6 +39,16 @@ def padded_keys_overflow(dq: Any, at: HeadModel) -> Any:
 @rare("ids", "an id past the last visible block selects that block", "blocks")
 def large_ids_clamped(ids: Any, at: HeadModel) -> Any:
     return np.minimum(ids, np.minimum(at.last_key, at.span.k_len - 1)[:, None] // at.size)
+
+
+@rare("copies", "every key of a padding slot is clamped to key 0, and attended", "blocks")
+def padding_clamped_to_first_key(copies: Any, at: HeadModel) -> Any:
+    return copies + at.size * (at.ids < 0).sum(axis=1, keepdims=True) * (at.keys == 0)
+
+
+@rare("total", "a padding slot counts as keys of zeros", "blocks")
+def padding_counts_as_zeros(total: Any, at: HeadModel) -> Any:
+    return beside_zero_keys(at.size * (at.ids < 0).sum(axis=1, keepdims=True), total, at)
 
 
 @rare("counts", "a count of 0 reads the first slot", "blocks")
@@ -128,7 +138,7 @@ def cap_slope_unsquared(slope: Any, at: HeadModel) -> Any:
 
 @rare("total", "the left padding in the first block counts as keys of zeros", "cache")
 def left_padding_unmasked(total: Any, at: HeadModel) -> Any:
-    return total + at.origin % at.size * at.selected[:, :1] * np.exp(-at.largest)
+    return beside_zero_keys(at.origin % at.size * at.selected[:, :1], total, at)
 
 
 @rare("places", "a left-padded cache is read from its start", *_CACHED)
@@ -179,8 +189,18 @@ def _spare_slots_name_zero(tile: int, copies: Any, at: HeadModel) -> Any:
     return copies + is_first * (-at.blocks.width % tile)
 
 
+def _spare_slots_count(tile: int, total: Any, at: HeadModel) -> Any:
+    is_listed = at.columns & ~at.slashes if at.problem.mask(Lines) else at.selected > 0
+    slots = (is_listed & (at.copies > 0)).sum(axis=1, keepdims=True)
+    return beside_zero_keys(-slots % tile, total, at)
+
+
 def of_keys_and_features() -> Iterator[Fault]:
     for slots in KEY_TILES:
+        words = f"the slots that fill a list up to a tile of {slots} count as keys of zeros"
+        for traits in (("lines",), ("latent", "blocks")):
+            change = partial(_spare_slots_count, slots)
+            yield variant("spare-slots-unmasked", words, "total", change, traits)
         words = f"slots past a list's end hold id 0, up to a tile of {slots}"
         change = partial(_spare_slots_name_zero, slots)
         yield variant("spare-slots-name-zero", words, "copies", change, ("blocks",))
@@ -243,7 +263,7 @@ def _zero_keys(tile: int | None, most: float, total: Any, at: HeadModel) -> Any:
     """No causal mask hides them, as in a kernel for one query."""
     end, last = at.origin + at.span.k_len, at.span.k_len - 1
     spare = -(end % at.size if at.case.selection else at.span.k_len) % (tile or at.size)
-    return total + min(spare, most) * at.copies[:, last : last + 1] * np.exp(-at.largest)
+    return beside_zero_keys(min(spare, most) * at.copies[:, last : last + 1], total, at)
 
 
 def _strided_table(strides: Any, places: Any, at: HeadModel) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import Fault, rare, variant
-from sparsecheck.properties.faults.slips import KEY_TILES
+from sparsecheck.properties.faults.slips import KEY_TILES, LIMITS
 from sparsecheck.spec.precision import PRECISIONS
 from sparsecheck.spec.problem import Merge, Ranged, TopK
 from sparsecheck.spec.quantized import FP8, LEAST_QUANTIZED
@@ -18,6 +18,11 @@ from sparsecheck.spec.tensors import BRANCHES
 @rare("lses", "the parts are averaged, not weighted by their LSEs", "merging")
 def parts_averaged(lses: Any, problem: Merge) -> Any:
     return np.where(np.isinf(lses), lses, 0)
+
+
+@rare("past_the_row", "the lanes past a row's end hold scores of 0", "choice")
+def row_padded_with_zeros(score: Any, problem: TopK) -> Any:
+    return 0.0
 
 
 @rare("ranks", "the lowest scores are chosen", "choice")
@@ -155,6 +160,9 @@ def scales_round_to_nearest(exponents: Any, exact: Any) -> Any:
 
 
 def of_other_operators() -> Iterator[Fault]:
+    for word, part in (("first", 0), ("last", -1)):
+        words, change = f"a row is empty if its {word} part is", partial(_emptied_by, part)
+        yield variant("empty-part-empties-row", words, "lses", change, ("merging",))
     for branch in BRANCHES:
         for other in (other for other in BRANCHES if other != branch):
             words = f"the {branch} branch is gated with g_{other}"
@@ -170,6 +178,10 @@ def of_other_operators() -> Iterator[Fault]:
             partial(_to_fp8, rounding, 3),
         )
         yield variant("fp8-truncated", words, "quotients", change, ("chain",))
+    for tile in (None, *LIMITS[4:]):
+        words = "of the scores that tie" + f" in a tile of {tile} keys" * bool(tile)
+        words, change = f"{words}, only one is ever taken", partial(_without_ties, tile)
+        yield variant("ties-struck-together", words, "candidates", change, ("choice",))
     for bits in range(4, 20, 4):
         words = f"scores are compared without their last {bits} bits"
         coarse = variant("ranks-coarse", words, "ranks", partial(_coarse, bits), ("choice",))
@@ -192,6 +204,10 @@ def of_other_operators() -> Iterator[Fault]:
         yield variant(
             "fp8-coarse", words, "quotients", partial(_to_fp8, np.round, bits), ("chain",)
         )
+
+
+def _emptied_by(part: int, lses: Any, problem: Merge) -> Any:
+    return np.where(np.isinf(lses[..., part, None]), -np.inf, lses)
 
 
 def _divided(divisor: int, means: Any, at: Any) -> Any:
@@ -221,6 +237,15 @@ def _first_to_reach(bits: int, scores: Any, problem: TopK) -> Any:
     ranks = np.where(problem.in_range(), _coarse(bits, scores, problem), -np.inf)
     threshold = np.sort(ranks)[:, -problem.top_k :][:, :1]
     return np.where(ranks >= threshold, -np.arange(problem.keys), -np.inf)
+
+
+def _without_ties(tile: int | None, inside: Any, problem: TopK) -> Any:
+    scores = np.where(inside, problem.scores, np.nan)
+    order = scores.argsort(kind="stable")
+    ordered = np.take_along_axis(scores, order, 1)
+    is_repeat = ordered == np.roll(ordered, 1, axis=1)
+    is_repeat &= np.diff(order // (tile or problem.keys), prepend=-1) == 0
+    return inside & ~np.take_along_axis(is_repeat, order.argsort(), 1)
 
 
 def _coarse(bits: int, scores: Any, problem: TopK) -> Any:

@@ -7,9 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from sparsecheck.properties.faults.arithmetic import LOG2_E, against, average, in_visited_blocks
+from sparsecheck.properties.faults.arithmetic import (
+    LOG2_E,
+    against,
+    average,
+    beside_zero_keys,
+    in_visited_blocks,
+)
 from sparsecheck.properties.faults.model import HeadModel
-from sparsecheck.properties.faults.registry import Fault, rare, variant
+from sparsecheck.properties.faults.registry import FAULTS, RARER, Fault, rare, variant
 from sparsecheck.spec.precision import PRECISIONS
 
 
@@ -38,6 +44,11 @@ def masked_tile_is_nan(out: Any, at: HeadModel) -> Any:
 @rare("largest", "the exponents are shifted by the first logit, not the largest")
 def shifted_by_first(largest: Any, at: HeadModel) -> Any:
     return np.where(np.isinf(at.logits).all(axis=2, keepdims=True), 0, at.logits[..., :1])
+
+
+@rare("largest", "the exponents are shifted by the last logit, not the largest")
+def shifted_by_last(largest: Any, at: HeadModel) -> Any:
+    return np.where(np.isinf(at.logits).all(axis=2, keepdims=True), 0, at.logits[..., -1:])
 
 
 @rare("out", "out is not divided by the denominator")
@@ -97,6 +108,13 @@ def output_overwritten(weights: Any, at: HeadModel) -> Any:
 @rare("total", "the denominator holds only the last block", ordered=True)
 def total_overwritten(total: Any, at: HeadModel) -> Any:
     return _summed(output_overwritten(at.weights, at))
+
+
+@rare("lse", "the LSE has the maximum from before the last block", ordered=True)
+def lse_of_stale_maximum(lse: Any, at: HeadModel) -> Any:
+    running = at.running_maxima()
+    last = np.where(at.copies > 0, running.step, -1).argmax(axis=2, keepdims=True)
+    return np.take_along_axis(running.before, last, axis=2) + np.log(at.total)
 
 
 @rare("kv", "V is read from K")
@@ -168,14 +186,19 @@ _LSES: dict[str, Callable[[Any, Any], Any]] = {
     "adds the sum to the maximum, not its logarithm": lambda m, s: m + s,
 }
 # What a term is taken against, and the power of the right decay that it then undergoes.
-_RECURRENCES = {
-    "is taken against the maximum before its block": ("before", 1.0),
-    "is taken against its own block's maximum": ("own", 1.0),
-    "is not rescaled when the maximum rises": ("so_far", 0.0),
-    "is rescaled twice when the maximum rises": ("so_far", 2.0),
-    "grows when the maximum rises": ("so_far", -1.0),
-    "decays by a power of 2, not of e": ("so_far", 1 / LOG2_E),
-    "decays with log2(e) in the exponent once too often": ("so_far", LOG2_E),
+Power = Callable[[float], float]  # of the scale
+_RECURRENCES: dict[str, tuple[str, Power]] = {
+    "is taken against the maximum before its block": ("before", lambda scale: 1),
+    "is taken against its own block's maximum": ("own", lambda scale: 1),
+    "is not rescaled when the maximum rises": ("so_far", lambda scale: 0),
+    "is rescaled twice when the maximum rises": ("so_far", lambda scale: 2),
+    "grows when the maximum rises": ("so_far", lambda scale: -1),
+    "decays by a power of 2, not of e": ("so_far", lambda scale: 1 / LOG2_E),
+    "decays with log2(e) in the exponent once too often": ("so_far", lambda scale: LOG2_E),
+    "decays without the scale": ("so_far", lambda scale: 1 / scale),
+    "decays without the scale or log2(e)": ("so_far", lambda scale: 1 / scale / LOG2_E),
+    "decays with the scale once too often": ("so_far", lambda scale: scale),
+    "decays with the scale and log2(e) once too often": ("so_far", lambda scale: scale * LOG2_E),
 }
 _SUMS = {"terms": "both sums", "weights": "the accumulator", "summed": "the denominator"}
 
@@ -186,19 +209,41 @@ def of_recurrences() -> Iterator[Fault]:
         yield variant("rescaling-slip", words, stage, change)._replace(follows_order=True)
 
 
-def _recurred(reference: str, power: float, terms: Any, at: HeadModel) -> Any:
-    running = at.running_maxima()
+def _recurred(reference: str, power_of: Power, terms: Any, at: HeadModel) -> Any:
+    running, power = at.running_maxima(), power_of(float(at.scale))
     against = getattr(running, reference)
     against = np.where(np.isinf(against), running.so_far, against)
     exponent = running.so_far - against + (power - 1) * (running.so_far - at.largest)
     return np.where(terms > 0, terms * np.exp(exponent), 0)
 
 
+def of_surviving_starts() -> Iterator[Fault]:
+    """Many kernels start the denominator at 1, and count on the first rescaling to clear it."""
+    one = RARER["total-starts-at-one"]
+    for fault, start in (
+        (FAULTS["total-not-rescaled"], one),
+        (FAULTS["nothing-rescaled"], one._replace(stage="out", change=_beside_an_unscaled_one)),
+        (FAULTS["maximum-starts-at-zero"], one._replace(change=partial(beside_zero_keys, 1))),
+    ):
+        words = f"{fault.cause.text}, so the 1 that the sum starts at survives"
+        yield fault._replace(cause=fault.cause._replace(text=words), beside=start)
+
+
+def of_overflows() -> Iterator[Fault]:
+    """A first tile whose products all overflow downwards is as if wholly masked."""
+    rounded = FAULTS["product-in-half"]
+    yield rounded._replace(beside=RARER["masked-tile-is-nan"], follows_order=True)
+
+
+def _beside_an_unscaled_one(out: Any, at: HeadModel) -> Any:
+    total = _summed(against(at.running_maxima().so_far, at))
+    return out * total / (total + 1)
+
+
 def of_lses() -> Iterator[Fault]:
     for words, formula in _LSES.items():
         yield variant("lse-formula", f"the LSE {words}", "lse", partial(_formed, formula))
-    for stage, noun in (("lse", "the LSE"), ("stored_lse", "the stored LSE")):
-        yield variant("lse-rounded", f"{noun} is rounded to the inputs' dtype", stage, _rounded)
+    yield variant("lse-rounded", "the LSE is rounded to the inputs' dtype", "lse", _rounded)
 
 
 def _summed(values: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsecheck.properties.faults.arithmetic import beside_zero_keys
 from sparsecheck.properties.faults.caches import (
     key_slots,
     merged,
@@ -78,7 +79,7 @@ def merge_not_rescaled(out: Any, at: HeadModel) -> Any:
 def padded_splits_count(total: Any, at: HeadModel) -> Any:
     splits = at.case.layout.splits
     spare = power_below(2 * splits - 1) - splits
-    return total + spare * np.exp(-at.largest) if spare else total
+    return beside_zero_keys(spare, total, at)
 
 
 @rare("copies", "the keys left over by the division into splits are lost", *_SPLIT)
@@ -105,6 +106,13 @@ def of_splits() -> Iterator[Fault]:
         end = partial(_end_of_a_share, _STARTS[one], _STARTS[other])
         change = partial(_divided, _UNITS[noun], _STARTS[one], end, 0)
         yield variant("split-bounds", words, "copies", change, _CACHED)
+    words = "a split takes in the next one's first key"
+    yield variant("split-bounds", words, "copies", _first_keys_twice, _CACHED)._replace(
+        follows_splits=True
+    )
+    words = "a sink is counted in every split that holds a key"
+    sinks = variant("sink-in-every-split", words, "total", _more_sinks, ("sinks", *_CACHED))
+    yield sinks._replace(follows_splits=True)
     for text, region in regions("key"):
         words, change = f"it leaves out {text} of each split", partial(_lost_in_splits, region)
         lost = variant("split-bounds", words, "copies", change, _CACHED)
@@ -145,6 +153,18 @@ def _lost_in_splits(region: Callable[[Axis], Any], copies: Any, at: HeadModel) -
     return copies
 
 
+def _first_keys_twice(copies: Any, at: HeadModel) -> Any:
+    split = split_of_keys(at)
+    return copies * (1 + (np.diff(split, prepend=split[:, :1]) != 0))
+
+
+def _more_sinks(total: Any, at: HeadModel) -> Any:
+    assert at.problem.sinks is not None
+    others = np.isfinite(split_parts(at)[1]).sum(axis=0).clip(1) - 1
+    terms = np.exp(at.problem.sinks[at.heads, None, None] - at.largest)
+    return total + np.where(others > 0, others * terms, 0)
+
+
 def _shares(start: Start, at: HeadModel) -> tuple[Any, Any]:
     """[splits, 1] each: a split's first key, and how many it has."""
     splits, keys = at.case.layout.splits, at.span.k_len
@@ -159,7 +179,7 @@ def _overlap(tile: int, start: Start, copies: Any, at: HeadModel) -> Any:
 
 
 def _zero_keys(tile: int, start: Start, total: Any, at: HeadModel) -> Any:
-    return total + (-_shares(start, at)[1] % tile).sum() * np.exp(-at.largest)
+    return beside_zero_keys((-_shares(start, at)[1] % tile).sum(), total, at)
 
 
 def _divided(unit: Unit, start: Start, end: Start, by: int, copies: Any, at: HeadModel) -> Any:

@@ -1,6 +1,7 @@
 """Faults in reading what another kernel has stored, such as an LSE or the scales of fp8."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,21 @@ def of_saved_tensors() -> Iterator[Fault]:
                 partial(_scales, names, edit),
             )
             yield variant(f"{names}-fp8-scale", words, "kv", change, ("fp8",))
+
+
+def in_the_saved_lse(faults: Iterable[Fault]) -> Iterator[Fault]:
+    """A forward that keeps its LSE to itself shows such a fault only in the gradients."""
+    for fault in (fault for fault in faults if fault.stage == "lse" and fault.is_common):
+        words, change = f"as the forward saves it, {fault.cause.text}", partial(_saved_by, fault)
+        saved = variant(fault.cause.id, words, "stored_lse", change)
+        yield saved._replace(follows_order=fault.follows_order)
+
+
+def _saved_by(fault: Fault, lse: Any, at: HeadModel) -> Any:
+    forward = copy.copy(at)
+    forward.fault = fault
+    forward.forward()
+    return forward.lse
 
 
 def _misread_saved(edit: Edit, x: Any, at: Any) -> Any:

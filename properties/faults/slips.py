@@ -81,6 +81,8 @@ def regions(noun: str) -> Iterator[tuple[str, Callable[[Axis], Flags]]]:
         yield f"{noun}s from {n} on", _from(n)
     for n in TILES:
         yield from _ends_of_tiles(noun, n)
+    for n in LIMITS[3:] if noun == "key" else ():
+        yield f"keys from {n} on that fill no whole tile", partial(_past_tiles, n)
     for rows in KEY_TILES if noun == "token" else ():
         yield (
             f"tokens past the last whole tile of {rows} (token, head) rows",
@@ -103,6 +105,10 @@ def tokens_in(rows: int, problem: Problem) -> int:
 def _past_packed_tiles(rows: int, tokens: Axis) -> Flags:
     tile = tokens_in(rows, tokens.problem)
     return tokens.number >= tokens.extent // tile * tile
+
+
+def _past_tiles(n: int, keys: Axis) -> Flags:
+    return np.asarray(keys.number >= np.maximum(keys.extent // n, 1) * n)
 
 
 def _from(n: int) -> Callable[[Axis], Flags]:

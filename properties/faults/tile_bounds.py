@@ -79,6 +79,24 @@ def of_masks_inside_the_loop() -> Iterator[Fault]:
             yield variant("keys-added", words, "copies", partial(_widened, text, places, keys))
 
 
+def of_masked_first_tiles() -> Iterator[Fault]:
+    """The key loop starts where a tile's first query does, so a later one may see none of it."""
+    for rows, keys, is_earlier in itertools.product(KEY_TILES, KEY_TILES, (False, True)):
+        tiles = f"tiles of {rows} queries and {keys} keys"
+        first = "first tile, before the queries' own," if is_earlier else "first tile"
+        words = f"a wholly masked {first} gives NaN, by -inf - -inf, with {tiles}"
+        for places in query_tilings(rows):
+            change = partial(_unstarted, places, keys, is_earlier)
+            yield variant("masked-tile-is-nan", words, "out", change)
+
+
+def _unstarted(places: Any, tile: int, is_earlier: bool, out: Any, at: HeadModel) -> Any:
+    starts, leader = _ranges(at)[0], np.arange(at.span.q_len) - places(at)
+    first = starts[leader] // tile * tile
+    is_nan = (first + tile <= starts) & (first < at.position[leader] if is_earlier else True)
+    return np.where(is_nan[:, None], np.nan, out)
+
+
 def _widened(text: str, places: Any, tile: int | None, copies: Any, at: HeadModel) -> Any:
     (starts, ends), (before, after) = _ranges(at), _WIDER[text]
     is_added = (at.keys >= starts[:, None] - before) & (at.keys < ends[:, None] + after)

@@ -37,6 +37,7 @@ SCALABLE = (
     Value("means", "means", "a block's mean", "stages"),
     Value("spread", "pooling-gradient", "the pooling's gradient", "stages"),
     Value("ranking_logits", "ranking-logits", "a logit in a block's importance", "stages"),
+    Value("ranking_scale", "ranking-logits", "a logit in the softmax that ranks blocks", "stages"),
     Value("ranking_lse", "ranking-lse", "the LSE in a block's importance", "stages"),
     Value("scales", "fp8-scales", "a vector's scale", "chain"),
 )
@@ -86,6 +87,12 @@ def of_distortions() -> Iterator[Fault]:
     for value in (*SCALABLE[1:], *_OTHERS):
         for text, distortion in distortions(value.is_power):
             yield changing(value, "distorted", text, distortion)
+    words = "is rounded to the inputs' dtype, in base 2"
+    yield changing(_OTHERS[0], "distorted", words, _rounded_in_base_two)
+
+
+def _rounded_in_base_two(logits: Any, problem: Problem) -> Any:
+    return problem.precision.round(logits / np.log(2)) * np.float32(np.log(2))
 
 
 def changing(value: Value, how: str, text: str, change: Callable[[Any, Problem], Any]) -> Fault:

@@ -4,16 +4,24 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 
 from sparsecheck.properties.faults.appending import of_appending
+from sparsecheck.properties.faults.finite_masks import of_finite_masks, of_finite_starts
 from sparsecheck.properties.faults.loop_variants import of_loops
+from sparsecheck.properties.faults.one_operand import for_one_operand
 from sparsecheck.properties.faults.pair_variants import of_pairs
 from sparsecheck.properties.faults.parts import in_parts
+from sparsecheck.properties.faults.range_reads import of_range_reads
 from sparsecheck.properties.faults.rarer_keys import of_keys_and_features
 from sparsecheck.properties.faults.rarer_latent import of_latents
 from sparsecheck.properties.faults.rarer_operators import of_other_operators
-from sparsecheck.properties.faults.rarer_softmax import of_lses, of_recurrences
+from sparsecheck.properties.faults.rarer_softmax import (
+    of_lses,
+    of_overflows,
+    of_recurrences,
+    of_surviving_starts,
+)
 from sparsecheck.properties.faults.rarer_splits import in_each_split, of_splits
 from sparsecheck.properties.faults.registry import FAULTS, RARER, SPLITS, Fault
-from sparsecheck.properties.faults.saved_variants import of_saved_tensors
+from sparsecheck.properties.faults.saved_variants import in_the_saved_lse, of_saved_tensors
 from sparsecheck.properties.faults.shared_tiles import of_shared_tiles
 from sparsecheck.properties.faults.stage_variants import (
     of_bare_causal_masks,
@@ -27,7 +35,11 @@ from sparsecheck.properties.faults.tensor_variants import (
     of_result_values,
     of_results,
 )
-from sparsecheck.properties.faults.tile_bounds import of_loop_bounds, of_masks_inside_the_loop
+from sparsecheck.properties.faults.tile_bounds import (
+    of_loop_bounds,
+    of_masked_first_tiles,
+    of_masks_inside_the_loop,
+)
 from sparsecheck.properties.faults.value_variants import of_distortions, of_factors
 
 _OF_ANY_SOFTMAX = (
@@ -36,6 +48,7 @@ _OF_ANY_SOFTMAX = (
     *("nothing-rescaled", "own-maxima", "decay-in-base-two", "maximum-starts-at-zero"),
     *("not-normalised", "normalised-twice", "total-starts-at-one", "epsilon-in-total"),
     *("lse-without-maximum", "lse-sum-in-base-two", "empty-lse-is-zero", "shifted-by-first"),
+    "shifted-by-last",
 )
 
 
@@ -45,6 +58,10 @@ def variants() -> tuple[Fault, ...]:
         *of_keys_and_features(),
         *of_splits(),
         *of_lses(),
+        *of_surviving_starts(),
+        *of_finite_masks(),
+        *of_overflows(),
+        *of_finite_starts(),
         *of_latents(),
         *of_other_operators(),
     )
@@ -53,12 +70,17 @@ def variants() -> tuple[Fault, ...]:
         *rarer,
         *of_pairs(),
         *of_loop_bounds(),
+        *of_masked_first_tiles(),
         *of_numbers(),
         *of_factors(),
         *of_loops(),
         *map(in_each_split, _of_any_softmax()),
     )
-    elsewhere = *_without_selection(), *_in_merges(_of_any_softmax())
+    elsewhere = (
+        *_without_selection(),
+        *_in_merges(_of_any_softmax()),
+        *in_the_saved_lse((*FAULTS.values(), *in_a_model)),
+    )
     return (*in_a_model, *of_inputs(), *of_results(), *elsewhere)
 
 
@@ -67,12 +89,14 @@ def remoter_variants() -> tuple[Fault, ...]:
     """Many compute what a plainer fault does, and so they are tried later."""
     in_a_model = (
         *of_shared_tiles(),
+        *of_range_reads(),
         *of_masks_inside_the_loop(),
         *of_recurrences(),
         *of_distortions(),
         *of_mixups(),
         *of_live_slots(),
         *of_bare_causal_masks(),
+        *for_one_operand((*FAULTS.values(), *variants())),
     )
     in_a_split = map(in_each_split, (*of_recurrences(), *_of_sums()))
     in_a_tensor = *of_saved_tensors(), *of_appending(), *of_input_values(), *of_result_values()
@@ -102,7 +126,12 @@ def _of_sums() -> Iterator[Fault]:
 
 def _of_any_softmax() -> tuple[Fault, ...]:
     known = FAULTS | RARER
-    return *(known[name] for name in _OF_ANY_SOFTMAX), *of_lses()
+    return (
+        *(known[name] for name in _OF_ANY_SOFTMAX),
+        *of_lses(),
+        *of_surviving_starts(),
+        *of_finite_starts(),
+    )
 
 
 def _in_merges(faults: Iterable[Fault]) -> Iterator[Fault]:

@@ -23,7 +23,7 @@ class Walk(NamedTuple):
     def steps(self, at: MaskModel) -> Integers:
         """[Tq or 1, K]: equal for the keys of one tile, and larger for a later one."""
         tile, count = self.tile or at.size, len(at.keys)
-        place = at.keys % at.size if at.case.selection and at.size > 1 else at.keys
+        place = (at.origin + at.keys) % at.size if at.case.selection and at.size > 1 else at.keys
         steps = np.cumsum(place % tile == 0)[None]
         if at.problem.mask(Lines) and not self.ascending:
             slash, column = (x.cumsum(axis=1) for x in (at.slashes, at.columns & ~at.slashes))

@@ -105,7 +105,8 @@ class _Model:
         firsts = np.repeat(np.cumsum([0, *problem.rows_of("k_cmp")[:-1]]), problem.q_lens)
         k = k_cmp[np.minimum(firsts[:, None] + self.blocks, len(k_cmp) - 1)].transpose(0, 2, 3, 1)
         q = problem.q.reshape(problem.queries, problem.kv_heads, problem.group, problem.head_dim)
-        return np.where(self.complete[:, None, None], problem.scale * q @ k, -np.inf)
+        logits = self._stage("ranking_scale", problem.scale * q @ k)
+        return np.where(self.complete[:, None, None], logits, -np.inf)
 
     def _branch(self, name: str, *masks: Mask, **changes: Any) -> Tensors:
         problem, grad_out = self.problem, self.problem.grad_out

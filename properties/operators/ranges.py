@@ -22,7 +22,8 @@ def modelled_ranges(problem: Ranged, run: Run) -> Flags:
     starts, ends = (run.stage(name, getattr(problem, name), problem) for name in ("starts", "ends"))
     keys = Axis(np.arange(problem.keys) - starts[:, None], (ends - starts)[:, None], problem)
     inside = replace(problem, starts=starts, ends=ends).in_range()
-    return inside & covered(run.fault, "range_keys", keys)
+    row = Axis(np.arange(problem.keys), problem.keys, problem)
+    return inside & covered(run.fault, "range_keys", keys) & covered(run.fault, "row_keys", row)
 
 
 @fault(RANGES, "ends", "a range includes its end", needs=_NEEDS)

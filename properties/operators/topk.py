@@ -25,11 +25,10 @@ CHOICE, _NEEDS = "top-k", ("choice",)
 
 def run_topk(case: Case, run: Run) -> Tensors:
     problem = case.problem_as(TopK)
-    scores, inside = problem.scores, modelled_ranges(problem, run)
+    scores, inside = problem.scores, run.stage("candidates", modelled_ranges(problem, run), problem)
     ranks = np.nan_to_num(run.stage("ranks", scores, problem).astype(np.float64), nan=np.inf)
-    ranks = np.pad(
-        np.where(inside, ranks, -np.inf), [(0, 0), (0, problem.top_k)], constant_values=-np.inf
-    )
+    ranks, spare = np.where(inside, ranks, -np.inf), run.stage("past_the_row", -np.inf, problem)
+    ranks = np.pad(ranks, [(0, 0), (0, problem.top_k)], constant_values=spare)
     # Which ties win matters once a fault has made unequal scores tie.
     if run.walk.backwards:
         order = ranks.argsort(kind="stable")[:, ::-1][:, : problem.top_k]
@@ -47,7 +46,7 @@ def run_topk(case: Case, run: Run) -> Tensors:
 
 def _scores_of(indices: Integers, problem: TopK) -> Floats:
     padded = np.pad(problem.scores, [(0, 0), (0, 1)], constant_values=-np.inf)
-    return np.take_along_axis(padded, indices, axis=1)
+    return np.take_along_axis(padded, indices.clip(max=problem.keys), axis=1)
 
 
 @fault(CHOICE, "ranks", "scores are compared in 16 bits", follows_order=True, needs=_NEEDS)

@@ -282,6 +282,9 @@ def test_a_crowded_tie_of_wordings_gives_the_plainest():
         ("dsa", "values keep 2 of fp8's 3 mantissa bits"),
         ("indexer", "a product after the ReLU is squared"),
         ("pooling", "in reading the 1D map, the column's index is one too high"),
+        ("topk", "of the scores that tie, only one is ever taken"),
+        ("decode", "a split takes in the next one's first key"),
+        ("nsa", "in both sums, a term decays without the scale"),
         ("nsa-full", "in the swa branch, the scale is not applied"),
         (
             "topk",

@@ -7,15 +7,18 @@ import pytest
 
 from sparsecheck.properties.diagnosis.evidence import pairs_of
 from sparsecheck.properties.diagnosis.predictions import Predictions
+from sparsecheck.properties.diagnosis.signatures import NO_EFFECT
 from sparsecheck.properties.diagnosis.suspects import every_suspect
 from sparsecheck.properties.fault_model import run_model
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.faults.rarer_splits import in_each_split
+from sparsecheck.properties.faults.registry import RARER
 from sparsecheck.properties.generate.sizes import EFFORT
 from sparsecheck.properties.generate.strategies import draw_recipes
 from sparsecheck.properties.mutants.catalogue import CAPABILITIES_OF
 from sparsecheck.properties.mutants.scoring import fixed_recipe
 from sparsecheck.recipes.build import build_case
+from support.diagnosis import TINY
 
 EVERY = 29  # each operator starts at another suspect
 
@@ -73,3 +76,20 @@ def test_a_backward_that_takes_other_heads_reads_their_own_lse():
     moved = run_model(case, FAULTS["heads-interleaved"], backward_only=True)["dk"]
     assert np.allclose(moved.sum(axis=1), right.sum(axis=1), atol=0.02)
     assert not np.allclose(moved, right, atol=0.02)
+
+
+def test_the_blocks_of_a_left_padded_cache_are_walked_from_the_cache_s_start():
+    """The second sequence has 5 keys in one block, and 16 in the next."""
+    recipe = replace(DECODE, block_size=16, k_lens=(32, 21), picks=2, values="rising")
+    case = build_case(recipe.stored(cache="left", blocks_as="mask", width=2))
+    out = run_model(case, RARER["output-overwritten"])["out"][1]
+    only_last = case.having(v=case.problem.v * (np.arange(53) >= 37)[:, None, None])
+    assert np.allclose(out, run_model(only_last)["out"][1], atol=0.01)
+
+
+def test_a_suspect_that_reads_outside_k_predicts_nothing():
+    words = "for K alone, a sequence's offset among the keys is a tile of 128 too low"
+    suspect = next(each for each in every_suspect() if each.cause.text == words)
+    predictions = Predictions(build_case(TINY))
+    assert predictions.signature(suspect) != NO_EFFECT
+    assert predictions.of(suspect) is None

@@ -66,8 +66,8 @@ def test_padded_keys_in_the_backward_are_not_blamed_on_ordinary_values():
     domain = {"group": "1", "causal": "false", "block_size": "16"}
     trial, _, found = diagnosed("backward_pads_keys", "sdpa", domain, values="negative", **sizes)
     assert trial.symptom == "non-finite dq"
-    assert found.explanations == ()
-    assert {"these values", "a ragged tail"} <= set(found.needs)
+    # One padded key gives the same NaN as all of them, so nothing can part the two.
+    assert [cause.id for cause in found.explanations] == ["tail-unmasked", "one-key-past-the-end"]
 
 
 def test_sums_in_half_precision_are_not_a_missing_rescaling():

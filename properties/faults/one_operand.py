@@ -1,0 +1,42 @@
+"""K, V and MLA's rope channels are each addressed in a line of their own, so one can err alone."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sparsecheck.properties.faults.model import HeadModel
+from sparsecheck.properties.faults.registry import Fault, variant
+
+_ADDRESSING = "places", "key_start", "kv_head"
+Mix = Callable[[HeadModel, Any, Any], Any]  # of a faulty model, and the right K and V
+
+
+def _rope(wrong: HeadModel, k: Any, v: Any) -> Any:
+    return np.hstack([v, wrong.k[:, v.shape[1] :]]), v
+
+
+def _values(wrong: HeadModel, k: Any, v: Any) -> Any:
+    return np.hstack([wrong.v, k[:, v.shape[1] :]]), wrong.v
+
+
+# With the traits that each needs.
+_OPERANDS: dict[str, tuple[Mix, tuple[str, ...]]] = {
+    "K": (lambda wrong, k, v: (wrong.k, v), ()),
+    "V": (lambda wrong, k, v: (k, wrong.v), ()),
+    "the rope channels": (_rope, ("latent",)),
+    "the value channels": (_values, ("latent",)),
+}
+
+
+def for_one_operand(faults: Iterable[Fault]) -> Iterator[Fault]:
+    addressing = (fault for fault in faults if fault.stage in _ADDRESSING)
+    for fault, (noun, (mix, traits)) in itertools.product(addressing, _OPERANDS.items()):
+        words, change = f"for {noun} alone, {fault.cause.text}", partial(_mixed, fault, mix)
+        yield variant(fault.cause.id, words, "kv", change, (*fault.needs, *traits))
+
+
+def _mixed(fault: Fault, mix: Mix, read: Any, at: HeadModel) -> Any:
+    return list(mix(HeadModel(at.case, at.span, at.number, fault, at.walk, eager=False), *read))
