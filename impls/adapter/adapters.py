@@ -26,7 +26,6 @@ from sparsecheck.recipes.kernel import ONCE, Capabilities, Repeats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.conventions import Conventions
 from sparsecheck.spec.errors import InputError, UnavailableError, invalid
-from sparsecheck.spec.layout import ALLOCATED
 from sparsecheck.spec.memory import memory_shortfall
 from sparsecheck.spec.places import call_the_kernel
 from sparsecheck.spec.result_copy import read_result
@@ -102,7 +101,7 @@ class Adapter:
     def _run_in(self, dtype: str, case: Case, device: str, repeats: Repeats) -> Result:
         # Round the copies of a case, guards would double the memory.
         copies = case.layout.copies
-        guards = Guards(torch.device(device), copies == 1, ALLOCATED not in case.layout.bare)
+        guards = Guards(torch.device(device), copies == 1, case.layout)
         first = repeats.after or case
         view = CaseView(first, device, dtype, guards, requires_grad=case.has_gradients)
 

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from sparsecheck.impls.adapter.allocators import allocations_reported_to
+from sparsecheck.spec.layout import ALLOCATED, Layout
 from sparsecheck.spec.poison import POISON_BITS
 
 _POISON_WORD = POISON_BITS - 2**16  # as an int16
 _BAND_TOKENS = 128  # a band is as long as the overrun of one tile
 _BAND_BYTES = 4096, 2**22
+_PLAIN = Layout()
 _watched: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by their storage's address
 
 
@@ -44,8 +46,9 @@ def apart(device: torch.device, is_bare: bool) -> Iterator[None]:
 class Guards:
     """Watches inputs, and the tensors that a kernel's wrapper allocates."""
 
-    def __init__(self, device: torch.device, enabled: bool, has_bands: bool = True) -> None:
-        self._device, self._has_bands = device, has_bands
+    def __init__(self, device: torch.device, enabled: bool, layout: Layout = _PLAIN) -> None:
+        self._device, self._has_bands = device, ALLOCATED not in layout.bare
+        self._holds_ones = layout.refilled == ALLOCATED
         self.enabled = enabled and not os.environ.get("SPARSECHECK_NO_GUARDS")
         self._inputs: list[tuple[str, Tensor]] = []
         self._remembered: list[Tensor] = []
@@ -84,7 +87,9 @@ class Guards:
             return tensor
         with torch.no_grad():
             tensor.set_(*self._banded_storage(tensor))
-            return tensor.zero_() if is_zeroed else tensor
+            if is_zeroed:
+                return tensor.zero_()
+            return tensor.fill_(1) if self._holds_ones else tensor
 
     def _can_guard(self, tensor: Tensor) -> bool:
         is_plain = type(tensor) is Tensor and tensor.layout is torch.strided

@@ -95,6 +95,8 @@ class Evidence:
         got, other = self.got[name], predicted[name].astype(np.float64)
         if name == "indices":
             return self._is_same_choice(other)
+        if self._misses_the_errors(name, other):
+            return False
         with np.errstate(all="ignore"):
             effect = np.nan_to_num(np.abs(other - self.expected[name]), nan=0.0, posinf=0.0)
             # A row that should be empty has an LSE of -inf, and no tolerance for another.
@@ -119,6 +121,13 @@ class Evidence:
         if self.nan_hides_values:
             agree |= np.isnan(got) & (effect > self.tolerance[name]).any(axis=-1, keepdims=True)
         return bool((~agree).sum() <= _MISMATCHES * self.wrong[name].sum())
+
+    def _misses_the_errors(self, name: str, other: Floats) -> bool:
+        """A row's slack would cover any error in its smallest elements, so most must be halved."""
+        got = self.got[name]
+        is_clear = (self.shares[name] > CLEAR_SHARE) & np.isfinite(got) & np.isfinite(other)
+        left, whole = (abs(x[is_clear] - got[is_clear]) for x in (other, self.expected[name]))
+        return bool(2 * (left > whole / 2).sum() > is_clear.sum())
 
     def leaves_at_most(self, share: float, predicted: Mapping[str, Floats]) -> bool:
         """Of the squared error in the rows that are wrong."""

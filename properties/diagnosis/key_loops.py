@@ -66,6 +66,14 @@ KEY_LOOPS = {
 }
 
 
+def with_any_diagonal(words: str) -> list[str]:
+    """That loop, and those that differ from it only in the size of the diagonal tile."""
+    return [
+        words,
+        *(other for other in KEY_LOOPS if other.split(" of ")[0] == words.split(" of ")[0]),
+    ]
+
+
 def _models(fault: Fault, at: HeadModel) -> tuple[HeadModel, HeadModel]:
     right, case = copy.copy(at), fault.applied("case", at.case, None)
     right.fault = None

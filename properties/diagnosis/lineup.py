@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator
 
+from sparsecheck.properties.diagnosis.key_loops import KEY_LOOPS, with_any_diagonal
 from sparsecheck.properties.diagnosis.observations import Observation
 from sparsecheck.properties.diagnosis.suspects import (
     OWN_SPLITS,
@@ -58,6 +59,9 @@ class Lineup:
             return _fewest(seen.contradicts(suspect._replace(splits=n)) for n in OWN_SPLITS)
         if suspect.cause.any_tile and _sizes(seen) != _sizes(self._failure):
             return _fewest(map(seen.contradicts, suspects_for(suspect.cause)))
+        if suspect.path in KEY_LOOPS and _sizes(seen) != _sizes(self._failure):
+            loops = with_any_diagonal(suspect.path)
+            return _fewest(seen.contradicts(suspect._replace(path=loop)) for loop in loops)
         return seen.contradicts(suspect)
 
     def _shows_another(self, seen: Observation, suspects: list[Suspect]) -> bool:
@@ -65,10 +69,12 @@ class Lineup:
             return True
         common = dict.fromkeys(suspect.fault for suspect in common_suspects())
         for second in itertools.chain(self._seconds, common):
+            if any(_change_one_value(suspect.fault, second) for suspect in suspects):
+                continue
             if self._is_idle(self._failure, second) and not self._is_idle(seen, second):
-                firsts = suspects[:_WITH_A_SECOND]
-                apart = (s for s in firsts if not _change_one_value(s.fault, second))
-                both = (s._replace(fault=s.fault._replace(beside=second)) for s in apart)
+                both = (
+                    s._replace(fault=s.fault.joined_by(second)) for s in suspects[:_WITH_A_SECOND]
+                )
                 if any(map(seen.is_reproduced_by, both)):
                     self._seconds.insert(0, second)
                     return True
@@ -114,8 +120,10 @@ def _change_one_value(one: Fault, other: Fault) -> bool:
 
 
 def _sizes(seen: Observation) -> tuple[int, ...]:
-    problem = seen.predictions.case.problem
-    return problem.block_size, problem.head_dim, problem.value_dim, problem.group
+    """Packed sequences often have a launcher, and so tiles, of their own."""
+    case, problem = seen.predictions.case, seen.predictions.case.problem
+    sizes = problem.block_size, problem.head_dim, problem.value_dim, problem.group
+    return *sizes, case.has_batch_axis
 
 
 def _shapes(seen: Observation) -> tuple[object, ...]:

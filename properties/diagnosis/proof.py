@@ -22,6 +22,7 @@ from sparsecheck.properties.diagnosis.lineup import Lineup
 from sparsecheck.properties.diagnosis.matches import Causes, is_worth_modelling, plain_causes
 from sparsecheck.properties.diagnosis.observations import Observation
 from sparsecheck.properties.diagnosis.predictions import Predictions
+from sparsecheck.properties.diagnosis.scratch import unwritten_scratch
 from sparsecheck.properties.diagnosis.suspects import (
     OTHER_KINDS,
     Suspect,
@@ -70,7 +71,9 @@ class Proof:
     def causes(self) -> Causes:
         """The suspects that assume the least are tried first."""
         if self._evidence.is_poison():
-            return self._plain()
+            return self._without_a_model(plain_causes)
+        if causes := self._without_a_model(partial(unwritten_scratch, self._experiments)):
+            return causes
         others = (partial(other_suspects, n) for n in OTHER_KINDS)
         kinds: list[Suspects] = [common_suspects, *others, self._fitted]
         kinds += [self._with_any_tile, *(partial(self._on_one_path, n) for n in range(len(kinds)))]
@@ -79,7 +82,7 @@ class Proof:
         for suspects in kinds:
             if is_worth_modelling(self._evidence) and (causes := self._proven(suspects)):
                 return few if len(few := _few(causes)) <= MOST_TIED else ()
-        return self._plain()
+        return self._without_a_model(plain_causes)
 
     def _picks_its_splits(self) -> bool:
         counts = self._experiments.capabilities.forward["splits"]
@@ -185,16 +188,16 @@ class Proof:
                     return fitted_suspects(seen)
         return iter(())
 
-    def _plain(self) -> Causes:
-        """A cause without a model must hold in every fresh failure, and in two that are clear."""
-        causes, clear = plain_causes(self._evidence), 0
+    def _without_a_model(self, causes_of: Callable[[Evidence], Causes]) -> Causes:
+        """Such a cause must hold in every fresh failure, and in two that are clear."""
         self._experiments.begin_stage()
+        causes, clear = causes_of(self._evidence), 0
         again = (replace(self._start, seed=self._start.seed + n) for n in (1000, 1001))
         varied = (recipe for recipe, _ in itertools.islice(self._fresh, _FAILURES))
         for recipe in itertools.chain(varied, again) if causes else ():
             evidence = evidence_of(self._experiments.trial(recipe))
             if evidence and evidence.is_finite() == self._evidence.is_finite():
-                causes = tuple(cause for cause in causes if cause in plain_causes(evidence))
+                causes = tuple(cause for cause in causes_of(evidence) if cause in causes)
                 clear += evidence.is_clear()
         return causes if clear >= 2 else ()
 
@@ -206,11 +209,12 @@ def _few(causes: Causes) -> Causes:
 
 
 def _grade(failure: Evidence, start: Recipe) -> Grade | None:
-    if not isinstance(failure.case.problem, Attention) or worth_of(failure) is Worth.VALUES:
-        return None
-    if worth_of(failure) is Worth.NONE:
-        return sharpened
-    return dimmed if start.values in EXTREME_FAMILIES else None
+    """Only where nothing else tells, since a model is unsure at the very size where NaN sets in."""
+    grades = {
+        Worth.NONE: sharpened,
+        Worth.BLANK: dimmed if start.values in EXTREME_FAMILIES else None,
+    }
+    return grades.get(worth_of(failure)) if isinstance(failure.case.problem, Attention) else None
 
 
 def _is_dead_nan(failure: Evidence) -> bool:

@@ -63,12 +63,12 @@ def dk_without_scale(dk: Any, at: HeadModel) -> Any:
 
 @fault(BACKWARD, "shares", "dk and dv hold only the first head of each group")
 def first_head_only(shares: Any, at: HeadModel) -> Any:
-    return shares[:1]
+    return np.where(np.arange(len(shares))[:, None, None] == 0, shares, 0)
 
 
 @fault(BACKWARD, "shares", "dk and dv hold only the last head of each group")
 def last_head_only(shares: Any, at: HeadModel) -> Any:
-    return shares[-1:]
+    return first_head_only(shares[::-1], at)[::-1]
 
 
 @fault(BACKWARD, "shares", "a key's gradient is averaged over the group, not summed")

@@ -134,9 +134,11 @@ def _backward(tensors: Tensors, heads: list[HeadModel], saved: list[Floats]) -> 
         if "dbias" in tensors:
             own = head.dbias[..., : span.k_len].swapaxes(0, 1)
             tensors["dbias"][span.queries][:, head.heads, : span.k_len] = own
+    owners = heads[0].stage("owners", np.full(heads[0].problem.group, heads[0].own_head))
     for name, by_head in zip(("dk", "dv"), zip(*shares, strict=True), strict=True):
-        summed = heads[0].stage("shares", np.concatenate(by_head)).sum(axis=0)
-        tensors[name][span.keys, heads[0].own_head] = summed[: span.k_len]
+        own = heads[0].stage("shares", np.concatenate(by_head))[:, : span.k_len]
+        for owner in np.unique(owners):
+            tensors[name][span.keys, owner] += own[owners == owner].sum(axis=0)
 
 
 def _rows_of(head: HeadModel, tensor: Floats) -> Floats:

@@ -236,7 +236,7 @@ def _unseen_keys() -> Iterator[tuple[str, Rule]]:
     yield "the block after each selected one", lambda at: _moved(at, at.size) & reachable(at)
     yield "the block before each selected one", lambda at: _moved(at, -at.size)
     yield "what another head selects", lambda at: _of_any_head(at) & at.is_shown
-    yield "keys before the window", lambda at: (at.selected > 0) & reachable(at)
+    yield "keys outside the window", lambda at: (at.selected > 0) & reachable(at)
     for n in TILES:
         words = f"what another of its tile of {n} queries sees"
         yield words, partial(_of_neighbours, n, reachable)

@@ -12,6 +12,7 @@ from sparsecheck.properties.faults.meetings import page_factors
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import FAULTS, Fault, rare, variant
 from sparsecheck.properties.faults.slips import KEY_TILES
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.masks import Chunks, Lines
 
 _CACHED = ("keys in a cache",)
@@ -79,6 +80,13 @@ def offset_of_first_sequence(position: Any, at: HeadModel) -> Any:
 @rare("k_len", "every sequence has the first one's length")
 def first_length(k_len: Any, at: HeadModel) -> Any:
     return at.problem.k_lens[0]
+
+
+@rare("case", "the packed sequences are taken for one")
+def sequences_joined(case: Case, at: None) -> Case:
+    problem = case.attention
+    is_plain = case.op == "dense" and len(problem.q_lens) > 1
+    return case.having(q_lens=(problem.queries,), k_lens=(problem.keys,)) if is_plain else case
 
 
 @rare("window", "the window is ignored", "window")

@@ -20,6 +20,11 @@ def parts_averaged(lses: Any, problem: Merge) -> Any:
     return np.where(np.isinf(lses), lses, 0)
 
 
+@rare("candidates", "negative scores are taken for masked", "choice")
+def negatives_dropped(inside: Any, problem: TopK) -> Any:
+    return inside & (problem.scores >= 0)
+
+
 @rare("past_the_row", "the lanes past a row's end hold scores of 0", "choice")
 def row_padded_with_zeros(score: Any, problem: TopK) -> Any:
     return 0.0

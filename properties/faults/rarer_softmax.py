@@ -16,6 +16,7 @@ from sparsecheck.properties.faults.arithmetic import (
 )
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import FAULTS, RARER, Fault, rare, variant
+from sparsecheck.properties.faults.slips import power_below
 from sparsecheck.spec.precision import PRECISIONS
 
 
@@ -35,7 +36,11 @@ def output_rescaled_twice(weights: Any, at: HeadModel) -> Any:
     return weights * np.nan_to_num(np.exp(at.running_maxima().so_far - at.largest))
 
 
-@rare("out", "a wholly masked first tile gives NaN, by -inf - -inf", ordered=True)
+@rare(
+    "out",
+    "a wholly masked first tile gives NaN, by -inf - -inf",
+    ordered=True,
+)
 def masked_tile_is_nan(out: Any, at: HeadModel) -> Any:
     is_unstarted = np.isinf(at.running_maxima().so_far) & (at.selected > 0)
     return np.where(is_unstarted.any(axis=2, keepdims=True), np.nan, out)
@@ -117,6 +122,11 @@ def lse_of_stale_maximum(lse: Any, at: HeadModel) -> Any:
     return np.take_along_axis(running.before, last, axis=2) + np.log(at.total)
 
 
+@rare("scale", "the scale argument is ignored for that of D rounded up to a power of two")
+def default_scale_of_padded_dim(scale: Any, at: HeadModel) -> Any:
+    return power_below(2 * at.problem.head_dim - 1) ** -0.5
+
+
 @rare("kv", "V is read from K")
 def values_from_keys(kv: Any, at: HeadModel) -> Any:
     k, v = kv
@@ -167,6 +177,11 @@ def dk_from_dp(dk: Any, at: HeadModel) -> Any:
 @rare("dk", "dk is formed from p, not from ds, and lacks the scale")
 def dk_as_dv(dk: Any, at: HeadModel) -> Any:
     return at.p.swapaxes(1, 2) @ at.q
+
+
+@rare("owners", "query head h adds its share to KV head h % Hkv")
+def shares_interleaved(owners: Any, at: HeadModel) -> Any:
+    return (owners * len(owners) + np.arange(len(owners))) % at.problem.kv_heads
 
 
 @rare("dq", "dq is formed from p, not from ds")
@@ -230,9 +245,16 @@ def of_surviving_starts() -> Iterator[Fault]:
 
 
 def of_overflows() -> Iterator[Fault]:
-    """A first tile whose products all overflow downwards is as if wholly masked."""
+    """Of a kernel that visits wholly masked tiles. One whose products all overflow is like them."""
     rounded = FAULTS["product-in-half"]
     yield rounded._replace(beside=RARER["masked-tile-is-nan"], follows_order=True)
+    yield FAULTS["maximum-not-running"]._replace(change=_falling_or_masked)
+
+
+def _falling_or_masked(out: Any, at: HeadModel) -> Any:
+    own, so_far, *_ = at.running_maxima()
+    overflows = np.isinf(np.exp(so_far - own)) & (at.selected > 0)
+    return np.where(overflows.any(axis=2, keepdims=True), np.nan, out)
 
 
 def _beside_an_unscaled_one(out: Any, at: HeadModel) -> Any:

@@ -70,6 +70,9 @@ class Fault(NamedTuple):
         value = self.change(value, at) if stage == self.stage else value
         return self.beside.applied(stage, value, at) if self.beside else value
 
+    def joined_by(self, second: "Fault") -> "Fault":
+        return self._replace(beside=self.beside.joined_by(second) if self.beside else second)
+
     @property
     def ops(self) -> list[str]:
         """Those that are made for it, or else the general one."""

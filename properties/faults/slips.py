@@ -84,6 +84,9 @@ def regions(noun: str) -> Iterator[tuple[str, Callable[[Axis], Flags]]]:
     for n in LIMITS[3:] if noun == "key" else ():
         yield f"keys from {n} on that fill no whole tile", partial(_past_tiles, n)
     for rows in KEY_TILES if noun == "token" else ():
+        words = f"tokens past the longest sequence's last whole tile of {rows}"
+        yield words, partial(_past_the_grid, rows, 0)
+        yield f"{words}, but for the first tile", partial(_past_the_grid, rows, 1)
         yield (
             f"tokens past the last whole tile of {rows} (token, head) rows",
             partial(_past_packed_tiles, rows),
@@ -105,6 +108,10 @@ def tokens_in(rows: int, problem: Problem) -> int:
 def _past_packed_tiles(rows: int, tokens: Axis) -> Flags:
     tile = tokens_in(rows, tokens.problem)
     return tokens.number >= tokens.extent // tile * tile
+
+
+def _past_the_grid(n: int, least: int, tokens: Axis) -> Flags:
+    return tokens.number >= max(max(tokens.problem.q_lens) // n, least) * n
 
 
 def _past_tiles(n: int, keys: Axis) -> Flags:

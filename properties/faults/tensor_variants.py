@@ -1,5 +1,6 @@
 """Faults in a whole tensor: it is indexed wrongly, cut short or scaled."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,7 @@ from sparsecheck.spec.span import Lengths
 RESULT_ZERO, RESULT_SCALED = "result-zero", "result-scaled"
 # MLA's kernels keep the two parts of a vector apart. Each has whether it is the rope's.
 _PARTS = {"the result": None, "the result's rope part": True, "the result's value part": False}
+_ENDS = ("first", 0), ("last", -1)
 
 
 class _Input(NamedTuple):
@@ -71,6 +73,24 @@ def of_inputs() -> Iterator[Fault]:
         for kind, text, edit in edits(given.axes, given.holds_values):
             words = f"in reading {given.noun}, {text}"
             yield _misreading(given, kind, words, edit)
+
+
+def of_single_parts() -> Iterator[Fault]:
+    """A merge of two parts has a tensor for each, and so a line for each."""
+    for given in (given for given in _INPUTS if "part" in given.axes):
+        axes = tuple(noun for noun in given.axes if noun != "part")
+        for (word, part), (kind, text, edit) in itertools.product(_ENDS, edits(axes, False)):
+            words = f"in reading {given.noun}, for the {word} part alone, {text}"
+            yield _misreading(given, kind, words, partial(_in_one_part, part, edit))
+
+
+def _in_one_part(part: int, edit: Edit, x: Any, problem: Problem, rows: Lengths) -> Any:
+    """x: [tokens, heads, parts, ...]"""
+    if (misread := edit(own := x[:, :, part], problem, rows)) is own:
+        return x
+    x = x.copy()
+    x[:, :, part] = misread
+    return x
 
 
 def of_input_values() -> Iterator[Fault]:

@@ -39,6 +39,14 @@ _WIDER = {
     "the keys after a query's last": (0, np.inf),
     "the keys before a query's first": (np.inf, 0),
 }
+# Of the first tile that a tile of queries reaches, its first query's position, and Tk - Tq.
+Start = Callable[[Any, Any, int], Any]
+_LOOP_STARTS: dict[str, Start] = {
+    "": lambda reached, own, past: reached,
+    " before the diagonal": lambda reached, own, past: np.where(reached < own, reached, np.inf),
+    " on the diagonal": lambda reached, own, past: own,
+    " of the queries' own keys": lambda reached, own, past: past,
+}
 _SWAPPED = {
     words: words.replace("query", "key") if "query" in words else words.replace("key", "query")
     for words in _BOUNDS
@@ -80,20 +88,19 @@ def of_masks_inside_the_loop() -> Iterator[Fault]:
 
 
 def of_masked_first_tiles() -> Iterator[Fault]:
-    """The key loop starts where a tile's first query does, so a later one may see none of it."""
-    for rows, keys, is_earlier in itertools.product(KEY_TILES, KEY_TILES, (False, True)):
+    """A loop starts where a tile's first query does, so a later one may see none of that tile."""
+    for rows, keys, (loop, start) in itertools.product(KEY_TILES, KEY_TILES, _LOOP_STARTS.items()):
         tiles = f"tiles of {rows} queries and {keys} keys"
-        first = "first tile, before the queries' own," if is_earlier else "first tile"
-        words = f"a wholly masked {first} gives NaN, by -inf - -inf, with {tiles}"
+        words = f"a wholly masked first tile{loop} gives NaN, by -inf - -inf, with {tiles}"
         for places in query_tilings(rows):
-            change = partial(_unstarted, places, keys, is_earlier)
+            change = partial(_unstarted, places, keys, start)
             yield variant("masked-tile-is-nan", words, "out", change)
 
 
-def _unstarted(places: Any, tile: int, is_earlier: bool, out: Any, at: HeadModel) -> Any:
-    starts, leader = _ranges(at)[0], np.arange(at.span.q_len) - places(at)
-    first = starts[leader] // tile * tile
-    is_nan = (first + tile <= starts) & (first < at.position[leader] if is_earlier else True)
+def _unstarted(places: Any, tile: int, start: Start, out: Any, at: HeadModel) -> Any:
+    leader = np.arange(at.span.q_len) - places(at)
+    first = start(_ranges(at)[0][leader] // tile * tile, at.position[leader], at.span.shift)
+    is_nan = first + tile <= (at.copies > 0).argmax(axis=1)
     return np.where(is_nan[:, None], np.nan, out)
 
 

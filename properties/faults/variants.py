@@ -34,6 +34,7 @@ from sparsecheck.properties.faults.tensor_variants import (
     of_inputs,
     of_result_values,
     of_results,
+    of_single_parts,
 )
 from sparsecheck.properties.faults.tile_bounds import (
     of_loop_bounds,
@@ -99,7 +100,13 @@ def remoter_variants() -> tuple[Fault, ...]:
         *for_one_operand((*FAULTS.values(), *variants())),
     )
     in_a_split = map(in_each_split, (*of_recurrences(), *_of_sums()))
-    in_a_tensor = *of_saved_tensors(), *of_appending(), *of_input_values(), *of_result_values()
+    in_a_tensor = (
+        *of_saved_tensors(),
+        *of_appending(),
+        *of_input_values(),
+        *of_result_values(),
+        *of_single_parts(),
+    )
     return (*in_a_model, *in_a_tensor, *_in_merges(of_recurrences()), *in_a_split)
 
 

@@ -11,6 +11,12 @@ def detaches_k_and_v(q, k, v, block_indices, block_size, scale):
     return right(q, k.detach() + 0 * k, v.detach() + 0 * v, block_indices, block_size, scale)
 
 
+def shifts_by_scratch(q, k, v, block_indices, block_size, scale):
+    """As on a GPU, the NaN that comes out is not the one that went in."""
+    out = right(q, k, v, block_indices, block_size, scale).detach()
+    return torch.where(torch.empty_like(out).isnan(), torch.nan, out)
+
+
 def mask_row_lacks_the_past(
     q, k, v, cu_seqlens_k, cu_seqlens_q, max_seqlen, scale, block_mask, block_size
 ):

@@ -285,6 +285,10 @@ def test_a_crowded_tie_of_wordings_gives_the_plainest():
         ("topk", "of the scores that tie, only one is ever taken"),
         ("decode", "a split takes in the next one's first key"),
         ("nsa", "in both sums, a term decays without the scale"),
+        (
+            "merge",
+            "in reading a part's LSE, for the last part alone, the tokens are reversed",
+        ),
         ("nsa-full", "in the swa branch, the scale is not applied"),
         (
             "topk",

@@ -93,3 +93,11 @@ def test_a_suspect_that_reads_outside_k_predicts_nothing():
     predictions = Predictions(build_case(TINY))
     assert predictions.signature(suspect) != NO_EFFECT
     assert predictions.of(suspect) is None
+
+
+def test_interleaved_shares_are_summed_by_the_head_s_index_modulo_the_kv_heads():
+    case = build_case(replace(fixed_recipe("dense"), group=2, kv_heads=2))
+    apart = case.having(**{n: getattr(case.problem, n).repeat(2, axis=1) for n in "kv"})
+    by_head = run_model(apart)["dv"]
+    summed = run_model(case, RARER["shares-interleaved"])["dv"]
+    assert np.allclose(summed, by_head[:, :2] + by_head[:, 2:], atol=0.02)

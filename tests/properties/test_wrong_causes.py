@@ -8,14 +8,17 @@ import pytest
 from sparsecheck.impls.adapter.launching import DirectRunner
 from sparsecheck.impls.loading import load_kernel
 from sparsecheck.properties.diagnosis import diagnose
+from sparsecheck.properties.diagnosis.evidence import evidence_of
 from sparsecheck.properties.diagnosis.matches import find_causes
 from sparsecheck.properties.mutants.catalogue import ModelRunner
+from sparsecheck.properties.mutants.scoring import fixed_recipe
 from sparsecheck.properties.search.trial import run_trial
 from sparsecheck.recipes.encoding import Encoding
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.verdict import Status
-from support import KERNELS
+from support import KERNELS, diagnosis
+from support.diagnosis import TINY, changed
 
 SMALL = {"head_dim": "16,32", "length": "1..100", "kv_heads": "1,2", "block_size": "16,64"}
 
@@ -100,3 +103,28 @@ def test_a_race_gets_no_place_even_if_it_was_launched_only_once(status):
     assert trial.symptom == "wrong out"
     found = diagnose(runner, [replace(trial, verdict=replace(trial.verdict, status=status))])
     assert (found.pattern, found.keys, found.measured, found.explanations) == ("", "", (), ())
+
+
+def test_a_scale_from_the_padded_dim_is_not_the_default_scale_beside_a_second_fault():
+    padded = changed("scale", lambda scale, at: (16 if at.problem.head_dim == 16 else 32) ** -0.5)
+    recipe = replace(TINY, head_dim=16, value_dim=16, scale=0.4)
+    found = diagnosis.diagnosed(padded, recipe, head_dim="16,24")
+    assert [cause.id for cause in found.causes] == ["default-scale-of-padded-dim"]
+
+
+def test_nan_from_an_unwritten_scratch_is_named_although_it_has_lost_its_mark():
+    trial, _, found = diagnosed(
+        "shifts_by_scratch", "nsa", {"backward": "false"}, q_lens=(20,), k_lens=(20,)
+    )
+    assert not evidence_of(trial).is_poison()
+    assert [cause.id for cause in found.causes] == ["unwritten"]
+
+
+def test_errors_in_a_row_s_smallest_elements_are_not_an_epsilon_that_spares_them():
+    doubled = changed("pool1d", lambda p, at: np.where(p < 1e-3, 2 * p, p))
+    sizes = {"block_size": 32, "head_dim": 64, "q_lens": (64,), "k_lens": (64,), "group": 1}
+    recipe = replace(fixed_recipe("pooling"), dtype="bfloat16", values="peaked", scale=0.3, **sizes)
+    runner = ModelRunner(doubled, "pooling")
+    trial = run_trial(runner, replace(recipe, kv_heads=1, seed=0))
+    assert trial.verdict.status is Status.WRONG
+    assert find_causes(trial) == ()

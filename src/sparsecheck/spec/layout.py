@@ -18,5 +18,5 @@ class Layout:
     splits: int = 1  # parts into which a kernel is told to divide the keys
     copies: int = 1  # of the whole problem along the batch
     # These two are for finding the line of a stray access.
-    refilled: str = ""  # an input round which the memory holds ones
+    refilled: str = ""  # ones lie round this input, or in the ALLOCATED
     bare: tuple[str, ...] = ()  # inputs, or ALLOCATED, with nothing round them
