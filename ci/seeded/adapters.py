@@ -18,7 +18,7 @@ import sparsecheck
 from sparsecheck import CaseView, Conventions, Domain
 
 
-def _deepseek_example(name: str) -> ModuleType:
+def deepseek_example(name: str) -> ModuleType:
     """TileLang's examples import their neighbours, so they need their folder on the path."""
     spec = importlib.util.find_spec(f"examples.deepseek_v32.{name}")
     if spec is None or spec.origin is None:
@@ -45,7 +45,7 @@ SPARSE_MLA = Domain(
 @sparsecheck.adapter(SPARSE_MLA, backward=False, conventions=Conventions(lse_base="2"))
 def sparse_mla(case: CaseView) -> tuple[Tensor, Tensor]:
     """TileLang's example."""
-    kernel = _deepseek_example("sparse_mla_fwd").sparse_mla_fwd
+    kernel = deepseek_example("sparse_mla_fwd").sparse_mla_fwd
     t = case.tensors("bthd")
     sizes = case.heads, case.value_dim, case.rope_dim, case.width, case.kv_heads
     out, lse = kernel(t.q, t.k, t.block_indices, *sizes, case.scale)
@@ -54,7 +54,7 @@ def sparse_mla(case: CaseView) -> tuple[Tensor, Tensor]:
 
 def _logits(q: Tensor, k: Tensor, k_scale: Tensor, weights: Tensor, *ranges: Tensor) -> Tensor:
     """Unmasked, since the kernel that masks them addresses single threads."""
-    kernel = _deepseek_example("fp8_lighting_indexer").mqa_attn_return_logits_interface
+    kernel = deepseek_example("fp8_lighting_indexer").mqa_attn_return_logits_interface
     logits: Tensor = kernel(q, k, k_scale, weights, *ranges, clean_logits=False)
     return logits
 

@@ -8,27 +8,17 @@ Each imports its kernel from PYTHONPATH. The sizes are small, for a CPU.
 
 # mypy: disable-error-code="import-not-found"
 
-import importlib.util
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
+from adapters import deepseek_example
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
 import sparsecheck
 from sparsecheck import CaseView, Domain
-
-
-def _deepseek_example(name: str) -> ModuleType:
-    """TileLang's examples import their neighbours, so they need their folder on the path."""
-    spec = importlib.util.find_spec(f"examples.deepseek_v32.{name}")
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(f"examples.deepseek_v32.{name}")
-    return sparsecheck.import_file(spec.origin)
-
 
 DENSE = Domain(
     op="dense",
@@ -186,7 +176,7 @@ def pooling(case: CaseView) -> dict[str, Tensor]:
 
 def _logits(q: Tensor, k: Tensor, k_scale: Tensor, weights: Tensor, *ranges: Tensor) -> Tensor:
     """The function takes keys that are already scaled, and makes its masks on "cuda"."""
-    reference = _deepseek_example("fp8_lighting_indexer").ref_fp8_mqa_logits
+    reference = deepseek_example("fp8_lighting_indexer").ref_fp8_mqa_logits
     with _Replacing("device", "cuda", q.device):
         logits: Tensor = reference(q, k.float() * k_scale[:, None], weights, *ranges)[0]
     return logits
@@ -240,7 +230,7 @@ def dsa(case: CaseView) -> dict[str, Tensor]:
     """In torch: the quantiser and logits of TileLang's example, then fla's top-k and attention."""
     from fla.ops.dsa.naive import naive_dsa_indexer
 
-    t, cast = case.tensors("thd"), _deepseek_example("utils").per_custom_dims_cast_to_fp8
+    t, cast = case.tensors("thd"), deepseek_example("utils").per_custom_dims_cast_to_fp8
     assert t.cu_seqlens is not None
     q_fp8, q_scales = cast(t.index_q, (0, 1), False)
     k_fp8, k_scales = cast(t.index_k, (0, 1), False)

@@ -103,7 +103,7 @@ class Signatures:
 
 
 def _digest_of(case: Case) -> int:
-    return _digest(_arrays_of(case.problem))
+    return _digest([case.problem.q_lens, case.problem.k_lens, *_arrays_of(case.problem)])
 
 
 def _arrays_of(holder: Any) -> Iterator[Any]:

@@ -36,11 +36,7 @@ def output_rescaled_twice(weights: Any, at: HeadModel) -> Any:
     return weights * np.nan_to_num(np.exp(at.running_maxima().so_far - at.largest))
 
 
-@rare(
-    "out",
-    "a wholly masked first tile gives NaN, by -inf - -inf",
-    ordered=True,
-)
+@rare("out", "a wholly masked first tile gives NaN, by -inf - -inf", ordered=True)
 def masked_tile_is_nan(out: Any, at: HeadModel) -> Any:
     is_unstarted = np.isinf(at.running_maxima().so_far) & (at.selected > 0)
     return np.where(is_unstarted.any(axis=2, keepdims=True), np.nan, out)

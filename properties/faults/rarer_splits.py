@@ -107,9 +107,8 @@ def of_splits() -> Iterator[Fault]:
         change = partial(_divided, _UNITS[noun], _STARTS[one], end, 0)
         yield variant("split-bounds", words, "copies", change, _CACHED)
     words = "a split takes in the next one's first key"
-    yield variant("split-bounds", words, "copies", _first_keys_twice, _CACHED)._replace(
-        follows_splits=True
-    )
+    overlap = variant("split-bounds", words, "copies", _first_keys_twice, _CACHED)
+    yield overlap._replace(follows_splits=True)
     words = "a sink is counted in every split that holds a key"
     sinks = variant("sink-in-every-split", words, "total", _more_sinks, ("sinks", *_CACHED))
     yield sinks._replace(follows_splits=True)

@@ -299,3 +299,9 @@ def test_a_crowded_tie_of_wordings_gives_the_plainest():
 def test_a_variant_of_each_kind_is_told_from_the_others(op, text):
     recipe = replace(SPECIAL.get(op, fixed_recipe(op)), grad_values=None)
     assert text in diagnosis_of_variant(op, text, replace(recipe, group=min(recipe.group, 2)))
+
+
+def test_joined_sequences_do_not_tie_with_faults_that_change_no_tensor_either():
+    recipe = replace(fixed_recipe("dense"), q_lens=(9, 7), k_lens=(9, 7), grad_values=None)
+    text = "the packed sequences are taken for one"
+    assert diagnosis_of_variant("dense", text, recipe.stored(layout="packed")) == [text]

@@ -3,8 +3,16 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
+from sparsecheck.oracle import evaluate
+from sparsecheck.properties.diagnosis.grading import graded
+from sparsecheck.properties.generate.sizes import EFFORT
+from sparsecheck.properties.generate.strategies import draw_recipes
+from sparsecheck.properties.mutants.catalogue import CAPABILITIES_OF
 from sparsecheck.properties.mutants.scoring import fixed_recipe
+from sparsecheck.recipes.build import build_case
+from sparsecheck.spec.operators import OPERATORS
 from sparsecheck.spec.precision import PRECISIONS
 from support.diagnosis import RECIPE, TINY, changed, diagnosed
 
@@ -51,3 +59,17 @@ def test_a_sum_that_starts_at_one_is_told_from_one_that_also_misses_its_rescalin
 
     assert ids_of(changed("total", never_cleared), TINY) == ["total-not-rescaled"]
     assert ids_of(changed("total", lambda total, at: total + 1), TINY) == ["total-starts-at-one"]
+
+
+@pytest.mark.parametrize("op", [op for op, operator in OPERATORS.items() if operator.attends])
+def test_a_graded_case_has_the_truth_of_its_recipe_with_the_other_q(op):
+    for recipe in draw_recipes(CAPABILITIES_OF[op], {}, EFFORT["cpu"], 12, random_seed=0):
+        held = graded(recipe, lambda chance: -np.ones_like(chance))
+        plain = build_case(recipe.stored(dead_memory="plain"))
+        expected, got = (
+            evaluate(case.forward_only()).values
+            for case in (plain.having(q=-plain.problem.q), build_case(held))
+        )
+        assert not CAPABILITIES_OF[op].violations(held)
+        for name in expected:
+            np.testing.assert_allclose(got[name], expected[name], rtol=1e-9, atol=1e-9)
