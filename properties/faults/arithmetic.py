@@ -49,9 +49,7 @@ def tile_maximum_not_rescaled(out: Any, at: HeadModel) -> Any:
     RANGE, "out", "the maximum is each block's own, so a falling one overflows", follows_order=True
 )
 def maximum_not_running(out: Any, at: HeadModel) -> Any:
-    own, so_far, *_ = at.running_maxima()
-    overflows = np.isinf(np.exp(so_far - own)) & (at.copies > 0)
-    return np.where(overflows.any(axis=2, keepdims=True), np.nan, out)
+    return nan_where_the_maximum_falls(at.copies > 0, out, at)
 
 
 @fault(RANGE, "largest", "the running maximum starts at 0, not at -inf")
@@ -214,6 +212,13 @@ def in_visited_blocks(at: HeadModel) -> Any:
 def against(maxima: Any, at: HeadModel) -> Any:
     """Weights relative to other maxima than the row's."""
     return np.where(at.copies > 0, at.copies * np.exp(at.logits - maxima), 0).astype(np.float32)
+
+
+def nan_where_the_maximum_falls(is_visited: Any, out: Any, at: HeadModel) -> Any:
+    """is_visited: [Tq, K]. A tile far below the ones before it overflows their rescaling."""
+    own, so_far, *_ = at.running_maxima()
+    overflows = np.isinf(np.exp(so_far - own)) & is_visited
+    return np.where(overflows.any(axis=2, keepdims=True), np.nan, out)
 
 
 def beside_zero_keys(count: Any, total: Any, at: HeadModel) -> Any:

@@ -13,6 +13,7 @@ from sparsecheck.properties.faults.arithmetic import (
     average,
     beside_zero_keys,
     in_visited_blocks,
+    nan_where_the_maximum_falls,
 )
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import FAULTS, RARER, Fault, rare, variant
@@ -196,8 +197,8 @@ _LSES: dict[str, Callable[[Any, Any], Any]] = {
     "subtracts the maximum from the sum's logarithm": lambda m, s: np.log(s) - m,
     "adds the sum to the maximum, not its logarithm": lambda m, s: m + s,
 }
-# What a term is taken against, and the power of the right decay that it then undergoes.
 Power = Callable[[float], float]  # of the scale
+# What a term is taken against, and the power of the right decay that it then undergoes.
 _RECURRENCES: dict[str, tuple[str, Power]] = {
     "is taken against the maximum before its block": ("before", lambda scale: 1),
     "is taken against its own block's maximum": ("own", lambda scale: 1),
@@ -248,9 +249,7 @@ def of_overflows() -> Iterator[Fault]:
 
 
 def _falling_or_masked(out: Any, at: HeadModel) -> Any:
-    own, so_far, *_ = at.running_maxima()
-    overflows = np.isinf(np.exp(so_far - own)) & (at.selected > 0)
-    return np.where(overflows.any(axis=2, keepdims=True), np.nan, out)
+    return nan_where_the_maximum_falls(at.selected > 0, out, at)
 
 
 def _beside_an_unscaled_one(out: Any, at: HeadModel) -> Any:
