@@ -8,3 +8,10 @@ import triton.language as tl
 __all__ = ["LOG2E", "LOGE2", "tl", "triton"]
 
 LOG2E, LOGE2 = math.log2(math.e), math.log(2)
+
+
+def use_tensor_descriptor(*_tensors: object) -> bool:
+    return False
+
+
+tensor_descriptor_compatible = use_tensor_descriptor

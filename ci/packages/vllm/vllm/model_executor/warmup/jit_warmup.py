@@ -1,0 +1,3 @@
+"""Stands in for vLLM's compiling ahead of time."""
+
+WarmupChoices = None

@@ -1,0 +1,3 @@
+"""Stands in for a model's indexer, of which its kernels' file names only a type."""
+
+DecodeIndexerMetadata = object
