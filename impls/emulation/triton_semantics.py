@@ -63,16 +63,19 @@ def _follow_its_types(interpreter: Any) -> None:
     from triton.language.semantic import TritonSemantic
 
     def cast(self: Any, values: Any, dtype: Any, *args: Any, **kwargs: Any) -> Any:
-        if dtype.scalar.is_bf16():
-            note_fallback(INTERPRETER)
-            dtype = tl.float32
-        return cast_as_asked(self, values, dtype, *args, **kwargs)
+        """A float32 block stands in for one of bfloat16, with its rounding."""
+        if not dtype.scalar.is_bf16():
+            return cast_as_asked(self, values, dtype, *args, **kwargs)
+        note_fallback(INTERPRETER)
+        wide = cast_as_asked(self, values, tl.float32, *args, **kwargs)
+        rounded = torch.tensor(wide.handle.data).bfloat16().float().numpy()
+        return tl.tensor(interpreter.TensorHandle(rounded, tl.float32), wide.type)
 
     def argument(value: Any) -> Any:
         """A float is a float32 scalar: it has `.to`, and widens what it multiplies."""
-        if isinstance(value, float):
-            handle = interpreter.TensorHandle(np.array([value], np.float32), tl.float32)
-            return tl.tensor(handle, tl.float32)
+        for kind, stored, dtype in ((float, np.float32, tl.float32), (bool, np.bool_, tl.int1)):
+            if isinstance(value, kind):
+                return tl.tensor(interpreter.TensorHandle(np.array([value], stored), dtype), dtype)
         return other_argument(value)
 
     cast_as_asked, TritonSemantic.cast = TritonSemantic.cast, cast

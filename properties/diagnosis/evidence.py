@@ -20,14 +20,13 @@ MAX_PAIRS = 1_500_000  # explanations are dense, and many are tried
 _MISMATCHES = 0.02  # the share of wrong elements that a cause may leave unexplained
 _SLACK = 0.03  # of a cause's own effect
 _COARSEST = 2**-8  # no result is rounded to fp8, although inputs are
+_TINY = float(np.finfo(np.float32).tiny)
 _MANY = 16  # wrong elements, whose signs no model gives by chance
 CLEAR_SHARE = 4
 
 
 class Evidence:
     """Only the first pass that fails, since a wrong forward spoils the gradients."""
-
-    nan_hides_values = False  # then a NaN agrees with any error that is predicted in its row
 
     def __init__(self, trial: Trial, case: Case, result: Result) -> None:
         self.failing = [name for name, c in trial.verdict.comparisons.items() if c.is_wrong]
@@ -117,9 +116,7 @@ class Evidence:
         if name == "out" and "lse" in predicted:
             # Where a fault leaves a row no weight, a kernel may or may not guard against 0 / 0.
             is_emptied = (predicted["lse"] == -np.inf)[..., None] & (self.tolerance[name] > 0)
-            agree |= is_emptied & is_blank(got)
-        if self.nan_hides_values:
-            agree |= np.isnan(got) & (effect > self.tolerance[name]).any(axis=-1, keepdims=True)
+            agree |= is_emptied & is_blank(got) & is_blank(other)
         return bool((~agree).sum() <= _MISMATCHES * self.wrong[name].sum())
 
     def _misses_the_errors(self, name: str, other: Floats) -> bool:
@@ -146,7 +143,8 @@ class Evidence:
         lists = [indices.astype(np.int64) for indices in (self.got["indices"], predicted)]
         got, other = (np.sort(self._ranking.scores_of(indices)) for indices in lists)
         wrong, also = ((self._ranking.shares(indices) > 1).sum(axis=2) for indices in lists)
-        is_alike = ((got == other) | np.isnan(got) & np.isnan(other)).all(axis=2)
+        # Probabilities that underflow all tie in a kernel.
+        is_alike = np.isclose(got, other, rtol=0, atol=_TINY, equal_nan=True).all(axis=2)
         differing = (wrong != also) | (wrong > 0) & ~is_alike
         return bool(differing.sum() <= _MISMATCHES * np.count_nonzero(wrong))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sparsecheck.files.known_failures import KnownFailure
 from sparsecheck.properties.diagnosis import Diagnosis
+from sparsecheck.properties.diagnosis.matches import UNWRITTEN
 from sparsecheck.properties.search.trial import Trial
 
 
@@ -29,6 +30,12 @@ class Finding:
     def symptoms(self) -> list[str]:
         """Its own case's comes first."""
         return list(dict.fromkeys([self.trial.symptom, *self.cases]))
+
+    def twin_among(self, findings: Iterable["Finding"]) -> "Finding | None":
+        """Another with a proven cause in common. Many faults leave memory unwritten."""
+        own = set(self.diagnosis.causes) - {UNWRITTEN}
+        others = (each for each in findings if each is not self)
+        return next((each for each in others if own.intersection(each.diagnosis.causes)), None)
 
     @property
     def excuse(self) -> str:

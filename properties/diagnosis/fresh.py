@@ -26,7 +26,7 @@ _KEPT = "dtype", "dead_memory", "strided", "reused", "values", "grad_values"
 _FAMILIES = "values", "scores", "lses"
 _ROOM = "kv_heads", "group", "width", "length"
 _MOST = {"kv_heads": 3, "group": 6, "width": 8, "block_size": 32, "parts": 12, "top_k": 8}
-_TRIES = 6
+_TRIES, _ASSORTED = 6, 12
 _LONG = 140  # keys
 _STRETCHED = 4  # the case that is made large; by then few suspects are left to work out on it
 
@@ -86,6 +86,13 @@ class FreshCases:
             if self._grade and not is_far and number % 2 == 0 and self._is_allowed(recipe):
                 with suppress(InputError):  # a function without a name cannot be held
                     recipe = graded(recipe, self._grade)
+            if self._is_allowed(recipe):
+                yield recipe, is_far
+
+    def assorted(self) -> Iterator[tuple[Recipe, bool]]:
+        """A few, near and far in turn."""
+        for number in range(_ASSORTED):
+            recipe = self._varied(number // 2, is_far := number % 2 == 1)
             if self._is_allowed(recipe):
                 yield recipe, is_far
 

@@ -8,13 +8,13 @@ from sparsecheck.properties.diagnosis.evidence import Evidence, evidence_of
 from sparsecheck.properties.diagnosis.experiments import Experiments
 from sparsecheck.properties.diagnosis.fresh import FreshCases
 from sparsecheck.properties.diagnosis.study import NAN, REUSED, STRIDED, VALUES, Study, grown
-from sparsecheck.properties.faults import FAULTS, Cause
+from sparsecheck.properties.faults import Cause
+from sparsecheck.properties.faults.dead_memory import DEAD_MEMORY
 from sparsecheck.properties.judge.pass_rule import compare
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.verdict import Result
 
 STRIDES = Cause("strides", "strides are ignored or misread")
-DEAD_MEMORY = FAULTS["loads-dead-memory"].cause
 STALE = Cause("stale", "something is kept from another call, whose values differ")
 FINITE_FLOOR = Cause(
     "finite-floor", "logits far below 0 are lost: the maximum's start or the mask's fill is finite"

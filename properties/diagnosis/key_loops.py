@@ -17,8 +17,30 @@ from sparsecheck.properties.faults.slips import KEY_TILES
 
 # The stages that a loop may work out for itself.
 STAGES = {
-    *("case", "kv_head", "key_start", "places", "loaded", "kv", "q", "k", "v", "scale"),
-    *("position", "last_key", "causal_keys", "k_len", "exists", "blocks", "copies", "visible"),
+    *(
+        "case",
+        "kv_head",
+        "key_start",
+        "read_keys",
+        "places",
+        "loaded",
+        "kv",
+        "q",
+        "k",
+        "v",
+        "scale",
+    ),
+    *(
+        "position",
+        "last_key",
+        "causal_keys",
+        "k_len",
+        "length",
+        "exists",
+        "blocks",
+        "copies",
+        "visible",
+    ),
     *("window", "first_key", "window_keys", "first_new_key", "tree", "tree_sequence"),
     *("products", "cap_input", "capped", "logits", "terms", "weights", "summed", "total", "out"),
     *("stored_lse", "p", "dp", "delta", "ds", "dq", "dk", "dv"),

@@ -24,11 +24,16 @@ class Lineup:
     So a fault in the kernel for dk and dv is matched by a model that would strike dq too.
     """
 
-    def __init__(self, failure: Observation, suspects: Iterable[Suspect]) -> None:
+    def __init__(
+        self, failure: Observation, suspects: Iterable[Suspect], hidden: Iterable[Observation] = ()
+    ) -> None:
+        """`hidden` are failures that a suspect must explain, but for a fault's side effects."""
         self._failure, self.owed, self._wrong = failure, failure.owed, failure.wrong
         reproducing = filter(failure.is_reproduced_by, _in_time(suspects))
         self._misses = {suspect: failure.contradicts(suspect) for suspect in reproducing}
         self._seconds: list[Fault] = []
+        for seen in hidden:
+            self._misses = self._after(seen.lenient)
 
     @property
     def suspects(self) -> list[Suspect]:
@@ -39,8 +44,12 @@ class Lineup:
         return len({suspect.claim for suspect in self._misses}) > 1
 
     def hear(self, seen: Observation, *, may_be_another: bool = False) -> bool:
-        """False if the case is set aside, because another fault shows in it."""
+        """False if the case is set aside, because it shows only side effects or another fault."""
         misses, owed = self._after(seen), self.owed | seen.owed
+        if not misses and seen.evidence and (excused := self._after(seen.lenient)):
+            misses = {s: names for s, names in excused.items() if seen.lenient.is_reproduced_by(s)}
+            if not misses:
+                return False
         if not misses and seen.evidence:
             # A second fault adds errors. It does not excuse a suspect where the kernel is right.
             claims = {s.claim: s for s in self._misses if seen.fails_wherever(s, self.owed)}

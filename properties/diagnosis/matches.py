@@ -86,7 +86,8 @@ def plain_causes(evidence: Evidence) -> Causes:
     for key, value, cause in LENIENT_CONVENTIONS:
         other = under(key, value, case)
         is_due = {"empty_lse": "lse", "out_of_range": "logits"}.get(key) in evidence.failing
-        if other is case or not (is_due or case.problem.dtype == "float32"):
+        has_products = case.problem.dtype == "float32" and case.op != "merge"
+        if other is case or not (is_due or has_products):
             continue
         if not any(c.is_wrong for c in compare(other, evidence.result).values()):
             in_backward = cause._replace(in_backward=True)

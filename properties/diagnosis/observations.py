@@ -1,11 +1,19 @@
 """What a kernel did on one case, and the tensors in which that contradicts a suspect."""
 
 from collections.abc import Hashable
+from functools import cache, cached_property
 from typing import Self
 
 import numpy as np
 
-from sparsecheck.properties.diagnosis.evidence import Evidence, can_be_modelled, evidence_of
+from sparsecheck.properties.diagnosis.allowances import WITH_AN_EDGE, past_the_edge, side_effects
+from sparsecheck.properties.diagnosis.evidence import (
+    CLEAR_SHARE,
+    Evidence,
+    can_be_modelled,
+    evidence_of,
+    is_blank,
+)
 from sparsecheck.properties.diagnosis.predictions import Predictions
 from sparsecheck.properties.diagnosis.signatures import NO_EFFECT
 from sparsecheck.properties.diagnosis.suspects import Suspect
@@ -13,6 +21,7 @@ from sparsecheck.properties.faults.parts import PARTS
 from sparsecheck.properties.faults.run import Tensors
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
+from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.verdict import Status
 
 
@@ -30,6 +39,7 @@ class Observation:
         is_forward = evidence and not evidence.in_backward
         self.owed = frozenset(evidence.failing[:1]) if evidence and is_forward else self.wrong
         self._cleared = _cleared_parts(evidence) if evidence and is_forward else set()
+        self._is_lenient = False
         self._contradicted: dict[Hashable, frozenset[str]] = {}
         self._reproducing: dict[Hashable, bool] = {}
         self._failing_wherever: dict[Hashable, bool] = {}
@@ -57,6 +67,13 @@ class Observation:
         case = build_case(trial.recipe)
         predictions = Predictions(case if in_backward else case.forward_only())
         return cls(predictions, None, list(trial.verdict.comparisons))
+
+    @cached_property
+    def lenient(self) -> "Observation":
+        """The same, but a suspect owes no account of a fault's side effects."""
+        other = Observation(self.predictions, self.evidence, self._judged)
+        other._is_lenient = True
+        return other
 
     def contradicts(self, suspect: Suspect) -> frozenset[str]:
         return self._contradicted[self._heard(suspect)]
@@ -106,13 +123,32 @@ class Observation:
             predicted = self.predictions.right if is_idle else self.predictions.of(suspect)
             contradicted, reproduces = frozenset(self._judged), False
             if predicted is not None:
+                if suspect.cause.id in WITH_AN_EDGE and not is_idle:
+                    predicted = self._past_the_edge(suspect, predicted)
                 contradicted, reproduces = self._compare(predicted)
             self._contradicted[signature], self._reproducing[signature] = contradicted, reproduces
         return signature
 
+    def _past_the_edge(self, suspect: Suspect, predicted: Tensors) -> Tensors:
+        right = self.predictions.right
+        got = right | (self.evidence.got if self.evidence else {})
+        nearby = cache(lambda: [each.of(suspect) or right for each in self.predictions.nearby])
+
+        def moved(name: str) -> Floats:
+            lazily = (nearby()[n][name] for n in range(len(self.predictions.nearby)))
+            return past_the_edge(got[name], predicted[name], right[name], lazily)
+
+        return predicted | {name: moved(name) for name in self._judged if name != "indices"}
+
     def _compare(self, predicted: Tensors) -> tuple[frozenset[str], bool]:
         evidence, predictions = self.evidence, self.predictions
-        shown = self.as_declared(predicted)
+        shown, has_values = self.as_declared(predicted), not self._is_lenient
+        for name in self.wrong - {"indices"} if self._is_lenient and evidence else ():
+            assert evidence
+            got, is_excused = evidence.got[name], side_effects(evidence, name, predicted)
+            shown[name] = np.where(is_excused, got, shown[name])
+            is_clear = (evidence.shares[name] > CLEAR_SHARE) & ~is_blank(got)
+            has_values |= name in self.owed and bool((is_clear & ~is_excused).any())
 
         def agrees(name: str) -> bool:
             if evidence and name in self.wrong:
@@ -120,7 +156,7 @@ class Observation:
             return not predictions.clear_errors(name, predicted).any()
 
         contradicted = frozenset(name for name in self._judged if not agrees(name))
-        if evidence is None or contradicted & self.owed:
+        if evidence is None or contradicted & self.owed or not has_values:
             return contradicted, False
         return contradicted, evidence.explains_enough({name: shown[name] for name in self.owed})
 

@@ -23,6 +23,7 @@ from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError
 from sparsecheck.spec.tensors import GRADIENTS
 
+_NEARBY = 0.8, 1.25
 _APART = 0.1  # of the larger effect; a kernel's result cannot tell closer predictions apart
 
 
@@ -30,7 +31,7 @@ class Predictions:
     """On a case with gradients a fault strikes only the backward, since the forward was right."""
 
     def __init__(self, case: Case, chosen: Integers | None = None) -> None:
-        self.case, self._traits = case, traits_of(case)
+        self.case, self._chosen, self._traits = case, chosen, traits_of(case)
         self._run = functools.partial(run_model, case, chosen=chosen)
         self.names = [name for name in case.results if (name in GRADIENTS) == case.has_gradients]
         self._signatures = Signatures(case, chosen)
@@ -39,6 +40,13 @@ class Predictions:
     @functools.cached_property
     def right(self) -> Tensors:
         return _spelled(self.case, self._run())
+
+    @functools.cached_property
+    def nearby(self) -> list["Predictions"]:
+        """On the same case, with logits that are a little smaller and a little larger."""
+        name = "partial_lse" if self.case.op == "merge" else "q"
+        scaled = (getattr(self.case.problem, name) * np.float32(by) for by in _NEARBY)
+        return [Predictions(self.case.having(**{name: x}), self._chosen) for x in scaled]
 
     @functools.cached_property
     def _truth(self) -> Truth:

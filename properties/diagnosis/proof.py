@@ -2,18 +2,13 @@
 
 import itertools
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
 from sparsecheck.properties.diagnosis.confined import for_some_keys, in_one_region
 from sparsecheck.properties.diagnosis.confinement import PATHS
-from sparsecheck.properties.diagnosis.evidence import (
-    Evidence,
-    evidence_of,
-    pairs_of,
-)
+from sparsecheck.properties.diagnosis.evidence import Evidence, evidence_of, pairs_of
 from sparsecheck.properties.diagnosis.experiments import SECONDS, Experiments
 from sparsecheck.properties.diagnosis.fitting import fitted_suspects
 from sparsecheck.properties.diagnosis.fresh import NEAR, FreshCases
@@ -31,8 +26,8 @@ from sparsecheck.properties.diagnosis.suspects import (
     with_any_tile,
     with_own_splits,
 )
+from sparsecheck.properties.diagnosis.tally import FAILURES, PASSES, Tally
 from sparsecheck.properties.diagnosis.worth import Worth, forecast, worth_of
-from sparsecheck.properties.faults.tensor_variants import RESULT_ZERO
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.recipe import Recipe
@@ -41,12 +36,13 @@ from sparsecheck.spec.attention import Attention
 from sparsecheck.spec.verdict import Status
 
 Suspects = Callable[[], Iterable[Suspect]]
+Ranks = tuple[list[Suspect], ...]  # one is named only if none of an earlier rank is proven
 MOST_TIED = 4
-_ENOUGH = 4  # of worth, summed over fresh cases
-_FAILURES, _PASSES, _LAUNCHES = 8, 4, 24  # fresh ones: wanted, wanted, and at the most
-_FAINT = 3  # fresh failures that prove a suspect, if it gives their errors closely
+_LAUNCHES = 24  # for one kind of suspect
+_CROSS_SECONDS = 6.0
 _EARLIER_PASSES = 30  # the latest, which lie nearest to the failure
 _PLAIN_KINDS = 2
+_NEAR_KINDS = 3
 
 
 class Proof:
@@ -55,64 +51,83 @@ class Proof:
     def __init__(
         self, experiments: Experiments, failure: Evidence, tamed: Trial, larger: list[Recipe]
     ) -> None:
-        self._seen: list[Observation] = []
-        self._refuted: list[list[Suspect]] = []  # of each kind
+        self._hidden: list[Observation] = []  # failures whose 0 or NaN hides their values
         finite = evidence_of(tamed) if _is_dead_nan(failure) else None
         if finite and finite.is_finite() and finite.in_backward == failure.in_backward:
-            # The NaN only covers the values that tell most. Their cause must explain its rows.
-            failure.nan_hides_values = True
-            self._seen, failure = [Observation.of_failure(failure)], finite
+            self._hidden, failure = [Observation.of_failure(failure)], finite
         self._experiments, self._evidence = experiments, failure
         self._failure, self._in_backward = Observation.of_failure(failure), failure.in_backward
         self._start = _generated(tamed.recipe, failure.in_backward)
         self._fresh = FreshCases(experiments, self._start, larger, _grade(failure, self._start))
         self._earlier = [tamed, *experiments.passed[: -_EARLIER_PASSES - 1 : -1]]
+        self._seen: list[Observation] = []
+        self._launched: set[Observation] = set()  # of those, the fresh ones
+        self._set_aside: list[Observation] = []  # by the last test, although they show values
+        self._refuted: list[list[Suspect]] = []  # of each kind
+        self._standing: list[Suspect] = []  # neither refuted nor proven
 
     def causes(self) -> Causes:
-        """The suspects that assume the least are tried first."""
         if self._evidence.is_poison():
             return self._without_a_model(plain_causes)
-        if causes := self._without_a_model(partial(unwritten_scratch, self._experiments)):
-            return causes
+        causes = self._without_a_model(partial(unwritten_scratch, self._experiments))
+        if not causes and is_worth_modelling(self._evidence):
+            causes = self._best_proven()
+        if len(causes) > MOST_TIED:
+            return ()
+        return causes or self._without_a_model(plain_causes)
+
+    def _best_proven(self) -> Causes:
+        """A failure that was set aside may be no second fault, but more of a rarer one."""
+        kinds = enumerate(self._kinds())
+        for number, suspects in kinds:
+            if causes := self._proven(suspects):
+                self._hidden += self._set_aside
+                more = max(0, _NEAR_KINDS - 1 - number) if self._set_aside else 0
+                rarer = (self._proven(each) for _, each in itertools.islice(kinds, more))
+                return next(filter(None, rarer), causes)
+        return ()
+
+    def _kinds(self) -> Iterator[Suspects]:
+        """The suspects that assume the least are tried first."""
         others = (partial(other_suspects, n) for n in OTHER_KINDS)
-        kinds: list[Suspects] = [common_suspects, *others, self._fitted]
-        kinds += [self._with_any_tile, *(partial(self._on_one_path, n) for n in range(len(kinds)))]
-        kinds += [with_own_splits] * self._picks_its_splits()
-        kinds += [partial(for_some_keys, self._evidence), self._in_one_region]
-        for suspects in kinds:
-            if is_worth_modelling(self._evidence) and (causes := self._proven(suspects)):
-                return few if len(few := _few(causes)) <= MOST_TIED else ()
-        return self._without_a_model(plain_causes)
+        whole: list[Suspects] = [common_suspects, *others, self._fitted]
+        yield from (*whole, self._with_any_tile)
+        yield from (partial(self._on_one_path, n) for n in range(len(whole)))
+        yield from [with_own_splits] * self._picks_its_splits()
+        yield from (partial(for_some_keys, self._evidence), self._in_one_region)
+        if self._turn_to_a_larger_failure():
+            yield from whole[:_NEAR_KINDS]
 
     def _picks_its_splits(self) -> bool:
         counts = self._experiments.capabilities.forward["splits"]
         return bool(self._evidence.case.layout.cache) and max(counts) == 1
 
+    def _turn_to_a_larger_failure(self) -> bool:
+        """The smallest may show only a fault's side effects. Its cause must still strike there."""
+        fresh = (s for s in self._seen if s in self._launched and "indices" not in s.owed)
+        telling = [seen for seen in fresh if worth_of(seen.evidence) is Worth.VALUES]
+        if telling:
+            self._hidden, self._failure = [*self._hidden, self._failure], telling[0].lenient
+            self._launched.remove(telling[0])
+        return bool(telling)
+
     def _proven(self, suspects: Suspects) -> Causes:
-        lineup = Lineup(self._failure, suspects())
+        lineup = Lineup(self._failure, suspects(), self._hidden)
         self._refuted.append(lineup.suspects)
-        for seen in self._observations():
-            if not lineup.suspects:
-                return ()
-            if not lineup.hear(seen) and seen.evidence and seen.evidence.nan_hides_values:
-                return ()
-        worths, faint = self._test(lineup)
-        points = sum(worth * count for worth, count in worths.items() if worth > 0)
-        with_blanks = points + worths[Worth.BLANK]
-
-        def is_proven(suspect: Suspect) -> bool:
-            if Worth.VALUES * worths[Worth.VALUES] >= _ENOUGH:
-                return True
-            if len(faint) >= _FAINT and not suspect.path:
-                return all(seen.is_closely_explained_by(suspect) for seen in faint)
-            if suspect.path or not self._failure.has_the_nans_of(suspect):
-                return False  # it has been excused something, so only values count
-            # That a result is 0 is itself borne out by zeros.
-            return (with_blanks if suspect.cause.id == RESULT_ZERO else points) >= _ENOUGH
-
-        causes = lineup.causes(filter(is_proven, lineup.suspects))
+        self._hear_all(lineup)
+        if not (own := lineup.suspects):
+            return ()
+        # A case that parts a common fault from a rarer one tests both.
+        rarer = list(other_suspects(0)) if suspects is common_suspects else []
+        ranks = self._standing, own, rarer
+        lineup = Lineup(self._failure, itertools.chain(*ranks), self._hidden)
+        tally = self._test(lineup, self._hear_all(lineup), ranks)
+        self._cross_examine(lineup, tally)
+        self._standing = _plainest(lineup.suspects, ranks)
+        proven = (suspect for suspect in lineup.suspects if tally.proves(suspect, self._failure))
+        causes = _few(lineup.causes(_plainest(proven, ranks)))
         # A crowd that so many values cannot part says one thing in many ways.
-        return causes if worths[Worth.VALUES] < _ENOUGH else _few(causes)[:MOST_TIED]
+        return causes[:MOST_TIED] if tally.has_many_values else causes
 
     def _with_any_tile(self) -> list[Suspect]:
         return list(with_any_tile(itertools.chain(*self._refuted)))
@@ -127,6 +142,13 @@ class Proof:
         failures = [seen.evidence for seen in (self._failure, *self._seen) if seen.evidence]
         return in_one_region(failures, itertools.chain(*self._refuted[:_PLAIN_KINDS]))
 
+    def _hear_all(self, lineup: Lineup) -> Tally:
+        tally = Tally()
+        for seen in itertools.takewhile(lambda _: lineup.suspects, self._observations()):
+            if lineup.hear(seen) and seen in self._launched:
+                tally.add(seen)
+        return tally
+
     def _observations(self) -> Iterator[Observation]:
         yield from list(self._seen)
         while self._earlier:
@@ -134,52 +156,55 @@ class Proof:
                 self._seen.append(seen)
                 yield seen
 
-    def _test(self, lineup: Lineup) -> tuple[Counter[Worth], list[Observation]]:
-        """Launch the cases on which the suspects differ, fail or pass.
-
-        Gives what each showed, and apart from those the first few whose errors are many but faint.
-        """
+    def _test(self, lineup: Lineup, tally: Tally, ranks: Ranks) -> Tally:
+        """Launch the cases on which the suspects differ, fail or pass."""
         self._experiments.begin_stage()
-        worths: Counter[Worth] = Counter()
-        launches, faint = 0, list[Observation]()
+        launches, self._set_aside = 0, []
         for number, (recipe, is_far) in enumerate(self._fresh):
-            failures = worths[Worth.VALUES] + worths[Worth.PATTERN]
-            has_values = Worth.VALUES * worths[Worth.VALUES] >= _ENOUGH
-            is_settled = failures >= _FAILURES or (is_far and has_values)
-            has_passed = worths[Worth.NONE] >= _PASSES or number > NEAR // 3
-            is_done = is_settled and has_values and has_passed and not lineup.has_rivals
-            if is_done or not lineup.suspects or launches >= _LAUNCHES or self._experiments.is_over:
+            has_passed = tally.has_passes or number > NEAR // 3
+            is_done = tally.is_settled(is_far) and tally.has_values and has_passed
+            is_spent = launches >= _LAUNCHES or self._experiments.is_over
+            tied = lineup.suspects if number < NEAR // 2 else _plainest(lineup.suspects, ranks)
+            if (is_done and len({s.claim for s in tied}) == 1) or not lineup.suspects or is_spent:
                 break
             worth, splits = forecast(Predictions(build_case(recipe)), lineup)
-            is_wanted = {
-                Worth.NONE: worths[Worth.NONE] < _PASSES and not is_far,
-                Worth.BLANK: worths[Worth.BLANK] < _ENOUGH and not is_settled,
-                Worth.PATTERN: not is_settled,
-                Worth.VALUES: not (is_settled and has_values),
-            }[worth]
-            if splits or is_wanted:
+            if splits or tally.wants(worth, is_far):
                 launches += 1
-                seen = self._launch(recipe, is_kept=not is_far)
-                if seen and lineup.hear(seen, may_be_another=is_far and has_values):
-                    if len(faint) <= _FAINT and seen.evidence and seen.evidence.is_widely_faint():
-                        faint.append(seen)
-                    else:
-                        worths[worth_of(seen.evidence)] += 1
-        return worths, faint
+                self._hear_fresh(recipe, is_far, lineup, tally)
+        return tally
+
+    def _cross_examine(self, lineup: Lineup, tally: Tally) -> None:
+        """A fault that no suspect models may differ from them all on cases where they agree."""
+        deadline = time.monotonic() + _CROSS_SECONDS
+        for recipe, is_far in self._fresh.assorted():
+            if not (lineup.suspects and tally.has_values) or time.monotonic() > deadline:
+                break
+            self._hear_fresh(recipe, is_far, lineup, tally)
+
+    def _hear_fresh(self, recipe: Recipe, is_far: bool, lineup: Lineup, tally: Tally) -> None:
+        # Under other values candidates may tie, and a kernel is free to break a tie its own way.
+        is_far |= "indices" in lineup.owed and recipe.values != self._start.values
+        if seen := self._launch(recipe, is_kept=not is_far):
+            if lineup.hear(seen, may_be_another=is_far and tally.has_values):
+                tally.add(seen)
+            elif worth_of(seen.evidence) is Worth.VALUES:
+                self._set_aside.append(seen)
 
     def _launch(self, recipe: Recipe, *, is_kept: bool = True) -> Observation | None:
         started, trial = time.monotonic(), self._experiments.trial(recipe)
         self._fresh.report(recipe, bool(trial and trial.verdict.status is not Status.CRASH))
-        if trial and time.monotonic() - started - trial.compile_seconds > SECONDS / _FAILURES / 2:
+        if trial and time.monotonic() - started - trial.compile_seconds > SECONDS / FAILURES / 2:
             self._fresh.stay_below(recipe)
         seen = Observation.of(trial, self._in_backward) if trial else None
-        self._seen += [seen] if seen and is_kept else []
+        if seen and is_kept:
+            self._seen.append(seen)
+            self._launched.add(seen)
         return seen
 
     def _fitted(self) -> Iterator[Suspect]:
         """On a tiny case any number fits, so a larger one is sought."""
         self._experiments.begin_stage()
-        launched = (self._launch(recipe) for recipe, _ in itertools.islice(self._fresh, _PASSES))
+        launched = (self._launch(recipe) for recipe, _ in itertools.islice(self._fresh, PASSES))
         for seen in itertools.chain(list(self._seen[::-1]), launched, [self._failure]):
             evidence = seen and seen.evidence
             if seen and evidence and evidence.is_clear() and evidence.is_finite():
@@ -193,13 +218,18 @@ class Proof:
         self._experiments.begin_stage()
         causes, clear = causes_of(self._evidence), 0
         again = (replace(self._start, seed=self._start.seed + n) for n in (1000, 1001))
-        varied = (recipe for recipe, _ in itertools.islice(self._fresh, _FAILURES))
+        varied = (recipe for recipe, _ in itertools.islice(self._fresh, FAILURES))
         for recipe in itertools.chain(varied, again) if causes else ():
             evidence = evidence_of(self._experiments.trial(recipe))
             if evidence and evidence.is_finite() == self._evidence.is_finite():
                 causes = tuple(cause for cause in causes_of(evidence) if cause in causes)
                 clear += evidence.is_clear()
         return causes if clear >= 2 else ()
+
+
+def _plainest(suspects: Iterable[Suspect], ranks: Ranks) -> list[Suspect]:
+    left = set(suspects)
+    return next(filter(None, ([each for each in rank if each in left] for rank in ranks)), [])
 
 
 def _few(causes: Causes) -> Causes:

@@ -12,7 +12,7 @@ import numpy as np
 
 from sparsecheck.properties.faults import FAULTS, Cause, Fault
 from sparsecheck.properties.faults.caches import DIVISIONS
-from sparsecheck.properties.faults.registry import variant
+from sparsecheck.properties.faults.registry import RARER, variant
 from sparsecheck.properties.faults.slips import KEY_TILES
 from sparsecheck.properties.faults.tensor_variants import on_results
 from sparsecheck.properties.faults.value_variants import SCALABLE, changing
@@ -72,7 +72,8 @@ _DIVIDING = [
 ]
 OWN_SPLITS = range(1, 33)
 _SPLITS_OF_A_SMALL_CASE = range(2, 9)
-OTHER_KINDS = range(len(KINDS))
+OTHER_KINDS, _IN_PARTS = range(len(KINDS)), 2
+_LOST_PARTS = "merged-parts-left-out"
 _TILE_SIZE = re.compile(r"(tiles? of|multiple of|queries and|wraps at|not at) (\d+|a block of)")
 
 
@@ -175,7 +176,8 @@ def suspects_for(cause: Cause) -> list[Suspect]:
 
 def with_own_splits() -> Iterator[Suspect]:
     """For a kernel that is not told how many splits to make."""
-    for suspect in plainer_suspects():
+    in_merges = (s for s in other_suspects(_IN_PARTS) if s.fault.name in (*RARER, _LOST_PARTS))
+    for suspect in itertools.chain(plainer_suspects(), in_merges):
         if "split" in suspect.cause.text:
             yield from (suspect._replace(splits=n) for n in _SPLITS_OF_A_SMALL_CASE)
 

@@ -184,6 +184,10 @@ class Triage:
         finding = Finding(trial, fault=self._name(trial, form))
         self._findings.append(finding)
         self._investigate(finding)
+        if twin := finding.twin_among(self._findings):
+            self._findings.remove(finding)
+            finding = twin
+            finding.cases[trial.symptom] += 0
         self._excuses.apply(finding)
         return finding
 

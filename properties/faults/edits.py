@@ -15,6 +15,7 @@ from sparsecheck.spec.span import Lengths
 
 Edit = Callable[[Any, Problem, Lengths], Any]  # of a tensor, given the lengths of its rows
 TOKEN, KEY, HEAD, CHANNEL, SEQUENCE = "token", "key", "head", "channel", "sequence"
+_RUNS = {TOKEN: (SEQUENCE,), KEY: (SEQUENCE, "block")}  # whose first row may be found rightly
 _OF_TOKENS = re.compile("block|a tile of")  # slips that no other axis has
 _ROPE_STARTS: dict[str, Callable[[Problem], int]] = {
     "channel 0": lambda problem: 0,
@@ -31,6 +32,12 @@ _STRIDES: dict[str, Strides] = {
     "the heads are taken to come before the rows": lambda t, h, c, problem: (c, t * c),
     "a head's stride is D": lambda t, h, c, problem: (h * problem.head_dim, problem.head_dim),
     "a head's stride is Dv": lambda t, h, c, problem: (h * problem.value_dim, problem.value_dim),
+    "a row's stride has D for its channels": lambda t, h, c, problem: (h * problem.head_dim, c),
+    "a row's stride has Dv for its channels": lambda t, h, c, problem: (h * problem.value_dim, c),
+    "a row's stride counts query heads": lambda t, h, c, problem: (problem.heads * c, c),
+    "a head's stride is a row's": lambda t, h, c, problem: (h * c, h * c),
+    "a row's and a head's strides are swapped": lambda t, h, c, problem: (c, h * c),
+    "a row's stride is 1": lambda t, h, c, problem: (1, c),
     "a head's stride is 1": lambda t, h, c, problem: (h, 1),
     "a head's stride is one too short": lambda t, h, c, problem: (h * (c - 1), c - 1),
 }
@@ -51,8 +58,8 @@ def edits(axes: tuple[str, ...], holds_values: bool) -> Iterator[tuple[str, str,
     """The end of an id, words, and the edit."""
     for text, strides in _STRIDES.items() if HEAD in axes[1:2] else ():
         yield "strides", text, partial(_restrided, strides)
-        if axes[0] == KEY:
-            yield "strides", f"within a block {text}", partial(_restrided, strides, by_block=True)
+        for run in _RUNS.get(axes[0], ()):
+            yield "strides", f"within a {run} {text}", partial(_restrided, strides, run=run)
     if HEAD in axes[1:2]:
         yield "strides", f"the first {axes[0]}'s first head stands for all", _first_vector
         for text, decode in _DECODINGS.items():
@@ -92,6 +99,11 @@ def _misplacings(noun: str) -> Iterator[tuple[str, Callable[[Axis], Integers]]]:
         yield "every sequence is taken to be as long as the longest", partial(_padded, np.max)
         yield "every sequence is taken to be as long as its own", partial(_padded, np.asarray)
         yield "the queries' and the keys' offsets are mixed up", partial(_other_offset, noun)
+        yield "the sequence's number stands for its offset", lambda a: _sequence(a) + a.number
+    if noun == KEY:
+        for way, rounding in (("down", np.floor), ("up", np.ceil)):
+            words = f"a sequence's first block is its key offset / block size, rounded {way}"
+            yield words, partial(_offset_in_blocks, rounding)
     if noun == CHANNEL:
         for words, start in _ROPE_STARTS.items():
             yield f"channels from Dv on are taken from {words} on", partial(_rope_from, start)
@@ -125,7 +137,19 @@ def _rope_from(start: Callable[[Problem], int], channels: Axis) -> Integers:
 
 
 def _padded(length: Callable[[Any], Any], rows: Axis) -> Integers:
-    return np.asarray((np.cumsum(rows.number == 0) - 1) * length(rows.extent) + rows.number)
+    return np.asarray(_sequence(rows) * length(rows.extent) + rows.number)
+
+
+def _sequence(rows: Axis) -> Integers:
+    return np.cumsum(rows.number == 0) - 1
+
+
+def _offset_in_blocks(rounding: Any, blocks: Axis) -> Integers:
+    lengths, size = np.array([n for n in blocks.problem.k_lens if n]), blocks.problem.block_size
+    if len(blocks.number) != sum(-(-lengths // size)):  # its rows are keys, not blocks
+        return blocks.start + blocks.number
+    firsts = rounding((lengths.cumsum() - lengths) / size).astype(int)
+    return np.asarray(firsts.take(_sequence(blocks), mode="clip") + blocks.number)
 
 
 def _other_offset(noun: str, rows: Axis) -> Integers:
@@ -198,17 +222,16 @@ def zeroed(x: Any, flags: Flags, place: int) -> Any:
     return np.where(along, 0, x) if flags.any() else x
 
 
-def _restrided(
-    strides: Strides, x: Any, problem: Problem, rows: Lengths, *, by_block: bool = False
-) -> Any:
-    """x: [rows, heads, ...]. With `by_block`, each block's first row is found rightly."""
-    if x.ndim < 2 or not x.size:
+def _restrided(strides: Strides, x: Any, problem: Problem, rows: Lengths, run: str = "") -> Any:
+    """x: [rows, heads, ...]. The first row of each `run` is found rightly."""
+    if x.ndim < 2 or not x.size or (run and sum(rows) != len(x)):
         return x
     shape = len(x), x.shape[1], x[0, 0].size
     (of_row, of_head), (row, head, element) = strides(*shape, problem), np.indices(shape)
     steps = row
-    if by_block:
-        steps = np.concatenate([*map(np.arange, rows)])[:, None, None] % problem.block_size
+    if run:
+        steps = np.concatenate([*map(np.arange, rows)])[:, None, None]
+        steps = steps if run == SEQUENCE else steps % problem.block_size
     start = (row - steps) * x[0].size
     index = (start + steps * of_row + head * of_head + element).reshape(x.shape)
     return x if (index.ravel() == np.arange(x.size)).all() else x.take(index, mode="clip")

@@ -33,7 +33,9 @@ def run_attention(case: Case, run: Run) -> Tensors:
     if run.strikes(MERGE) and not run.spared:
         tensors |= run.part(MERGE, run_merge, _splits_of(case, run))
     if "dq" in tensors:
-        saved = _saved(tensors, (run.spared or case).attention, run)
+        forward = run.stage("saving", None, problem)
+        of_forward = run_attention(case.forward_only(), Run(forward, run.walk)) if forward else {}
+        saved = _saved(tensors | of_forward, (run.spared or case).attention, run)
         for heads in _groups(case, run):
             _backward(tensors, heads, saved)
     if problem.v_in_k and problem.grad_out is not None:
@@ -95,11 +97,13 @@ def _saved(tensors: Tensors, problem: Attention, run: Run) -> list[Floats]:
     out, lse = tensors["out"], tensors["lse"][..., None]
     if problem.sinks is not None:
         out, lse = beside_sinks(out, lse, problem.sinks[:, None])
-    delta = (out * problem.grad_out).sum(axis=2)
+    grad_out = problem.grad_out
+    delta = (out * run.stage("do_in_delta", grad_out, problem)).sum(axis=2)
     return [
         run.stage("saved_out", out, problem),
         run.stage("saved_lse", lse[..., 0], problem)[..., None],
-        (run.stage("saved_delta", delta, problem) - delta)[..., None],
+        (run.stage("saved_delta", delta, problem) - (out * grad_out).sum(axis=2))[..., None],
+        run.stage("do_in_products", grad_out, problem) - grad_out,
     ]
 
 

@@ -42,22 +42,26 @@ class MaskModel:
 
     def _select(self) -> None:
         span = self.span
-        self.position = self.stage("position", span.positions)
+        length = self.stage("length", span.k_len)
+        self.position = self.stage("position", span.positions + (length - span.k_len))
         last_key = self.position if self.problem.causal else np.full(span.q_len, len(self.keys))
         self.last_key = self.stage("last_key", last_key)
         tokens = np.arange(span.queries.start, span.queries.stop)
+        size = max(1, self.stage("block_size", self.size))
         if self.case.has_lists:
             self.ids = self._read_lists(self.stage("tokens", tokens))
         else:
+            if size != self.size and self.blocks.query_block > 1:
+                tokens = tokens.take((tokens - tokens[0]) // size * self.size, mode="clip")
             rows, head = self.stage("mask_rows", tokens), self.stage("mask_head", self.number)
             self.ids = self.stage("mask_ids", self.blocks.indices[rows, head])
         self.padding = self.stage("padding", span.origin)
         self.origin = self.stage("origin", self.padding)
-        block_of_key = np.maximum(self.origin + self.keys, 0) // self.size
+        block_of_key = np.maximum(self.origin + self.keys, 0) // size
         self.named = times_named(self.ids, block_of_key[-1] + 1)
         blocks = self.named if self.blocks.duplicates == "twice" else self.named > 0
         self.selected = self.stage("blocks", blocks)[:, block_of_key]
-        self.exists = self.stage("exists", self.keys < self.stage("k_len", span.k_len))
+        self.exists = self.stage("exists", self.keys < self.stage("k_len", length))
         visible = self.exists & (self.stage("causal_keys", self.keys) <= self.last_key[:, None])
         for mask in self.problem.masks:
             visible &= self._shown_by(mask)

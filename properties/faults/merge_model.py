@@ -37,7 +37,8 @@ class MergeModel:
         summed = stage("summed", self.weights, self).sum(axis=2, keepdims=True)
         self.total = stage("total", summed, self)
         self.divisor = np.where(self.empty, 1, stage("divisor", self.total, self))
-        out = stage("out", stage("weights", self.weights, self) @ self.v / self.divisor, self)
+        shares = stage("normalised", stage("weights", self.weights, self) / self.divisor, self)
+        out = stage("out", shares @ self.v, self)
         lse = stage("lse", self.largest + np.log(self.total), self) / self._unit
         shape = self.problem.shape_of
         return {"out": out.reshape(shape("out")), "lse": lse.reshape(shape("lse"))}

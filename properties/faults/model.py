@@ -35,7 +35,8 @@ class HeadModel(ScoreModel):
     def _load(self, kv_head: int) -> None:
         problem, span = self.problem, self.span
         self.heads = self.stage("heads", kv_head * problem.group + self.members)
-        rows = np.minimum(self.stage("key_start", span.keys.start) + self.keys, problem.keys - 1)
+        rows = self.stage("key_start", span.keys.start) + self.stage("read_keys", self.keys)
+        rows = np.minimum(rows, problem.keys - 1)
         loaded = self.stage("loaded", self.copies.any(axis=0) & (self.keys < span.k_len))[:, None]
         source = self.stage("kv_head", kv_head)
         self.rows, self.source = rows, source
@@ -93,6 +94,8 @@ class HeadModel(ScoreModel):
         self.empty = ~self.visible.any(axis=2, keepdims=True)
         self.divisor = np.where(self.empty, 1, self.stage("divisor", self.total))
         numerator = self.stage("weights", self.weights)
+        if self.fault and self.fault.strikes("normalised"):
+            numerator = self.stage("normalised", numerator / self.divisor) * self.divisor
         if self._eager:
             out = self._narrow(numerator / self.divisor) @ self.v
         else:
@@ -101,17 +104,20 @@ class HeadModel(ScoreModel):
         self.lse = self.stage("lse", self.largest + np.log(self.total))
         self.out, self.lse = self.stage("attended", (self.out, self.lse))
 
-    def backward(self, out: Floats, lse: Floats, misread: Floats) -> tuple[Floats, Floats, Floats]:
-        """`misread` [G, Tq, 1] is how far the dO · out that it loads lies from its own."""
+    def backward(
+        self, out: Floats, lse: Floats, misread: Floats, misread_do: Floats
+    ) -> tuple[Floats, Floats, Floats]:
+        """The last two are how far the dO · out and the dO that it loads lie from its own."""
         assert self.problem.grad_out is not None
-        self.saved = out, lse, misread
-        self.grad_out = self.problem.grad_out[self.span.queries][:, self.heads].swapaxes(0, 1)
+        self.saved = out, lse, misread, misread_do
+        own = self.problem.grad_out[self.span.queries][:, self.heads].swapaxes(0, 1)
+        self.grad_out = own + misread_do
         if self.problem.sinks is not None:
             lse = self.stage("lse_with_sink", lse)
         exponent = np.where(self.visible, self.logits - self.stage("stored_lse", lse), -np.inf)
         self.p = self._narrow(self.stage("p", (self.copies * np.exp(exponent)).astype(np.float32)))
         self.saved_out = out
-        terms = self.grad_out * out * self.covered("delta_channels", out.shape[2])
+        terms = own * out * self.covered("delta_channels", out.shape[2])
         delta = self.stage("delta", terms.sum(axis=2, keepdims=True) + misread)
         if self.problem.grad_lse is not None:
             of_lse = self.problem.grad_lse[self.span.queries][:, self.heads].T[..., None]

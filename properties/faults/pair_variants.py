@@ -36,6 +36,20 @@ def of_pairs() -> Iterator[Fault]:
         yield variant("query-loop-stuck", words, "p", partial(_first_readers_again, tile))
 
 
+def of_one_sided_pairs() -> Iterator[Fault]:
+    """V's load has a mask of its own, and the denominator a sum of its own."""
+    for text, rule in _seen_keys():
+        change = partial(_unweighted, rule)
+        yield variant(
+            "values-left-out", f"V is 0 for {text}, which still counts", "weights", change
+        )
+        yield variant("total-leaves-out", f"the denominator leaves out {text}", "summed", change)
+
+
+def _unweighted(rule: Rule, weights: Any, at: HeadModel) -> Any:
+    return weights * ~np.asarray(rule(at))
+
+
 def _lose(rule: Rule, visible: Any, at: HeadModel) -> Any:
     return visible & ~np.asarray(rule(at))
 
@@ -102,6 +116,7 @@ def _seen_keys() -> Iterator[tuple[str, Rule]]:
             partial(_over, region, lambda at: (at.keys % at.size, at.size)),
         )
         yield f"{text} that each block holds", partial(_over, region, _places_in_blocks)
+        yield f"{text} among the columns outside the diagonals' tiles", partial(_in_columns, region)
     for text, region in regions("block"):
         yield (
             text,
@@ -138,6 +153,12 @@ def _only_columns(at: HeadModel) -> Any:
     return at.columns & ~at.slashes if at.problem.mask(Lines) else False
 
 
+def _in_columns(region: Region, at: HeadModel) -> Any:
+    columns = _only_columns(at) & (at.copies > 0)
+    so_far = columns.cumsum(axis=1)
+    return columns & region(Axis(so_far - 1, so_far[:, -1:], at.problem))
+
+
 def _last_allowed(at: HeadModel) -> Any:
     return at.keys == np.minimum(at.last_key, at.span.k_len - 1)[:, None]
 
@@ -170,6 +191,7 @@ def _outermost(word: str, extreme: Any) -> Iterator[tuple[str, Rule]]:
     yield f"the {word} of several blocks that a query sees", of_several
     yield f"the {word} of several selected blocks", of_selected
     yield f"the {word} live slot of a list", lambda at: is_outermost(at, key_slots(at)[0])
+    yield f"all but the {word} live slot", lambda at: ~is_outermost(at, key_slots(at)[0])
 
 
 def _ranks_of_blocks(at: HeadModel) -> tuple[Any, Any]:
@@ -237,9 +259,18 @@ def _unseen_keys() -> Iterator[tuple[str, Rule]]:
     yield "the block before each selected one", lambda at: _moved(at, -at.size)
     yield "what another head selects", lambda at: _of_any_head(at) & at.is_shown
     yield "keys outside the window", lambda at: (at.selected > 0) & reachable(at)
+    for n in KEY_TILES:
+        yield (
+            f"all of the tile of {n} keys in which the queries' own begin",
+            partial(_straddling, n),
+        )
     for n in TILES:
         words = f"what another of its tile of {n} queries sees"
         yield words, partial(_of_neighbours, n, reachable)
+
+
+def _straddling(tile: int, at: HeadModel) -> Any:
+    return (at.selected > 0) & (at.keys // tile * tile < at.span.shift)
 
 
 def _of_any_head(at: HeadModel) -> Any:

@@ -52,6 +52,21 @@ def padding_counts_as_zeros(total: Any, at: HeadModel) -> Any:
     return beside_zero_keys(at.size * (at.ids < 0).sum(axis=1, keepdims=True), total, at)
 
 
+@rare("ids", "block 0 is not counted as live, so a list with it loses its last slot", "blocks")
+def block_zero_not_counted(ids: Any, at: HeadModel) -> Any:
+    is_seen = (ids > 0) & (ids * at.size <= at.last_key[:, None])
+    return np.where(at.slots < is_seen.sum(axis=1, keepdims=True), ids, -1)
+
+
+@rare("places", "a sequence's query offset stands for its row of the block table", *_CACHED)
+def table_row_by_token(places: Any, at: HeadModel) -> Any:
+    cache = at.case.layout.cache
+    if cache is None or cache.kind != "paged":
+        return places
+    row = cache.block_table(at.problem.k_lens).take(at.span.queries.start, axis=0, mode="clip")
+    return row.take(at.keys // cache.page_size, mode="clip"), places[1]
+
+
 @rare("counts", "a count of 0 reads the first slot", "blocks")
 def zero_count_reads_a_slot(counts: Any, at: HeadModel) -> Any:
     return np.maximum(counts, 1)
@@ -225,6 +240,10 @@ def of_keys_and_features() -> Iterator[Fault]:
         yield variant("table-stride", words, "places", partial(_strided_table, strides), _CACHED)
     interleaved = FAULTS["heads-interleaved"].cause
     yield variant(interleaved.id, interleaved.text, "kv_head", _interleaved_with_own_lists)
+    kept = variant(
+        "", "", "owners", lambda owners, at: np.resize(at.heads // len(owners), len(owners))
+    )
+    yield FAULTS["heads-interleaved"]._replace(beside=kept)  # its shares still go to its own
     for name in ("k", "v"):
         for text, choose in _OTHER_SCALES.items():
             change = partial(_misscaled, name, choose)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparsecheck.properties.faults.model import HeadModel
-from sparsecheck.properties.faults.registry import Fault, rare, variant
+from sparsecheck.properties.faults.registry import FAULTS, RARER, Fault, rare, variant
 from sparsecheck.properties.faults.slips import KEY_TILES, LIMITS
 from sparsecheck.spec.precision import PRECISIONS
 from sparsecheck.spec.problem import Merge, Ranged, TopK
@@ -18,6 +18,41 @@ from sparsecheck.spec.tensors import BRANCHES
 @rare("lses", "the parts are averaged, not weighted by their LSEs", "merging")
 def parts_averaged(lses: Any, problem: Merge) -> Any:
     return np.where(np.isinf(lses), lses, 0)
+
+
+@rare("lses", "an empty part counts with an LSE of 0", "merging")
+def empty_part_counts(lses: Any, problem: Merge) -> Any:
+    return np.where(np.isinf(lses), 0, lses)
+
+
+@rare("lses", "an LSE of +inf is not taken for an empty part's", "merging")
+def infinite_lse_counts(lses: Any, problem: Merge) -> Any:
+    return np.where(problem.partial_lse == np.inf, np.inf, lses)
+
+
+@rare("lses", "a part whose LSE is huge, of either sign, is taken for empty", "merging")
+def huge_lse_is_empty(lses: Any, problem: Merge) -> Any:
+    return np.where(abs(lses) > 1e4, -np.inf, lses)
+
+
+@rare("chosen", "the columns of scores that tie are added up", "choice")
+def tied_columns_summed(indices: Any, problem: TopK) -> Any:
+    sums = []
+    for chosen, scores, inside in zip(indices, problem.scores, problem.in_range(), strict=True):
+        tie = np.unique(scores, return_inverse=True)[1]
+        sums.append(np.bincount(tie, np.arange(problem.keys) * inside)[tie[chosen]])
+    return np.where(indices < 0, -1, np.array(sums, int))
+
+
+@rare("ranking_lse", "blocks are ranked against each head's maximum, not its LSE", "stages")
+def ranking_lse_without_sum(lse: Any, at: Any) -> Any:
+    return at.logits.max(axis=3, keepdims=True)
+
+
+@rare("group", "a head that pads the group, with q = 0, joins its maximum", "pooling")
+def padding_heads_pooled(maxima: Any, at: HeadModel) -> Any:
+    position = at.position[:, None]
+    return np.maximum(maxima, (at.keys[:: at.size] <= position) / (position + 1))
 
 
 @rare("candidates", "negative scores are taken for masked", "choice")
@@ -172,11 +207,24 @@ def of_other_operators() -> Iterator[Fault]:
         for other in (other for other in BRANCHES if other != branch):
             words = f"the {branch} branch is gated with g_{other}"
             yield variant("wrong-gate", words, "gates", partial(_gated, branch, other), ("stages",))
+            words = f"the {branch} branch is gated with 1 - g_{other}"
+            change = partial(_complementary, branch, other)
+            yield variant("wrong-gate", words, "gates", change, ("stages",))
         for gate, words in ((0, "is left out"), (1, "is not gated")):
             change = partial(_gated, branch, gate)
             yield variant(
                 "wrong-gate", f"the {branch} branch {words}", "gates", change, ("stages",)
             )
+    for rank in (0.0, 0.5, 1.0):
+        for of_a_head in (True, False):
+            words, change = (
+                f"a forced block only ranks as {rank:g}",
+                partial(_rank, rank, of_a_head),
+            )
+            yield variant("forced-rank-finite", words, "forced_rank", change, ("stages",))
+    negatives, zero = RARER["negatives-dropped"], FAULTS["pads-with-zero"]
+    words = f"{negatives.cause.text}, and column 0 fills their slots"
+    yield negatives._replace(cause=negatives.cause._replace(text=words), beside=zero)
     for words, rounding in (("toward 0", np.trunc), ("down", np.floor), ("up", np.ceil)):
         words, change = (
             f"values are rounded {words} on their way to fp8",
@@ -227,6 +275,14 @@ def _running(tile: int, pooled: Any, at: HeadModel) -> Any:
 def _gated(branch: str, gate: str | int, gates: Any, at: Any) -> Any:
     wrong = gates.get(gate, gates["slc"]) if isinstance(gate, str) else gate + 0 * gates["slc"]
     return gates | {branch: wrong} if branch in gates else gates
+
+
+def _complementary(branch: str, other: str, gates: Any, at: Any) -> Any:
+    return gates | {branch: 1 - gates[other]} if {branch, other} <= gates.keys() else gates
+
+
+def _rank(rank: float, of_a_head: bool, forced: Any, at: Any) -> Any:
+    return rank * (at.problem.group if of_a_head else 1)
 
 
 def _to_fp8(rounding: Any, bits: int, quotients: Any, problem: Any) -> Any:

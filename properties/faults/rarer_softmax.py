@@ -17,7 +17,7 @@ from sparsecheck.properties.faults.arithmetic import (
 )
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import FAULTS, RARER, Fault, rare, variant
-from sparsecheck.properties.faults.slips import power_below
+from sparsecheck.properties.faults.slips import power_above
 from sparsecheck.spec.precision import PRECISIONS
 
 
@@ -119,9 +119,22 @@ def lse_of_stale_maximum(lse: Any, at: HeadModel) -> Any:
     return np.take_along_axis(running.before, last, axis=2) + np.log(at.total)
 
 
+@rare("terms", "a block's own maximum is kept in place of the running one", ordered=True)
+def keeps_own_maximum(terms: Any, at: HeadModel) -> Any:
+    """The next step then rescales both sums from a maximum that they were not taken against."""
+    own, *_, step = at.running_maxima()
+    kept, exponents = np.full_like(at.largest, -np.inf), np.full_like(at.logits, -np.inf)
+    for n in np.unique(step):
+        tile = np.where(step == n, own, -np.inf).max(axis=2, keepdims=True)
+        new, is_seen = np.maximum(kept, tile), np.isfinite(tile)
+        moved = np.where(step == n, at.logits, exponents + kept) - new
+        exponents, kept = np.where(is_seen, moved, exponents), np.where(is_seen, tile, kept)
+    return np.exp(exponents)
+
+
 @rare("scale", "the scale argument is ignored for that of D rounded up to a power of two")
 def default_scale_of_padded_dim(scale: Any, at: HeadModel) -> Any:
-    return power_below(2 * at.problem.head_dim - 1) ** -0.5
+    return power_above(at.problem.head_dim) ** -0.5
 
 
 @rare("kv", "V is read from K")
@@ -202,6 +215,7 @@ Power = Callable[[float], float]  # of the scale
 _RECURRENCES: dict[str, tuple[str, Power]] = {
     "is taken against the maximum before its block": ("before", lambda scale: 1),
     "is taken against its own block's maximum": ("own", lambda scale: 1),
+    "is taken against its own block's maximum, and not rescaled": ("own", lambda scale: 0),
     "is not rescaled when the maximum rises": ("so_far", lambda scale: 0),
     "is rescaled twice when the maximum rises": ("so_far", lambda scale: 2),
     "grows when the maximum rises": ("so_far", lambda scale: -1),
@@ -245,7 +259,10 @@ def of_overflows() -> Iterator[Fault]:
     """Of a kernel that visits wholly masked tiles. One whose products all overflow is like them."""
     rounded = FAULTS["product-in-half"]
     yield rounded._replace(beside=RARER["masked-tile-is-nan"], follows_order=True)
-    yield FAULTS["maximum-not-running"]._replace(change=_falling_or_masked)
+    falling = FAULTS["maximum-not-running"]
+    yield falling._replace(change=_falling_or_masked)
+    for fault in (falling, RARER["masked-tile-is-nan"]):
+        yield fault._replace(stage="pool1d", needs=("pooling",))
 
 
 def _falling_or_masked(out: Any, at: HeadModel) -> Any:

@@ -17,7 +17,7 @@ from sparsecheck.properties.faults.caches import (
 )
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import SPLITS, Fault, rare, variant
-from sparsecheck.properties.faults.slips import KEY_TILES, Axis, power_below, regions
+from sparsecheck.properties.faults.slips import KEY_TILES, Axis, power_above, regions
 
 _SPLIT, _CACHED = ("splits",), ("keys in a cache",)
 # Where split n starts, of `count` keys or slots.
@@ -78,7 +78,7 @@ def merge_not_rescaled(out: Any, at: HeadModel) -> Any:
 @rare("total", "the lanes that pad the splits to a power of two count with an LSE of 0", *_SPLIT)
 def padded_splits_count(total: Any, at: HeadModel) -> Any:
     splits = at.case.layout.splits
-    spare = power_below(2 * splits - 1) - splits
+    spare = power_above(splits) - splits
     return beside_zero_keys(spare, total, at)
 
 
@@ -109,6 +109,9 @@ def of_splits() -> Iterator[Fault]:
     words = "a split takes in the next one's first key"
     overlap = variant("split-bounds", words, "copies", _first_keys_twice, _CACHED)
     yield overlap._replace(follows_splits=True)
+    words = "every split reads its keys from the sequence's start"
+    restarted = variant("split-start-missing", words, "read_keys", _from_the_start, _CACHED)
+    yield restarted._replace(follows_splits=True)
     words = "a sink is counted in every split that holds a key"
     sinks = variant("sink-in-every-split", words, "total", _more_sinks, ("sinks", *_CACHED))
     yield sinks._replace(follows_splits=True)
@@ -155,6 +158,11 @@ def _lost_in_splits(region: Callable[[Axis], Any], copies: Any, at: HeadModel) -
 def _first_keys_twice(copies: Any, at: HeadModel) -> Any:
     split = split_of_keys(at)
     return copies * (1 + (np.diff(split, prepend=split[:, :1]) != 0))
+
+
+def _from_the_start(keys: Any, at: HeadModel) -> Any:
+    split = split_of_keys(at)[0]
+    return keys - (split == split[:, None]).argmax(axis=1)
 
 
 def _more_sinks(total: Any, at: HeadModel) -> Any:

@@ -16,8 +16,12 @@ _SAVED = (
     ("saved_lse", "stored-lse", "the LSE", (TOKEN, HEAD), "softmax"),
     ("saved_delta", "delta", "dO · out", (TOKEN, HEAD), "softmax"),
     ("saved_out", "saved-out", "the forward's out", (TOKEN, HEAD, CHANNEL), "softmax"),
+    ("do_in_delta", "do", "dO for dO · out alone", (TOKEN, HEAD, CHANNEL), "softmax"),
+    ("do_in_products", "do", "dO for all but dO · out", (TOKEN, HEAD, CHANNEL), "softmax"),
     ("read_map", "map", "the 1D map", (TOKEN, HEAD, "column"), "pooling"),
     ("ranked_keys", "ranked-k", "the compressed K for ranking", (KEY, HEAD, CHANNEL), "stages"),
+    ("attended_means", "means", "the means in the cmp branch", (KEY, HEAD), "stages"),
+    ("of_means", "pooling-gradient", "the means' gradient", (KEY, HEAD), "stages"),
     ("ranking_lse", "ranking-lse", "the LSE for ranking", (TOKEN, HEAD, "member"), "stages"),
     ("largest", "largest-size", "a vector's largest size", (TOKEN, HEAD), "chain"),
     ("q_scales", "q-scales", "the queries' scales", (TOKEN, HEAD), "chain"),
@@ -45,6 +49,18 @@ def in_the_saved_lse(faults: Iterable[Fault]) -> Iterator[Fault]:
         words, change = f"as the forward saves it, {fault.cause.text}", partial(_saved_by, fault)
         saved = variant(fault.cause.id, words, "stored_lse", change)
         yield saved._replace(follows_order=fault.follows_order)
+
+
+def in_the_forward_alone(faults: Iterable[Fault]) -> Iterator[Fault]:
+    """A rounding that out's tolerance hides may show once the backward reads that out and LSE."""
+    for fault in faults:
+        words = f"as the forward saves out and the LSE, {fault.cause.text}"
+        saving = variant(fault.cause.id, words, "saving", partial(_handed_on, fault))
+        yield saving._replace(kind="saving")
+
+
+def _handed_on(fault: Fault, none: None, problem: Any) -> Fault | None:
+    return fault if problem.sinks is None else None
 
 
 def _saved_by(fault: Fault, lse: Any, at: HeadModel) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from sparsecheck.spec.arrays import Flags, Integers
 from sparsecheck.spec.precision import PRECISIONS
 from sparsecheck.spec.problem import Problem
+from sparsecheck.spec.quantized import FP8
 
 KEY_TILES = 16, 32, 64, 128
 TILES = 2, 4, 8, *KEY_TILES
@@ -21,6 +22,11 @@ _SIZES: dict[str, Callable[[Problem], float]] = {
     "Dv": lambda problem: problem.value_dim,
     "sqrt(D)": lambda problem: problem.head_dim**0.5,
     "the count of parts": lambda problem: problem.settings().get("parts", 1),
+}
+# Each may size a grid in place of the longest.
+_GRID_LENGTHS: dict[str, Callable[[Any], Any]] = {
+    "the first sequence's": lambda lengths: lengths[0],
+    "the sequences' mean": np.mean,
 }
 
 
@@ -50,6 +56,10 @@ def index_slips() -> Iterator[tuple[str, Callable[[Any, int], Any]]]:
     yield "counts from its block's start", lambda x, size: x % size
     yield "is divided by the block size", lambda x, size: x // size
     yield "is multiplied by the block size", lambda x, size: x * size
+    yield "is rounded down to a power of two", lambda x, size: np.minimum(x, power_below(x))
+    yield "is rounded up to a power of two", lambda x, size: np.where(x > 0, power_above(x), x)
+    for dtype in ("float16", "bfloat16"):
+        yield f"is rounded to {dtype}", partial(_through, dtype)
     for n in KEY_TILES:
         yield f"is a tile of {n} too high", _with(n, np.add)
         yield f"is a tile of {n} too low", _with(n, np.subtract)
@@ -64,6 +74,15 @@ def index_slips() -> Iterator[tuple[str, Callable[[Any, int], Any]]]:
 
 def _with(n: int, slip: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
     return lambda x, size: slip(x, n)
+
+
+def _through(dtype: str, number: Any, size: int) -> Any:
+    return (
+        PRECISIONS[dtype]
+        .round(np.array(number, np.float32, ndmin=1))
+        .astype(int)
+        .reshape(np.shape(number))
+    )
 
 
 def regions(noun: str) -> Iterator[tuple[str, Callable[[Axis], Flags]]]:
@@ -91,12 +110,16 @@ def regions(noun: str) -> Iterator[tuple[str, Callable[[Axis], Flags]]]:
             f"tokens past the last whole tile of {rows} (token, head) rows",
             partial(_past_packed_tiles, rows),
         )
+    for words, length in _GRID_LENGTHS.items() if noun == "token" else ():
+        for rows in (1, *KEY_TILES):
+            tiles = f", in tiles of {rows}" * (rows > 1)
+            yield f"tokens past {words} length{tiles}", partial(_past_a_length, length, rows)
     if noun == "channel":
         yield "channels from D on", lambda a: a.number >= a.problem.head_dim
         yield "channels from Dv on", lambda a: a.number >= a.problem.value_dim
         yield (
             "channels past D rounded up to a power of two",
-            lambda a: a.number >= power_below(2 * a.problem.head_dim - 1),
+            lambda a: a.number >= power_above(a.problem.head_dim),
         )
 
 
@@ -118,6 +141,14 @@ def _past_tiles(n: int, keys: Axis) -> Flags:
     return np.asarray(keys.number >= np.maximum(keys.extent // n, 1) * n)
 
 
+def _alone_in_a_tile(n: int, axis: Axis) -> Flags:
+    return np.asarray((axis.number == axis.extent - 1) & (axis.number % n == 0))
+
+
+def _past_a_length(length: Callable[[Any], Any], n: int, tokens: Axis) -> Flags:
+    return np.asarray(tokens.number >= -(-length(tokens.problem.q_lens) // n) * n)
+
+
 def _from(n: int) -> Callable[[Axis], Flags]:
     return lambda a: a.number >= n
 
@@ -129,12 +160,17 @@ def _ends_of_tiles(noun: str, n: int) -> Iterator[tuple[str, Callable[[Axis], Fl
         yield f"all but the last {noun} of each {n}", lambda a: a.number % n < n - 1
         yield f"the first {noun} of each {n}", lambda a: a.number % n == 0
         yield f"the first tile of {n} {noun}s", lambda a: a.number < n
+        yield f"a last tile of {n} that holds a single {noun}", partial(_alone_in_a_tile, n)
         yield f"the last tile of {n} {noun}s", lambda a: a.number >= (a.extent - 1) // n * n
         yield f"all but the last tile of {n} {noun}s", lambda a: a.number < (a.extent - 1) // n * n
 
 
 def power_below(number: Any) -> Any:
-    return 2 ** np.log2(np.maximum(number, 1)).astype(int)
+    return 2 ** np.log2(np.clip(number, 1, 2**40)).astype(int)
+
+
+def power_above(number: Any) -> Any:
+    return power_below(2 * number - 1)
 
 
 def factors() -> Iterator[tuple[str, Callable[[Any], float]]]:
@@ -147,6 +183,7 @@ def factors() -> Iterator[tuple[str, Callable[[Any], float]]]:
     yield "is multiplied by the scale once too often", _scale
     yield "lacks the scale", lambda problem: 1 / _scale(problem)
     yield "has D ** -0.5 for the scale", lambda problem: problem.head_dim**-0.5 / _scale(problem)
+    yield "has Dv for D in the scale", lambda p: (p.head_dim / max(p.value_dim, 1)) ** 0.5
     for noun, size in _SIZES.items():
         yield f"is multiplied by {noun}", partial(_power, size, 1)
         yield f"is divided by {noun}", partial(_power, size, -1)
@@ -174,6 +211,7 @@ def distortions(is_power: bool) -> Iterator[tuple[str, Callable[[Any, Problem], 
     yield "is rounded to the inputs' dtype", lambda x, problem: problem.precision.round(x)
     for dtype in ("float16", "bfloat16"):
         yield f"is rounded to {dtype}", partial(_rounded, dtype)
+    yield "is rounded to fp8", partial(_rounded, FP8)
     if is_power:
         yield "is a power of 2, not of e", lambda x, problem: x ** math.log(2)
         yield (
@@ -182,12 +220,17 @@ def distortions(is_power: bool) -> Iterator[tuple[str, Callable[[Any, Problem], 
         )
         yield "is a sigmoid, not an exponential", lambda x, problem: x / (1 + x)
     else:
+        yield "is rounded to the inputs' dtype, in base 2", _rounded_in_base_two
         yield "is replaced by its exponential", lambda x, problem: np.exp(x)
         yield "is replaced by its logarithm", lambda x, problem: np.log(x)
 
 
 def _rounded(dtype: str, values: Any, problem: Problem) -> Any:
     return PRECISIONS[dtype].round(values)
+
+
+def _rounded_in_base_two(values: Any, problem: Problem) -> Any:
+    return problem.precision.round(values / np.float32(math.log(2))) * np.float32(math.log(2))
 
 
 def problem_of(at: Any) -> Any:

@@ -17,6 +17,8 @@ _CACHE = ("keys in a cache",)
 _OF_HEADS = (
     ("position", "position", "a query's position", "softmax"),
     ("k_len", "key-count", "a sequence's count of keys", "softmax"),
+    ("length", "key-count", "a sequence's length, which also places its queries,", "softmax"),
+    ("block_size", "block-size", "the block size", "blocks"),
     ("key_start", "key-offset", "a sequence's offset among the keys", "softmax"),
     ("causal_keys", "causal-key", "a key's number in the causal mask", "softmax"),
     ("counts", "count", "a list's count", "blocks"),
@@ -66,9 +68,12 @@ _AT_HAND: dict[str, Callable[[HeadModel], Any]] = {
     "the window's size": lambda at: at.problem.band.behind or 0,
     "the lookahead": lambda at: at.problem.band.ahead or 0,
     "the longest Tk": lambda at: at.problem.longest,
+    "the first sequence's Tk": lambda at: at.problem.k_lens[0],
     "the last sequence's Tk": lambda at: at.problem.k_lens[-1],
     "the Tk of the sequence before": lambda at: at.problem.k_lens[max(at.span.number - 1, 0)],
     "the longest Tk's lead over its own": lambda at: at.problem.longest - at.span.k_len,
+    "the longest Tk's lead, in blocks": lambda at: (at.problem.longest - at.span.k_len) // at.size,
+    "the left padding, in blocks": lambda at: at.span.origin // at.size,
     "the longest Tq's lead over its own": lambda at: max(at.problem.q_lens) - at.span.q_len,
 }
 _MIXUPS: dict[str, Callable[[Any, Any], Any]] = {
@@ -93,17 +98,20 @@ def of_numbers() -> Iterator[Fault]:
 
 def of_bare_causal_masks() -> Iterator[Fault]:
     """Many kernels leave it to the causal mask to hide the keys past a sequence's end."""
-    bare = variant("", "", "exists", _to_the_end_of_the_diagonal_block)
-    for fault in of_numbers():
+    for fault, is_bounded in itertools.product((*of_numbers(), *of_mixups()), (True, False)):
         if fault.stage in ("position", "causal_keys"):
             text = f"{fault.cause.text}, and no other mask hides the keys past the end"
-            cause = fault.cause._replace(text=text)
-            yield fault._replace(cause=cause, beside=bare)
+            yield variant(fault.cause.id, text, "copies", partial(_bared, fault, is_bounded))
 
 
-def _to_the_end_of_the_diagonal_block(exists: Any, at: HeadModel) -> Any:
-    in_the_loop = at.keys // at.size <= at.span.positions[:, None] // at.size
-    return in_the_loop if at.problem.causal else exists
+def _bared(fault: Fault, is_bounded: bool, copies: Any, at: HeadModel) -> Any:
+    """If `is_bounded`, the key loop ends with the query's own block."""
+    position = fault.applied("position", at.position, at)[:, None]
+    is_shown = fault.applied("causal_keys", at.keys, at) <= position
+    is_later = at.keys > at.position[:, None]
+    is_read = (at.keys // at.size <= at.position[:, None] // at.size) | (not is_bounded)
+    bared = np.where(is_later, at.selected * is_read, copies) * is_shown
+    return bared if at.problem.causal else copies
 
 
 def of_live_slots() -> Iterator[Fault]:

@@ -23,7 +23,8 @@ from sparsecheck.spec.span import Lengths
 RESULT_ZERO, RESULT_SCALED = "result-zero", "result-scaled"
 # MLA's kernels keep the two parts of a vector apart. Each has whether it is the rope's.
 _PARTS = {"the result": None, "the result's rope part": True, "the result's value part": False}
-_ENDS = ("first", 0), ("last", -1)
+_CHANNELS = {"rope": True, "value": False}
+ENDS = ("first", 0), ("last", -1)
 
 
 class _Input(NamedTuple):
@@ -40,6 +41,7 @@ _INPUTS = (
     _Input("v", "V", ("v",), (KEY, HEAD, CHANNEL)),
     _Input("kv", "K and V", ("k", "v"), (KEY, HEAD, CHANNEL)),
     _Input("qk", "q and K", ("q", "k"), (CHANNEL,)),
+    _Input("qkv", "q, K and V", ("q", "k", "v"), (CHANNEL,)),
     _Input("do", "dO", ("grad_out",), (TOKEN, HEAD, CHANNEL)),
     _Input("grad-lse", "the LSE's gradient", ("grad_lse",), (TOKEN, HEAD)),
     _Input("sinks", "the sinks", ("sinks",), (HEAD,)),
@@ -79,9 +81,25 @@ def of_single_parts() -> Iterator[Fault]:
     """A merge of two parts has a tensor for each, and so a line for each."""
     for given in (given for given in _INPUTS if "part" in given.axes):
         axes = tuple(noun for noun in given.axes if noun != "part")
-        for (word, part), (kind, text, edit) in itertools.product(_ENDS, edits(axes, False)):
+        for (word, part), (kind, text, edit) in itertools.product(ENDS, edits(axes, False)):
             words = f"in reading {given.noun}, for the {word} part alone, {text}"
             yield _misreading(given, kind, words, partial(_in_one_part, part, edit))
+
+
+def of_rope_channels() -> Iterator[Fault]:
+    """MLA's kernels load them apart from the value channels."""
+    for given, (noun, is_rope) in itertools.product(_INPUTS[:2], _CHANNELS.items()):
+        for kind, text, edit in (*edits(given.axes[:2], False), *_value_edits()):
+            words = f"in reading {given.noun}, for the {noun} channels alone, {text}"
+            fault = _misreading(given, kind, words, partial(_in_some_channels, is_rope, edit))
+            yield fault._replace(needs=("latent",))
+
+
+def _in_some_channels(is_rope: bool, edit: Edit, x: Any, problem: Problem, rows: Lengths) -> Any:
+    is_own = (np.arange(x.shape[2]) >= problem.value_dim) == is_rope
+    if not is_own.any() or (misread := edit(x, problem, rows)) is x:
+        return x
+    return np.where(is_own, misread, x)
 
 
 def _in_one_part(part: int, edit: Edit, x: Any, problem: Problem, rows: Lengths) -> Any:

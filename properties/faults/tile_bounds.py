@@ -22,6 +22,7 @@ class _Reach(NamedTuple):
     last_start: Any
     first_end: Any
     last_end: Any
+    number: Any  # of the tile
 
 
 Bound = Callable[[Any, Any, _Reach], Any]  # whether the tile of keys from `start` to `end` is lost
@@ -29,6 +30,14 @@ _BOUNDS: dict[str, Bound] = {
     "ends where a tile's first query does": lambda start, end, of: start >= of.first_end,
     "has its end rounded down": lambda start, end, of: end > of.last_end,
     "ends one key early": lambda start, end, of: start >= of.last_end - 1,
+    "ends one tile early": lambda start, end, of: end >= of.last_end,
+    "ends at the tile that has its own number": lambda start, end, of: (
+        start > of.number * (end - start)
+    ),
+    "starts one tile late": lambda start, end, of: start <= of.first_start,
+    "starts at the tile that has its own number": lambda start, end, of: (
+        start < of.number * (end - start)
+    ),
     "starts where a tile's last query does": lambda start, end, of: end <= of.last_start,
     "has its start rounded up": lambda start, end, of: start < of.first_start,
 }
@@ -67,6 +76,10 @@ def of_loop_bounds() -> Iterator[Fault]:
         for places in query_tilings(rows):
             change = partial(_in_attention, bound, places, keys)
             yield variant("key-loop-bound", text, "visible", change)
+        if keys and rows in KEY_TILES:
+            change = partial(_in_new_keys, bound, rows, keys)
+            words = f"over the queries' own keys, {text}"
+            yield variant("key-loop-bound", words, "visible", change, ("keys in a cache",))
         if keys:
             change = partial(_in_scoring, bound, rows, keys)
             yield variant("key-loop-bound", text, "raw_logits", change, ("scoring",))
@@ -121,7 +134,7 @@ def _lost(bound: Bound, places: Integers, ranges: tuple[Any, Any], tile: int, ke
     firsts, own = np.flatnonzero(places == 0), np.cumsum(places == 0)[:, None] - 1
     extremes = (each.reduceat(x, firsts)[own] for x in ranges for each in (np.minimum, np.maximum))
     start = np.arange(keys) // tile * tile
-    return bound(start, start + tile, _Reach(*extremes))
+    return bound(start, start + tile, _Reach._make((*extremes, own)))
 
 
 def _ranges(at: HeadModel) -> tuple[Any, Any]:
@@ -137,6 +150,14 @@ def _ranges(at: HeadModel) -> tuple[Any, Any]:
 
 def _in_attention(bound: Bound, places: Any, tile: int | None, visible: Any, at: HeadModel) -> Any:
     return visible & ~_lost(bound, places(at), _ranges(at), tile or at.size, len(at.keys))
+
+
+def _in_new_keys(bound: Bound, rows: int, tile: int, visible: Any, at: HeadModel) -> Any:
+    """That loop counts its tiles from the first of them."""
+    past, places = max(0, at.span.shift), np.arange(at.span.q_len) % rows
+    starts, ends = ((x - past).clip(0) for x in _ranges(at))
+    lost = _lost(bound, places, (starts, ends), tile, len(at.keys) - past)
+    return visible & ~np.pad(lost, [(0, 0), (len(at.keys) - lost.shape[1], 0)])
 
 
 def _over_queries(bound: Bound, tile: int, rows: int, p: Any, at: HeadModel) -> Any:

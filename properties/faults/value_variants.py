@@ -54,6 +54,10 @@ _OTHERS = (
             ("divisor", "total", "the sum that divides out", False),
         )
     ),
+    *(
+        Value("normalised", "shares", "a normalised weight", t, True)
+        for t in ("softmax", "merging")
+    ),
     Value("p", "p", "the recomputed p", "softmax", is_power=True),
     Value("ds", "ds", "ds", "softmax", is_power=True),
     Value("sink_shares", "sink-share", "a sink's share in its gradient", "sinks", is_power=True),
@@ -62,6 +66,7 @@ _OTHERS = (
     Value("mod_logits", "mod-logits", "the logit that score_mod is given", "score_mod"),
     Value("dots", "dots", "a product q · k", "scoring"),
     Value("relu", "relu", "a product after the ReLU", "scoring"),
+    Value("scaled_dots", "dots", "a product q · k, with its key's scale,", "scoring"),
     Value("sums", "head-sums", "the sum over the heads", "scoring"),
     Value("pooled_p", "pooled-p", "a probability that is pooled", "pooling", is_power=True),
     Value("tiles", "tile-maximum", "a tile's maximum", "pooling", is_power=True),
@@ -87,12 +92,6 @@ def of_distortions() -> Iterator[Fault]:
     for value in (*SCALABLE[1:], *_OTHERS):
         for text, distortion in distortions(value.is_power):
             yield changing(value, "distorted", text, distortion)
-    words = "is rounded to the inputs' dtype, in base 2"
-    yield changing(_OTHERS[0], "distorted", words, _rounded_in_base_two)
-
-
-def _rounded_in_base_two(logits: Any, problem: Problem) -> Any:
-    return problem.precision.round(logits / np.log(2)) * np.float32(np.log(2))
 
 
 def changing(value: Value, how: str, text: str, change: Callable[[Any, Problem], Any]) -> Fault:

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 
 from sparsecheck.properties.faults.appending import of_appending
+from sparsecheck.properties.faults.dead_memory import of_dead_memory
 from sparsecheck.properties.faults.finite_masks import of_finite_masks, of_finite_starts
 from sparsecheck.properties.faults.loop_variants import of_loops
-from sparsecheck.properties.faults.one_operand import for_one_operand
-from sparsecheck.properties.faults.pair_variants import of_pairs
+from sparsecheck.properties.faults.mask_reads import of_mask_reads
+from sparsecheck.properties.faults.one_operand import for_one_operand, for_one_part
+from sparsecheck.properties.faults.pair_variants import of_one_sided_pairs, of_pairs
 from sparsecheck.properties.faults.parts import in_parts
 from sparsecheck.properties.faults.range_reads import of_range_reads
 from sparsecheck.properties.faults.rarer_keys import of_keys_and_features
@@ -21,7 +23,11 @@ from sparsecheck.properties.faults.rarer_softmax import (
 )
 from sparsecheck.properties.faults.rarer_splits import in_each_split, of_splits
 from sparsecheck.properties.faults.registry import FAULTS, RARER, SPLITS, Fault
-from sparsecheck.properties.faults.saved_variants import in_the_saved_lse, of_saved_tensors
+from sparsecheck.properties.faults.saved_variants import (
+    in_the_forward_alone,
+    in_the_saved_lse,
+    of_saved_tensors,
+)
 from sparsecheck.properties.faults.shared_tiles import of_shared_tiles
 from sparsecheck.properties.faults.stage_variants import (
     of_bare_causal_masks,
@@ -34,6 +40,7 @@ from sparsecheck.properties.faults.tensor_variants import (
     of_inputs,
     of_result_values,
     of_results,
+    of_rope_channels,
     of_single_parts,
 )
 from sparsecheck.properties.faults.tile_bounds import (
@@ -49,7 +56,7 @@ _OF_ANY_SOFTMAX = (
     *("nothing-rescaled", "own-maxima", "decay-in-base-two", "maximum-starts-at-zero"),
     *("not-normalised", "normalised-twice", "total-starts-at-one", "epsilon-in-total"),
     *("lse-without-maximum", "lse-sum-in-base-two", "empty-lse-is-zero", "shifted-by-first"),
-    "shifted-by-last",
+    *("shifted-by-last", "lse-without-sum", "lse-in-base-two", "keeps-own-maximum"),
 )
 
 
@@ -63,6 +70,7 @@ def variants() -> tuple[Fault, ...]:
         *of_finite_masks(),
         *of_overflows(),
         *of_finite_starts(),
+        *of_dead_memory(),
         *of_latents(),
         *of_other_operators(),
     )
@@ -73,6 +81,7 @@ def variants() -> tuple[Fault, ...]:
         *of_loop_bounds(),
         *of_masked_first_tiles(),
         *of_numbers(),
+        *of_mask_reads(),
         *of_factors(),
         *of_loops(),
         *map(in_each_split, _of_any_softmax()),
@@ -81,6 +90,7 @@ def variants() -> tuple[Fault, ...]:
         *_without_selection(),
         *_in_merges(_of_any_softmax()),
         *in_the_saved_lse((*FAULTS.values(), *in_a_model)),
+        *in_the_forward_alone(_of_roundings()),
     )
     return (*in_a_model, *of_inputs(), *of_results(), *elsewhere)
 
@@ -95,6 +105,7 @@ def remoter_variants() -> tuple[Fault, ...]:
         *of_recurrences(),
         *of_distortions(),
         *of_mixups(),
+        *of_one_sided_pairs(),
         *of_live_slots(),
         *of_bare_causal_masks(),
         *for_one_operand((*FAULTS.values(), *variants())),
@@ -106,6 +117,8 @@ def remoter_variants() -> tuple[Fault, ...]:
         *of_input_values(),
         *of_result_values(),
         *of_single_parts(),
+        *of_rope_channels(),
+        *for_one_part((*FAULTS.values(), *RARER.values(), *of_factors(), *of_distortions())),
     )
     return (*in_a_model, *in_a_tensor, *_in_merges(of_recurrences()), *in_a_split)
 
@@ -131,13 +144,20 @@ def _of_sums() -> Iterator[Fault]:
             yield fault
 
 
+def _of_roundings() -> Iterator[Fault]:
+    yield from (FAULTS[name] for name in ("product-in-half", "weights-in-bfloat16"))
+    for fault in of_distortions():
+        if "is rounded" in fault.cause.text and fault.stage in ("products", "terms", "total"):
+            yield from [fault] * fault.is_common
+
+
 def _of_any_softmax() -> tuple[Fault, ...]:
     known = FAULTS | RARER
     return (
         *(known[name] for name in _OF_ANY_SOFTMAX),
         *of_lses(),
         *of_surviving_starts(),
-        *of_finite_starts(),
+        *(fault for fault in of_finite_starts() if not fault.beside),
     )
 
 

@@ -99,7 +99,13 @@ def q_scales_left_out(scales: Any, problem: IndexedMla) -> Any:
     return np.ones_like(scales)
 
 
-@fault(HANDING_ON, "ranked", "the top-k ranks logits that are rounded to bfloat16", needs=_NEEDS)
+@fault(
+    HANDING_ON,
+    "ranked",
+    "the top-k ranks logits that are rounded to bfloat16",
+    follows_order=True,
+    needs=_NEEDS,
+)
 def ranks_rounded_logits(logits: Any, problem: IndexedMla) -> Any:
     return PRECISIONS["bfloat16"].round(logits)
 

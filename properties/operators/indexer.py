@@ -29,6 +29,8 @@ class Scored(NamedTuple):
 def run_indexer(case: Case, run: Run) -> Tensors:
     problem = case.problem_as(Indexer)
     dots = run.stage("dots", problem.q @ problem.k[:, 0].T, problem)
+    if run.strikes("scaled_dots"):
+        dots = run.stage("scaled_dots", dots * problem.k_scale, problem) / problem.k_scale
     weights = run.stage("head_weights", problem.weights, problem)
     at = Scored(problem, weights, dots)
     sums = (weights[:, None] @ run.stage("relu", dots.clip(0), at))[:, 0]

@@ -58,8 +58,9 @@ class _Model:
         )
         ids = np.where(self.complete, self.blocks, -1)[:, None].repeat(problem.kv_heads, axis=1)
         indices = self._choose(k) if self._run.chosen is None else self._run.chosen
+        means = {name: self._stage("attended_means", x) for name, x in (("k", k), ("v", v))}
         branches = {
-            "cmp": self._branch("cmp", Blocks(ids, 1), k=k, v=v, k_lens=problem.rows_of("k_cmp")),
+            "cmp": self._branch("cmp", Blocks(ids, 1), k_lens=problem.rows_of("k_cmp"), **means),
             "slc": self._branch("slc", CAUSAL, Blocks(indices, self.size)),
         }
         if problem.window:
@@ -80,7 +81,7 @@ class _Model:
 
     def _choose(self, k_cmp: Floats) -> Integers:
         problem, own = self.problem, self.position[:, None, None] // self.size
-        logits = self._ranking_logits(k_cmp)
+        self.logits = logits = self._ranking_logits(k_cmp)
         lse = self._stage("ranking_lse", np.logaddexp.reduce(logits, axis=3, keepdims=True))
         logits = self._ranking_logits(self._stage("ranked_keys", k_cmp))
         p = self._stage("ranking_p", np.exp(self._stage("ranking_logits", logits) - lse))
@@ -89,7 +90,9 @@ class _Model:
         is_forced = self._stage("forced", (self.blocks == 0) | is_local)
         heads = Axis(np.arange(problem.group), problem.group, problem)
         importance = (p * covered(self._run.fault, "ranking_heads", heads)[:, None]).sum(axis=2)
-        ranks = np.where(is_forced, np.inf, self._stage("importance", importance))
+        ranks = np.where(
+            is_forced, self._stage("forced_rank", np.inf), self._stage("importance", importance)
+        )
         ranks = np.pad(
             np.where(self.blocks > self._stage("last_candidate", own), -1, ranks),
             [(0, 0), (0, 0), (0, problem.top_k)],
@@ -119,7 +122,7 @@ class _Model:
     def _gradients(self, branches: dict[str, Tensors]) -> Tensors:
         assert self.problem.grad_out is not None
         for name in ("dk", "dv"):
-            spread = branches["cmp"][name] / self.lengths[:, None, None]
+            spread = self._stage("of_means", branches["cmp"][name]) / self.lengths[:, None, None]
             branches["cmp"][name] = self._stage("spread", spread.repeat(self.lengths, axis=0))
         tensors = {n: np.sum([b[n] for b in branches.values()], axis=0) for n in ("dq", "dk", "dv")}
         of_gates = {

@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_wait
 
 
 @triton.jit
-def _make_one(result, half, WAY: tl.constexpr):
+def _make_one(result, half, flag, WAY: tl.constexpr):
     lanes = tl.arange(0, 16)
     zeros = tl.zeros([16], tl.float32)
     ones = zeros
@@ -28,6 +28,10 @@ def _make_one(result, half, WAY: tl.constexpr):
         )
     elif WAY == "float_argument":
         ones = zeros + 2 * half.to(tl.float32)
+    elif WAY == "bool_argument":
+        ones = zeros + tl.where(flag, 1, 0)
+    elif WAY == "bfloat16_cast":
+        ones = (zeros + 513).to(tl.bfloat16).to(tl.float32) - 511
     elif WAY == "fp8_carry":
         ones = (zeros + 1.99).to(tl.float8e4nv).to(tl.float32) / 2
     elif WAY == "maximum_of_nan":
@@ -60,7 +64,7 @@ def _make_one(result, half, WAY: tl.constexpr):
 def _scales_by_one(way):
     def kernel(q, k, v, block_indices, block_size, scale):
         ones = q.new_empty(16)
-        _make_one[[1]](ones, 0.5, way)
+        _make_one[[1]](ones, 0.5, True, way)
         return right(q, k, v, block_indices, block_size, scale * ones.mean().item())
 
     return kernel

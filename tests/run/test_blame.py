@@ -64,7 +64,7 @@ def assert_outcome(runner, status, pattern="^$", recipe=HALF, launches=1):
     [
         *("loop_variable", "known_libdevice", "asks_the_driver", "ptx", "float_argument"),
         *("fp8_carry", "maximum_of_nan", "python_on_blocks", "alias"),
-        *("softmax", "arg_extremes", "topk", "unsigned_inverse"),
+        *("softmax", "arg_extremes", "topk", "unsigned_inverse", "bool_argument", "bfloat16_cast"),
     ],
 )
 def test_the_interpreter_runs_what_the_compiler_does(way, cpu):

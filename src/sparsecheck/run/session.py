@@ -264,15 +264,19 @@ class _Check:
             seconds = min(SHRINK_SECONDS, max(5.0, self.settings.budget))
             earlier = [each.diagnosis for each in self.summary.findings]
             finding.trial, finding.diagnosis = investigate(self.runner, found, seconds, earlier)
-            unshrunk, finding.case_file = finding.case_file, folder.save_case(ref, finding.trial)
+            unshrunk, twin = finding.case_file, finding.twin_among(self.summary.findings)
+            finding.case_file = twin.case_file if twin else folder.save_case(ref, finding.trial)
             if unshrunk not in [other.case_file for other in self.summary.findings]:
                 folder.discard(unshrunk)
+            if twin:
+                return
             script = standalone_script(self.isolated, finding.trial)
             script = script or replaying_script(folder.read(finding.case_file))
             finding.script = folder.write(f"{finding.case_file.stem}.py", script)
             finding.where = point_at(self.isolated, finding.trial)
         finally:  # as it was found, if the run is stopped meanwhile
-            self._record(finding, found)
+            if not finding.twin_among(self.summary.findings):
+                self._record(finding, found)
 
     def _place_other_symptoms(self) -> None:
         for finding in self.summary.findings:
