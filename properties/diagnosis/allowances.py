@@ -42,6 +42,7 @@ def past_the_edge(got: Floats, own: Floats, right: Floats, nearby: Iterable[Floa
     is_unsure = state != _state(own)
     if is_unsure.any():
         is_unsure &= np.any([state == _state(each) for each in nearby], axis=0)
+    is_unsure |= (state == _INFINITE) & (_state(own) == _INFINITE)  # in whichever channels
     return np.where(is_unsure, np.where(state == _FINITE, right, got), own)
 
 

@@ -14,12 +14,13 @@ from sparsecheck.properties.diagnosis.suspects import (
 from sparsecheck.properties.faults.registry import RARER, traits_of
 from sparsecheck.properties.faults.tensor_variants import RESULT_SCALED
 from sparsecheck.properties.faults.tile_bounds import of_masks_inside_the_loop
+from sparsecheck.properties.faults.variants import of_roundings
 
 
 def for_some_keys(failure: Evidence) -> Iterator[Suspect]:
     traits = traits_of(failure.case)
     loops = [text for text, loop in KEY_LOOPS.items() if loop.trait in traits]
-    tried = *plainer_suspects(), *map(Suspect, of_masks_inside_the_loop())
+    tried = *plainer_suspects(), *map(Suspect, (*of_roundings(), *of_masks_inside_the_loop()))
     suspects = (s for s in tried if s.fault.stage in STAGES and not s.fault.follows_splits)
     return (suspect._replace(path=loop) for suspect in suspects for loop in loops)
 

@@ -27,6 +27,6 @@ def _error(seen: Observation, cause_id: str, value: float) -> float:
 
 def _best(error: Callable[[float], float]) -> float:
     best = min((sign * 2.0**n for sign in (1, -1) for n in range(-12, 9)), key=error)
-    for step in 4.0 ** -np.arange(1, 7):
+    for step in 4.0 ** -np.arange(1, 9):
         best = min(best * 2 ** (step * np.arange(-3, 4)), key=error)
-    return float(f"{best:.4g}")
+    return float(f"{best:.6g}")

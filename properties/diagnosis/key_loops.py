@@ -17,32 +17,11 @@ from sparsecheck.properties.faults.slips import KEY_TILES
 
 # The stages that a loop may work out for itself.
 STAGES = {
-    *(
-        "case",
-        "kv_head",
-        "key_start",
-        "read_keys",
-        "places",
-        "loaded",
-        "kv",
-        "q",
-        "k",
-        "v",
-        "scale",
-    ),
-    *(
-        "position",
-        "last_key",
-        "causal_keys",
-        "k_len",
-        "length",
-        "exists",
-        "blocks",
-        "copies",
-        "visible",
-    ),
+    *("case", "kv_head", "key_start", "read_keys", "places", "loaded", "kv", "q", "k", "v"),
+    *("query_index", "position", "last_key", "causal_keys", "length", "k_len", "exists"),
     *("window", "first_key", "window_keys", "first_new_key", "tree", "tree_sequence"),
-    *("products", "cap_input", "capped", "logits", "terms", "weights", "summed", "total", "out"),
+    *("blocks", "copies", "visible", "scale", "products", "cap_input", "capped", "logits"),
+    *("terms", "weights", "summed", "total", "out"),
     *("stored_lse", "p", "dp", "delta", "ds", "dq", "dk", "dv"),
 }
 

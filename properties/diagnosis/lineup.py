@@ -45,7 +45,8 @@ class Lineup:
 
     def hear(self, seen: Observation, *, may_be_another: bool = False) -> bool:
         """False if the case is set aside, because it shows only side effects or another fault."""
-        misses, owed = self._after(seen), self.owed | seen.owed
+        is_strict = not (self._failure.is_lenient and seen.evidence)
+        misses, owed = self._after(seen) if is_strict else {}, self.owed | seen.owed
         if not misses and seen.evidence and (excused := self._after(seen.lenient)):
             misses = {s: names for s, names in excused.items() if seen.lenient.is_reproduced_by(s)}
             if not misses:

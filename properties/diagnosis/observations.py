@@ -39,7 +39,7 @@ class Observation:
         is_forward = evidence and not evidence.in_backward
         self.owed = frozenset(evidence.failing[:1]) if evidence and is_forward else self.wrong
         self._cleared = _cleared_parts(evidence) if evidence and is_forward else set()
-        self._is_lenient = False
+        self.is_lenient = False
         self._contradicted: dict[Hashable, frozenset[str]] = {}
         self._reproducing: dict[Hashable, bool] = {}
         self._failing_wherever: dict[Hashable, bool] = {}
@@ -72,7 +72,7 @@ class Observation:
     def lenient(self) -> "Observation":
         """The same, but a suspect owes no account of a fault's side effects."""
         other = Observation(self.predictions, self.evidence, self._judged)
-        other._is_lenient = True
+        other.is_lenient = True
         return other
 
     def contradicts(self, suspect: Suspect) -> frozenset[str]:
@@ -142,8 +142,8 @@ class Observation:
 
     def _compare(self, predicted: Tensors) -> tuple[frozenset[str], bool]:
         evidence, predictions = self.evidence, self.predictions
-        shown, has_values = self.as_declared(predicted), not self._is_lenient
-        for name in self.wrong - {"indices"} if self._is_lenient and evidence else ():
+        shown, has_values = self.as_declared(predicted), not self.is_lenient
+        for name in self.wrong - {"indices"} if self.is_lenient and evidence else ():
             assert evidence
             got, is_excused = evidence.got[name], side_effects(evidence, name, predicted)
             shown[name] = np.where(is_excused, got, shown[name])

@@ -27,6 +27,7 @@ from sparsecheck.properties.diagnosis.suspects import (
     with_own_splits,
 )
 from sparsecheck.properties.diagnosis.tally import FAILURES, PASSES, Tally
+from sparsecheck.properties.diagnosis.ties import MOST_TIED, thinned
 from sparsecheck.properties.diagnosis.worth import Worth, forecast, worth_of
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
@@ -37,7 +38,6 @@ from sparsecheck.spec.verdict import Status
 
 Suspects = Callable[[], Iterable[Suspect]]
 Ranks = tuple[list[Suspect], ...]  # one is named only if none of an earlier rank is proven
-MOST_TIED = 4
 _LAUNCHES = 24  # for one kind of suspect
 _CROSS_SECONDS = 6.0
 _EARLIER_PASSES = 30  # the latest, which lie nearest to the failure
@@ -125,7 +125,7 @@ class Proof:
         self._cross_examine(lineup, tally)
         self._standing = _plainest(lineup.suspects, ranks)
         proven = (suspect for suspect in lineup.suspects if tally.proves(suspect, self._failure))
-        causes = _few(lineup.causes(_plainest(proven, ranks)))
+        causes = thinned(lineup.causes(_plainest(proven, ranks)))
         # A crowd that so many values cannot part says one thing in many ways.
         return causes[:MOST_TIED] if tally.has_many_values else causes
 
@@ -230,12 +230,6 @@ class Proof:
 def _plainest(suspects: Iterable[Suspect], ranks: Ranks) -> list[Suspect]:
     left = set(suspects)
     return next(filter(None, ([each for each in rank if each in left] for rank in ranks)), [])
-
-
-def _few(causes: Causes) -> Causes:
-    """In a crowded tie the first of a family, which is its plainest, stands for the others."""
-    firsts = tuple({cause.id: cause for cause in reversed(causes)}.values())[::-1]
-    return causes if len(causes) <= MOST_TIED else firsts
 
 
 def _grade(failure: Evidence, start: Recipe) -> Grade | None:

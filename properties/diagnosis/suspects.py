@@ -168,6 +168,8 @@ def suspects_for(cause: Cause) -> list[Suspect]:
     if cause.any_tile:
         return _tilings()[cause.id, cause.text]
     models = _models().get((cause.id, cause.text), [])
+    if cause.other_sizes:
+        models = _tilings()[cause.id, without_sizes(cause)]
     if cause.fitted is not None:
         models = [fitted(cause.id, cause.fitted)]
     counts = OWN_SPLITS if cause.own_splits else [0]
@@ -193,7 +195,7 @@ def _models() -> dict[tuple[str, ...], list[Suspect]]:
 def with_any_tile(suspects: Iterable[Suspect]) -> Iterator[Suspect]:
     """Those that have a tile's size, with it left open in their causes."""
     for suspect in suspects:
-        cause = suspect.fault.cause._replace(text=_without_sizes(suspect), any_tile=True)
+        cause = suspect.fault.cause._replace(text=without_sizes(suspect.cause), any_tile=True)
         if (cause.id, cause.text) in _tilings():
             yield suspect._replace(fault=suspect.fault._replace(cause=cause))
 
@@ -204,12 +206,12 @@ def _tilings() -> dict[tuple[str, str], list[Suspect]]:
     families = defaultdict(list)
     for suspect in every_suspect():
         if suspect.fault.follows_order or _TILE_SIZE.search(suspect.cause.text):
-            families[suspect.cause.id, _without_sizes(suspect)].append(suspect)
+            families[suspect.cause.id, without_sizes(suspect.cause)].append(suspect)
     return dict(families)
 
 
-def _without_sizes(suspect: Suspect) -> str:
-    return _TILE_SIZE.sub(r"\1 n", suspect.cause.text)
+def without_sizes(cause: Cause) -> str:
+    return _TILE_SIZE.sub(r"\1 n", cause.text)
 
 
 def _walking(faults: Iterable[Fault]) -> Iterator[Suspect]:

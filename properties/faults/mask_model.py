@@ -42,8 +42,10 @@ class MaskModel:
 
     def _select(self) -> None:
         span = self.span
+        index = np.arange(span.q_len)
         length = self.stage("length", span.k_len)
-        self.position = self.stage("position", span.positions + (length - span.k_len))
+        slip = length - span.k_len + self.stage("query_index", index) - index
+        self.position = self.stage("position", span.positions + slip)
         last_key = self.position if self.problem.causal else np.full(span.q_len, len(self.keys))
         self.last_key = self.stage("last_key", last_key)
         tokens = np.arange(span.queries.start, span.queries.stop)

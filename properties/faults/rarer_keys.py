@@ -234,6 +234,8 @@ def of_keys_and_features() -> Iterator[Fault]:
         up_to = f"up to a tile of {tile or 'a block of'} keys"
         words = f"keys past the sequence's end count as zeros, {up_to}"
         yield variant("tail-unmasked", words, "total", partial(_zero_keys, tile, np.inf))
+        if tile:  # the backward has no denominator
+            yield variant("tail-unmasked", words, "k_len", partial(_whole_tiles, tile))
         words = f"one key past the sequence's end counts as zeros, {up_to}"
         yield variant("one-key-past-the-end", words, "total", partial(_zero_keys, tile, 1))
     for words, strides in _TABLE_STRIDES.items():
@@ -291,6 +293,10 @@ def _zero_keys(tile: int | None, most: float, total: Any, at: HeadModel) -> Any:
     end, last = at.origin + at.span.k_len, at.span.k_len - 1
     spare = -(end % at.size if at.case.selection else at.span.k_len) % (tile or at.size)
     return beside_zero_keys(min(spare, most) * at.copies[:, last : last + 1], total, at)
+
+
+def _whole_tiles(tile: int, k_len: Any, at: HeadModel) -> Any:
+    return -(-k_len // tile) * tile
 
 
 def _strided_table(strides: Any, places: Any, at: HeadModel) -> Any:

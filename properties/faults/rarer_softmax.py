@@ -114,22 +114,7 @@ def total_overwritten(total: Any, at: HeadModel) -> Any:
 
 @rare("lse", "the LSE has the maximum from before the last block", ordered=True)
 def lse_of_stale_maximum(lse: Any, at: HeadModel) -> Any:
-    running = at.running_maxima()
-    last = np.where(at.copies > 0, running.step, -1).argmax(axis=2, keepdims=True)
-    return np.take_along_axis(running.before, last, axis=2) + np.log(at.total)
-
-
-@rare("terms", "a block's own maximum is kept in place of the running one", ordered=True)
-def keeps_own_maximum(terms: Any, at: HeadModel) -> Any:
-    """The next step then rescales both sums from a maximum that they were not taken against."""
-    own, *_, step = at.running_maxima()
-    kept, exponents = np.full_like(at.largest, -np.inf), np.full_like(at.logits, -np.inf)
-    for n in np.unique(step):
-        tile = np.where(step == n, own, -np.inf).max(axis=2, keepdims=True)
-        new, is_seen = np.maximum(kept, tile), np.isfinite(tile)
-        moved = np.where(step == n, at.logits, exponents + kept) - new
-        exponents, kept = np.where(is_seen, moved, exponents), np.where(is_seen, tile, kept)
-    return np.exp(exponents)
+    return _at_the_last_step(at.running_maxima().before, at) + np.log(at.total)
 
 
 @rare("scale", "the scale argument is ignored for that of D rounded up to a power of two")
@@ -230,9 +215,39 @@ _SUMS = {"terms": "both sums", "weights": "the accumulator", "summed": "the deno
 
 
 def of_recurrences() -> Iterator[Fault]:
+    yield _keeping_own_maxima()
     for (stage, noun), (text, rule) in itertools.product(_SUMS.items(), _RECURRENCES.items()):
         words, change = f"in {noun}, a term {text}", partial(_recurred, *rule)
         yield variant("rescaling-slip", words, stage, change)._replace(follows_order=True)
+
+
+def _keeping_own_maxima() -> Fault:
+    words = "a block's own maximum is kept in place of the running one"
+    fault = variant("keeps-own-maximum", words, "terms", _against_the_last_block)
+    return fault._replace(follows_order=True, beside=variant("", "", "lse", _from_the_last_block))
+
+
+def _from_the_last_block(lse: Any, at: HeadModel) -> Any:
+    return np.where(
+        at.empty, lse, _at_the_last_step(at.running_maxima().own, at) + np.log(at.total)
+    )
+
+
+def _at_the_last_step(values: Any, at: HeadModel) -> Any:
+    last = np.where(at.copies > 0, at.running_maxima().step, -1).argmax(axis=2, keepdims=True)
+    return np.take_along_axis(values, last, axis=2)
+
+
+def _against_the_last_block(terms: Any, at: HeadModel) -> Any:
+    """The next step then rescales both sums from a maximum that they were not taken against."""
+    own, *_, step = at.running_maxima()
+    kept, exponents = np.full_like(at.largest, -np.inf), np.full_like(at.logits, -np.inf)
+    for n in np.unique(step):
+        tile = np.where(step == n, own, -np.inf).max(axis=2, keepdims=True)
+        new, is_seen = np.maximum(kept, tile), np.isfinite(tile)
+        moved = np.where(step == n, at.logits, exponents + kept) - new
+        exponents, kept = np.where(is_seen, moved, exponents), np.where(is_seen, tile, kept)
+    return np.exp(exponents)
 
 
 def _recurred(reference: str, power_of: Power, terms: Any, at: HeadModel) -> Any:

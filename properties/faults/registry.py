@@ -41,6 +41,7 @@ class Cause(NamedTuple):
     fitted: float | None = None  # the one unknown of its model
     path: str = ""  # the cases that it is confined to, such as "when causal"
     any_tile: bool = False  # the size of its tiles changes with the kernel's specialisation
+    other_sizes: bool = False  # of its tiles fit too
     own_splits: bool = False  # the kernel picks its count of splits, by the shapes
 
     def __str__(self) -> str:
@@ -48,6 +49,7 @@ class Cause(NamedTuple):
         text = f"in {where}, {self.text}" if where else self.text
         text = f"{text}, but only {self.path}" if self.path else text
         text = f"{text}, where the tiles' size depends on the shapes" if self.any_tile else text
+        text = f"{text} (other sizes fit too)" if self.other_sizes else text
         text = f"{text}, where the kernel picks its count of splits" if self.own_splits else text
         return f"{text} ({self.advice})" if self.advice else text
 

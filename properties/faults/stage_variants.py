@@ -16,6 +16,7 @@ _CACHE = ("keys in a cache",)
 # A stage, its id and words, and the trait with which a case has it.
 _OF_HEADS = (
     ("position", "position", "a query's position", "softmax"),
+    ("query_index", "position", "a query's index, before Tk - Tq is added,", "softmax"),
     ("k_len", "key-count", "a sequence's count of keys", "softmax"),
     ("length", "key-count", "a sequence's length, which also places its queries,", "softmax"),
     ("block_size", "block-size", "the block size", "blocks"),

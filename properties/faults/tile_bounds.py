@@ -31,13 +31,9 @@ _BOUNDS: dict[str, Bound] = {
     "has its end rounded down": lambda start, end, of: end > of.last_end,
     "ends one key early": lambda start, end, of: start >= of.last_end - 1,
     "ends one tile early": lambda start, end, of: end >= of.last_end,
-    "ends at the tile that has its own number": lambda start, end, of: (
-        start > of.number * (end - start)
-    ),
+    "ends as if the tiles were square": lambda start, end, of: start > of.number * (end - start),
     "starts one tile late": lambda start, end, of: start <= of.first_start,
-    "starts at the tile that has its own number": lambda start, end, of: (
-        start < of.number * (end - start)
-    ),
+    "starts as if the tiles were square": lambda start, end, of: start < of.number * (end - start),
     "starts where a tile's last query does": lambda start, end, of: end <= of.last_start,
     "has its start rounded up": lambda start, end, of: start < of.first_start,
 }

@@ -56,7 +56,7 @@ _OF_ANY_SOFTMAX = (
     *("nothing-rescaled", "own-maxima", "decay-in-base-two", "maximum-starts-at-zero"),
     *("not-normalised", "normalised-twice", "total-starts-at-one", "epsilon-in-total"),
     *("lse-without-maximum", "lse-sum-in-base-two", "empty-lse-is-zero", "shifted-by-first"),
-    *("shifted-by-last", "lse-without-sum", "lse-in-base-two", "keeps-own-maximum"),
+    *("shifted-by-last", "lse-without-sum", "lse-in-base-two"),
 )
 
 
@@ -90,7 +90,7 @@ def variants() -> tuple[Fault, ...]:
         *_without_selection(),
         *_in_merges(_of_any_softmax()),
         *in_the_saved_lse((*FAULTS.values(), *in_a_model)),
-        *in_the_forward_alone(_of_roundings()),
+        *in_the_forward_alone(of_roundings()),
     )
     return (*in_a_model, *of_inputs(), *of_results(), *elsewhere)
 
@@ -144,7 +144,7 @@ def _of_sums() -> Iterator[Fault]:
             yield fault
 
 
-def _of_roundings() -> Iterator[Fault]:
+def of_roundings() -> Iterator[Fault]:
     yield from (FAULTS[name] for name in ("product-in-half", "weights-in-bfloat16"))
     for fault in of_distortions():
         if "is rounded" in fault.cause.text and fault.stage in ("products", "terms", "total"):

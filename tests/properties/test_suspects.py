@@ -20,7 +20,7 @@ from sparsecheck.properties.mutants.scoring import fixed_recipe
 from sparsecheck.recipes.build import build_case
 from support.diagnosis import TINY
 
-EVERY = 29  # each operator starts at another suspect
+EVERY = 41  # each operator starts at another suspect
 
 
 @pytest.mark.parametrize(("start", "op"), [*enumerate(CAPABILITIES_OF)])

@@ -69,8 +69,7 @@ def test_padded_keys_in_the_backward_are_not_blamed_on_ordinary_values():
     domain = {"group": "1", "causal": "false", "block_size": "16"}
     trial, _, found = diagnosed("backward_pads_keys", "sdpa", domain, values="negative", **sizes)
     assert trial.symptom == "non-finite dq"
-    # One padded key gives the same NaN as all of them, so nothing can part the two.
-    assert [cause.id for cause in found.explanations] == ["tail-unmasked", "one-key-past-the-end"]
+    assert {cause.id for cause in found.explanations} == {"tail-unmasked", "key-count-slip"}
 
 
 def test_sums_in_half_precision_are_not_a_missing_rescaling():
