@@ -280,7 +280,7 @@ DENSE_4 = Domain(
     causal=(True, False),
     window="none,2,17,100",  # it is passed less one, and 0 means none
     lookahead="none,5,70",
-    sinks="none",  # with one, stepped values put its RMS error over the limit
+    sinks="none",  # it multiplies a sink by log2(e) in half precision
     length="1..200",
     sequences="1..3",
 )

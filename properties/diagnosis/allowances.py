@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsecheck.properties.diagnosis.evidence import Evidence, is_blank
+from sparsecheck.properties.diagnosis.evidence import CLEAR_SHARE, Evidence, is_blank
 from sparsecheck.properties.faults import FAULTS
 from sparsecheck.properties.faults.arithmetic import RANGE
 from sparsecheck.properties.faults.run import Tensors
@@ -20,7 +20,18 @@ WITH_AN_EDGE = {
 _FINITE, _ZERO, _INFINITE = range(3)
 
 
-def side_effects(evidence: Evidence, name: str, predicted: Tensors) -> Flags:
+def with_side_effects(evidence: Evidence, predicted: Tensors) -> tuple[Tensors, set[str]]:
+    """The kernel's own values where they may be those, and the results that show others too."""
+    excused, telling = dict(predicted), set()
+    for name in set(evidence.failing) - {"indices"}:
+        got, is_excused = evidence.got[name], _side_effects(evidence, name, predicted)
+        excused[name] = np.where(is_excused, got, predicted[name])
+        if ((evidence.shares[name] > CLEAR_SHARE) & ~is_blank(got) & ~is_excused).any():
+            telling.add(name)
+    return excused, telling
+
+
+def _side_effects(evidence: Evidence, name: str, predicted: Tensors) -> Flags:
     """In a row that a fault strikes, a wholly masked tile may leave 0 or NaN in place of values.
 
     Where it leaves a row no key, a finite mask may leave anything.
@@ -30,24 +41,22 @@ def side_effects(evidence: Evidence, name: str, predicted: Tensors) -> Flags:
         is_moved = (other != expected) & ~(abs(other - expected) <= evidence.tolerance[name])
     is_hidden = is_blank(evidence.got[name])
     if name in ("out", "lse") and "lse" in predicted:
-        is_hidden = is_hidden | (predicted["lse"] == -np.inf).reshape(
-            *other.shape[:2], *_one(other)
-        )
+        is_emptied = np.isinf(predicted["lse"])
+        is_hidden = is_hidden | (is_emptied[..., None] if name == "out" else is_emptied)
     return np.asarray(is_hidden & _in_row(is_moved) & _in_row(evidence.wrong[name]))
 
 
-def past_the_edge(got: Floats, own: Floats, right: Floats, nearby: Iterable[Floats]) -> Floats:
-    """A model's `own` result, with the rows that it would agree on under other sizes of logit."""
-    state = _state(got)
-    is_unsure = state != _state(own)
-    if is_unsure.any():
-        is_unsure &= np.any([state == _state(each) for each in nearby], axis=0)
-    is_unsure |= (state == _INFINITE) & (_state(own) == _INFINITE)  # in whichever channels
-    return np.where(is_unsure, np.where(state == _FINITE, right, got), own)
-
-
-def _one(tensor: Any) -> tuple[int, ...]:
-    return (1,) * (tensor.ndim - 2)
+def past_the_edge(got: Tensors, own: Tensors, right: Tensors, nearby: Iterable[Tensors]) -> Tensors:
+    """A model's `own` results, with the rows that it would agree on under other sizes of logit."""
+    states = {name: (_state(got[name]), _state(own[name])) for name in got}
+    is_needed = any((state != its).any() for state, its in states.values())
+    others, moved = [*nearby] if is_needed else [], dict(own)
+    for name, (state, its) in states.items():
+        is_unsure = (state != its) & np.any([state == _state(x[name]) for x in others], axis=0)
+        is_unsure |= (state == its) & (its == _INFINITE)  # in whichever channels
+        agreed = np.where(state == _FINITE, right[name], got[name])
+        moved[name] = np.where(is_unsure, agreed, own[name])
+    return moved
 
 
 def _in_row(flags: Flags) -> Any:

@@ -1,18 +1,20 @@
 """What a kernel did on one case, and the tensors in which that contradicts a suspect."""
 
 from collections.abc import Hashable
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from sparsecheck.properties.diagnosis.allowances import WITH_AN_EDGE, past_the_edge, side_effects
+from sparsecheck.properties.diagnosis.allowances import (
+    WITH_AN_EDGE,
+    past_the_edge,
+    with_side_effects,
+)
 from sparsecheck.properties.diagnosis.evidence import (
-    CLEAR_SHARE,
     Evidence,
     can_be_modelled,
     evidence_of,
-    is_blank,
 )
 from sparsecheck.properties.diagnosis.predictions import Predictions
 from sparsecheck.properties.diagnosis.signatures import NO_EFFECT
@@ -21,7 +23,6 @@ from sparsecheck.properties.faults.parts import PARTS
 from sparsecheck.properties.faults.run import Tensors
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
-from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.verdict import Status
 
 
@@ -131,24 +132,16 @@ class Observation:
 
     def _past_the_edge(self, suspect: Suspect, predicted: Tensors) -> Tensors:
         right = self.predictions.right
-        got = right | (self.evidence.got if self.evidence else {})
-        nearby = cache(lambda: [each.of(suspect) or right for each in self.predictions.nearby])
-
-        def moved(name: str) -> Floats:
-            lazily = (nearby()[n][name] for n in range(len(self.predictions.nearby)))
-            return past_the_edge(got[name], predicted[name], right[name], lazily)
-
-        return predicted | {name: moved(name) for name in self._judged if name != "indices"}
+        results = right | (self.evidence.got if self.evidence else {})
+        got = {name: results[name] for name in self._judged if name != "indices"}
+        nearby = (each.of(suspect) or right for each in self.predictions.nearby)
+        return past_the_edge(got, predicted, right, nearby)
 
     def _compare(self, predicted: Tensors) -> tuple[frozenset[str], bool]:
         evidence, predictions = self.evidence, self.predictions
-        shown, has_values = self.as_declared(predicted), not self.is_lenient
-        for name in self.wrong - {"indices"} if self.is_lenient and evidence else ():
-            assert evidence
-            got, is_excused = evidence.got[name], side_effects(evidence, name, predicted)
-            shown[name] = np.where(is_excused, got, shown[name])
-            is_clear = (evidence.shares[name] > CLEAR_SHARE) & ~is_blank(got)
-            has_values |= name in self.owed and bool((is_clear & ~is_excused).any())
+        shown, telling = self.as_declared(predicted), set(self.owed)
+        if evidence and self.is_lenient:
+            shown, telling = with_side_effects(evidence, shown)
 
         def agrees(name: str) -> bool:
             if evidence and name in self.wrong:
@@ -156,7 +149,7 @@ class Observation:
             return not predictions.clear_errors(name, predicted).any()
 
         contradicted = frozenset(name for name in self._judged if not agrees(name))
-        if evidence is None or contradicted & self.owed or not has_values:
+        if evidence is None or contradicted & self.owed or not telling & self.owed:
             return contradicted, False
         return contradicted, evidence.explains_enough({name: shown[name] for name in self.owed})
 

@@ -141,7 +141,7 @@ def _padded(length: Callable[[Any], Any], rows: Axis) -> Integers:
 
 
 def _sequence(rows: Axis) -> Integers:
-    return np.cumsum(rows.number == 0) - 1
+    return np.asarray(np.cumsum(rows.number == 0) - 1)
 
 
 def _offset_in_blocks(rounding: Any, blocks: Axis) -> Integers:

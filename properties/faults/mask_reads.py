@@ -9,7 +9,6 @@ import numpy as np
 
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import Fault, variant
-from sparsecheck.spec.arrays import Flags
 from sparsecheck.spec.lay_out import padded_mask
 
 _AXES = "sequence", "head", "row", "column"
@@ -46,7 +45,7 @@ def _as_if_square(strides: list[int], shape: tuple[int, ...]) -> list[int]:
     return [*strides[:2], shape[2], 1]
 
 
-def _misread(strides: Strides, blocks: Any, at: HeadModel) -> Flags:
+def _misread(strides: Strides, blocks: Any, at: HeadModel) -> Any:
     mask = padded_mask(at.case, at.blocks)
     rows, columns = np.indices(blocks.shape)
     place = at.span.number, at.number, rows // at.blocks.query_block, columns

@@ -43,8 +43,9 @@ def test_a_row_on_the_edge_of_overflow_may_fall_to_either_side():
     own, right = np.array([[[np.nan], [np.nan], [1.0]]]), np.ones((1, 3, 1))
     smaller = np.array([[[np.nan], [1.0], [1.0]]])
     got = np.array([[[1.0], [1.0], [np.nan]]])
+    got, own, right, smaller = ({"out": each} for each in (got, own, right, smaller))
     moved = past_the_edge(got, own, right, [smaller, own])
-    np.testing.assert_array_equal(moved.ravel(), [np.nan, 1, 1])
+    np.testing.assert_array_equal(moved["out"].ravel(), [np.nan, 1, 1])
 
 
 def test_a_guarded_sum_that_underflows_from_0_is_not_blamed_on_a_lower_start():

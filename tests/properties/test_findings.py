@@ -311,3 +311,14 @@ def test_a_property_that_launches_what_a_fault_needs_is_no_second_finding(order)
     for trial in trials[::order]:
         triage.add(trial)
     assert len(findings) == 1
+
+
+@pytest.mark.parametrize(("is_proven", "count"), [(False, 2), (True, 1)])
+def test_two_forms_that_get_the_same_match_are_one_finding(is_proven, count):
+    def diagnose(finding):
+        finding.diagnosis = Diagnosis(causes=(FAULTS["no-scale"].cause,) * is_proven)
+
+    runner = kernel("ignores-counts", "first-kv-head")
+    findings = findings_of(runner, (HEADS, COUNTS), investigate=diagnose)
+    assert len(findings) == count
+    assert sum(finding.cases.total() for finding in findings) == 2
