@@ -13,10 +13,10 @@ MOST_TIED = 4
 def thinned(causes: Causes) -> Causes:
     """The first of a family, which is its plainest, stands for the others."""
     sizes = _families(causes, lambda cause: cause._replace(text=without_sizes(cause)))
-    causes = tuple(c._replace(other_sizes=True) if more else c for c, *more in sizes)
+    few = tuple(first._replace(other_sizes=bool(more)) for first, *more in sizes)
     if len(causes) <= MOST_TIED:
-        return causes
-    return tuple(first for first, *_ in _families(causes, lambda cause: cause.id))
+        return few
+    return tuple(first for first, *_ in _families(few, lambda cause: cause.id))
 
 
 def _families(causes: Causes, key: Callable[[Cause], Hashable]) -> list[list[Cause]]:
