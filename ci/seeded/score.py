@@ -16,6 +16,7 @@ import tempfile
 import time
 import tomllib
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +35,11 @@ class Seed(NamedTuple):
     old: str  # occurs exactly once in that line
     new: str
     causes: list[str]  # model-labelled: the ids of those that compute what it does, if any
+    in_words: Sequence[str] = ()  # and of those that state its mistake, but miss a side effect
+
+    @property
+    def labels(self) -> list[str]:
+        return [*self.causes, *self.in_words]
 
 
 class Outcome(NamedTuple):
@@ -77,16 +83,17 @@ def judge(name: str, seed: Seed | None, kernels: Path, out: Path) -> Outcome:
     words = f"exit {outcome.status}, findings {len(outcome.findings)}"
     if seed:
         matched = "; ".join(" or ".join(tie) for tie in outcome.ties if tie) or "nothing"
-        words += f", matches {matched} ({answer(outcome.ties, seed.causes)})"
+        words += f", matches {matched} ({answer(outcome.ties, seed.labels)})"
     print(f"{name:48}{time.monotonic() - start:4.0f} s  {words}", flush=True)
     return outcome
 
 
 def print_score(scored: list[tuple[Seed, Outcome]]) -> None:
     """A fault that was missed is silent, and has not given one finding."""
-    answers = Counter(answer(outcome.ties, seed.causes) for seed, outcome in scored)
+    for title, field in ((f"Of {len(scored)} faults", "labels"), ("By `causes` alone", "causes")):
+        answers = Counter(answer(outcome.ties, getattr(seed, field)) for seed, outcome in scored)
+        print(f"{title}:", ", ".join(f"{answers[each]} {each}" for each in Answer))
     findings = Counter(len(outcome.findings) for _, outcome in scored)
-    print(f"Of {len(scored)} faults:", ", ".join(f"{answers[each]} {each}" for each in Answer))
     print("Findings:", ", ".join(f"{n} with {each}" for each, n in sorted(findings.items())))
 
 
