@@ -15,7 +15,7 @@ from sparsecheck.spec.arrays import Flags, Floats
 WITH_AN_EDGE = {
     *(fault.cause.id for fault in FAULTS.values() if fault.kind == RANGE),
     *("product-in-half", "finite-mask", "own-maxima", "merges-without-maximum", "cap-overflows"),
-    *("shifted-by-first", "shifted-by-last", "padded-keys-overflow"),
+    *("shifted-by-first", "shifted-by-last", "padded-keys-overflow", "maximum-scaled"),
 }
 _FINITE, _ZERO, _INFINITE = range(3)
 

@@ -47,6 +47,7 @@ PATHS: dict[str, Callable[[Case], Any]] = {
 # A result's axis, its noun, and the region along it.
 REGIONS: dict[str, tuple[int, str, Callable[[Axis], Flags]]] = {
     "in the value channels": (2, CHANNEL, lambda a: a.number < a.problem.value_dim),
+    "in the first sequence": (0, TOKEN, lambda a: a.start == 0),
     "in sequences after the first": (0, TOKEN, lambda a: a.start > 0),
     "in sequences of one query": (0, TOKEN, lambda a: np.equal(a.extent, 1)),
     "in sequences of several queries": (0, TOKEN, lambda a: np.greater(a.extent, 1)),

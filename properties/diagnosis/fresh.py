@@ -27,6 +27,7 @@ _FAMILIES = "values", "scores", "lses"
 _ROOM = "kv_heads", "group", "width", "length"
 _MOST = {"kv_heads": 3, "group": 6, "width": 8, "block_size": 32, "parts": 12, "top_k": 8}
 _TRIES, _ASSORTED = 6, 12
+_WHOLE, _TILE = 0.15, 64  # the share of lengths that are whole tiles
 _LONG = 140  # keys
 _STRETCHED = 4  # the case that is made large; by then few suspects are left to work out on it
 
@@ -212,6 +213,8 @@ class FreshCases:
         if k_old > _LONG:  # a limit that only the failure passes needs cases just short of it
             spans += [(k_old // 2, k_old)] * 2
         wish = chance.randint(*chance.choice(spans))
+        if chance.random() < _WHOLE:  # a fault in a ragged tail must spare these
+            wish = max(wish - wish % _TILE, _TILE)
         k_len = at_most(allowed_lengths(self._domain, size) or (k_old,), wish)[-1]
         fewer, more = chance.randint(1, max(1, k_len - 1)), k_len + chance.randint(1, 2 * size)
         alike = k_len if q_old == k_old else more if q_old > k_old else fewer

@@ -52,7 +52,8 @@ class Tally:
         }[worth]
 
     def proves(self, suspect: Suspect, failure: Observation) -> bool:
-        if self.has_values:
+        enough = _ENOUGH * (1 + suspect.cause.any_tile)  # it picks its tile anew for many cases
+        if Worth.VALUES * self.worths[Worth.VALUES] >= enough:
             return True
         if len(self._faint) >= _FAINT and not suspect.path:
             return all(seen.is_closely_explained_by(suspect) for seen in self._faint)
@@ -60,4 +61,4 @@ class Tally:
             return False  # it has been excused something, so only values count
         points = sum(worth * count for worth, count in self.worths.items() if worth > 0)
         blanks = self.worths[Worth.BLANK] * (suspect.cause.id in _PROVEN_BY_BLANKS)
-        return points + blanks >= _ENOUGH
+        return points + blanks >= enough

@@ -94,6 +94,7 @@ class MaskModel:
             case BlockLengths(lengths):
                 self.lengths = lengths[self.stage("lengths_sequence", self.span.number)]
                 blocks, within = np.divmod(self.origin + self.keys, self.problem.block_size)
+                within = self.stage("place_in_block", within)
                 return within < self.stage("lengths", self.lengths.take(blocks, mode="clip"))
             case BlockCausal(size):
                 return self.keys // size <= position // size

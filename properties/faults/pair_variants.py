@@ -10,6 +10,7 @@ from sparsecheck.properties.faults.caches import key_slots, split_of_keys
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import Fault, variant
 from sparsecheck.properties.faults.slips import KEY_TILES, TILES, Axis, regions
+from sparsecheck.properties.faults.tile_bounds import query_tilings
 from sparsecheck.spec.masks import Chunks, Lines
 
 Rule = Callable[[HeadModel], Any]  # flags that broadcast to [G, Tq, K]
@@ -44,6 +45,19 @@ def of_one_sided_pairs() -> Iterator[Fault]:
             "values-left-out", f"V is 0 for {text}, which still counts", "weights", change
         )
         yield variant("total-leaves-out", f"the denominator leaves out {text}", "summed", change)
+        words = f"the pooled map is 0 for {text}, which still counts"
+        yield variant("pooled-keys-left-out", words, "pooled_p", change, ("pooling",))
+    for tile in TILES:
+        words = f"V is 0 outside the window of the last in a tile of {tile} queries"
+        for places in query_tilings(tile):
+            change = partial(_unweighted, partial(_before_the_last_window, places))
+            yield variant("values-left-out", words, "weights", change, ("window",))
+
+
+def _before_the_last_window(places: Callable[[HeadModel], Any], at: HeadModel) -> Any:
+    is_first = places(at) == 0
+    last = np.maximum.reduceat(at.position, np.flatnonzero(is_first))[is_first.cumsum() - 1]
+    return at.keys <= last[:, None] - (at.problem.band.behind or np.inf)
 
 
 def _unweighted(rule: Rule, weights: Any, at: HeadModel) -> Any:

@@ -58,6 +58,13 @@ def block_zero_not_counted(ids: Any, at: HeadModel) -> Any:
     return np.where(at.slots < is_seen.sum(axis=1, keepdims=True), ids, -1)
 
 
+@rare(
+    "ids", "a list's count of live slots is taken for its length, although it has holes", "blocks"
+)
+def live_count_for_length(ids: Any, at: HeadModel) -> Any:
+    return np.where(at.slots < (ids >= 0).sum(axis=1, keepdims=True), ids, -1)
+
+
 @rare("places", "a sequence's query offset stands for its row of the block table", *_CACHED)
 def table_row_by_token(places: Any, at: HeadModel) -> Any:
     cache = at.case.layout.cache
@@ -127,6 +134,13 @@ def key_mask_ignored(shown: Any, at: HeadModel) -> Any:
 @rare("lengths", "the blocks' lengths are ignored", "variable_blocks")
 def lengths_ignored(lengths: Any, at: HeadModel) -> Any:
     return at.size
+
+
+@rare("lengths", "a block's length is looked up by its slot, not its id", "variable_blocks")
+def length_by_slot(lengths: Any, at: HeadModel) -> Any:
+    size = at.problem.block_size
+    slots = (at.selected[:, ::size] > 0).cumsum(axis=1) - 1
+    return at.lengths.take(slots[:, at.keys // size], mode="clip")
 
 
 @rare("slopes", "ALiBi is ignored", "alibi")
@@ -212,6 +226,17 @@ def _spare_slots_name_zero(tile: int, copies: Any, at: HeadModel) -> Any:
     return copies + is_first * (-at.blocks.width % tile)
 
 
+def _spare_columns_name_zero(tile: int, copies: Any, at: HeadModel) -> Any:
+    columns = (at.columns & ~at.slashes & (at.keys <= at.position[:, None])).sum(axis=1)
+    return copies + (-columns[:, None] % tile) * (at.keys == 0)
+
+
+def _padding_first(tile: int, out: Any, at: HeadModel) -> Any:
+    ids = at.ids[:, : max(1, tile // at.size)]
+    is_masked = (ids < 0) | (ids * at.size > at.last_key[:, None])
+    return np.where(is_masked.all(axis=1, keepdims=True), np.nan, out)
+
+
 def _spare_slots_count(tile: int, total: Any, at: HeadModel) -> Any:
     is_listed = at.columns & ~at.slashes if at.problem.mask(Lines) else at.selected > 0
     slots = (is_listed & (at.copies > 0)).sum(axis=1, keepdims=True)
@@ -227,6 +252,11 @@ def of_keys_and_features() -> Iterator[Fault]:
         words = f"slots past a list's end hold id 0, up to a tile of {slots}"
         change = partial(_spare_slots_name_zero, slots)
         yield variant("spare-slots-name-zero", words, "copies", change, ("blocks",))
+        change = partial(_spare_columns_name_zero, slots)
+        yield variant("spare-slots-name-zero", words, "copies", change, ("lines",))
+        words = f"a list's wholly masked first tile of {slots} keys gives NaN, by -inf - -inf"
+        change = partial(_padding_first, slots)
+        yield variant("masked-tile-is-nan", words, "out", change, ("blocks",))
         words = f"slots past a list's end repeat its last one, up to a tile of {slots}"
         change = partial(_spare_slots_repeat, slots)
         yield variant("last-slot-fills-the-tile", words, "copies", change, ("blocks",))
@@ -258,6 +288,8 @@ def of_keys_and_features() -> Iterator[Fault]:
     for tile in KEY_TILES:
         words = f"a tile of {tile} keys is all read from the page of its first"
         yield variant("one-page-for-a-block", words, "places", partial(_one_page, tile), _CACHED)
+        words = f"a tile of {tile} keys is taken to start a page"
+        yield variant("one-page-for-a-block", words, "places", partial(_aligned, tile), _CACHED)
 
 
 def _first_of_page_or_sequence(name: str, at: HeadModel) -> Any:
@@ -323,3 +355,9 @@ def _both_misscaled(choose: Any, read: Any, at: HeadModel) -> Any:
 
 def _one_page(tile: int, places: Any, at: HeadModel) -> Any:
     return places[0][at.keys // tile * tile], places[1]
+
+
+def _aligned(tile: int, places: Any, at: HeadModel) -> Any:
+    size = at.case.layout.cache.page_size if at.case.layout.cache else 1
+    first = (at.keys // tile * tile // size + at.keys % tile // size) * size
+    return places[0][first], places[1]

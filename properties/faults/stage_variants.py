@@ -37,6 +37,12 @@ _OF_HEADS = (
     ("first_new_key", "tree-start", "the tree's first key", "tree"),
     ("key_mask_columns", "key-mask-column", "a key's column in the key mask", "key_mask"),
     ("lengths", "block-length", "a block's length", "variable_blocks"),
+    (
+        "place_in_block",
+        "block-length",
+        "a key's place against its block's length",
+        "variable_blocks",
+    ),
     ("behind", "alibi-distance", "ALiBi's distance", "alibi"),
     ("alibi_keys", "alibi-key", "a key's number in ALiBi", "alibi"),
     ("bias_columns", "bias-column", "a key's column in the bias", "bias"),

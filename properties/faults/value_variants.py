@@ -43,6 +43,7 @@ SCALABLE = (
 )
 _OTHERS = (
     Value("products", "logits", "a logit", "softmax"),
+    Value("largest", "maximum", "the maximum that the exponents are shifted by", "softmax"),
     *(
         Value(stage, name, noun, trait, is_power)
         for trait in ("softmax", "merging")

@@ -9,6 +9,7 @@ from sparsecheck.properties.faults.finite_masks import of_finite_masks, of_finit
 from sparsecheck.properties.faults.loop_variants import of_loops
 from sparsecheck.properties.faults.mask_reads import of_mask_reads
 from sparsecheck.properties.faults.one_operand import for_one_operand, for_one_part
+from sparsecheck.properties.faults.padded_rows import of_padded_rows
 from sparsecheck.properties.faults.pair_variants import of_one_sided_pairs, of_pairs
 from sparsecheck.properties.faults.parts import in_parts
 from sparsecheck.properties.faults.range_reads import of_range_reads
@@ -73,6 +74,7 @@ def variants() -> tuple[Fault, ...]:
         *of_dead_memory(),
         *of_latents(),
         *of_other_operators(),
+        *of_padded_rows(),
     )
     in_a_model = (
         *RARER.values(),

@@ -290,6 +290,7 @@ def test_a_crowded_tie_of_wordings_gives_the_plainest():
             "in reading a part's LSE, for the last part alone, the tokens are reversed",
         ),
         ("nsa-full", "in the swa branch, the scale is not applied"),
+        ("pooling", "the pooled map is 0 for the query's own block, which still counts"),
         ("merge", "for the last part alone, a term of the numerator is a power of 2, not of e"),
         ("mask1d", "in reading the block mask, a row's stride is a column's"),
         ("nsa", "V is 0 for the key at the query's position, which still counts"),

@@ -127,3 +127,29 @@ def test_errors_in_a_row_s_smallest_elements_are_not_an_epsilon_that_spares_them
     trial = run_trial(runner, replace(recipe, kv_heads=1, seed=0))
     assert trial.verdict.status is Status.WRONG
     assert find_causes(trial) == ()
+
+
+def padded_with_zeros(scores):
+    return np.pad(scores, [(0, 0), (0, -scores.shape[1] % 32)])
+
+
+@pytest.mark.parametrize(
+    ("ranked", "cause_id"),
+    [
+        (padded_with_zeros, "row-padded-with-zeros"),
+        (lambda scores: scores.view(np.int32), "negative-bits-not-flipped"),
+    ],
+)
+def test_masked_scores_that_outrank_negative_ones_do_not_mean_that_those_are_dropped(
+    ranked, cause_id
+):
+    def chosen(indices, problem):
+        ranks = ranked(np.where(problem.in_range(), problem.scores, -np.inf).astype(np.float32))
+        order = (-ranks.astype(float)).argsort(kind="stable")[:, : problem.top_k]
+        is_live = (problem.starts[:, None] <= order) & (order < problem.ends[:, None])
+        spare = [(0, 0), (0, problem.top_k - order.shape[1])]
+        return np.pad(np.where(is_live, order, -1), spare, constant_values=-1)
+
+    recipe = replace(fixed_recipe("topk"), q_lens=(1,) * 3, k_lens=(1,) * 3).opting(top_k=2)
+    causes = diagnosis.diagnosed(changed("chosen", chosen), recipe, top_k="1..3").causes
+    assert [cause.id for cause in causes] == [cause_id]
