@@ -58,9 +58,7 @@ def block_zero_not_counted(ids: Any, at: HeadModel) -> Any:
     return np.where(at.slots < is_seen.sum(axis=1, keepdims=True), ids, -1)
 
 
-@rare(
-    "ids", "a list's count of live slots is taken for its length, although it has holes", "blocks"
-)
+@rare("ids", "a list with holes is taken to end at its count of live slots", "blocks")
 def live_count_for_length(ids: Any, at: HeadModel) -> Any:
     return np.where(at.slots < (ids >= 0).sum(axis=1, keepdims=True), ids, -1)
 

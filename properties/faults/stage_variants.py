@@ -40,7 +40,7 @@ _OF_HEADS = (
     (
         "place_in_block",
         "block-length",
-        "a key's place against its block's length",
+        "a key's place in its variable block",
         "variable_blocks",
     ),
     ("behind", "alibi-distance", "ALiBi's distance", "alibi"),

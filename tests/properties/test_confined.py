@@ -54,7 +54,7 @@ def unscaled_before_the_diagonal(logits, at):
 
 def not_rescaled_on_the_diagonal(weights, at):
     before = np.where(on_the_diagonal(at), -np.inf, at.logits).max(axis=2, keepdims=True)
-    return weights * np.where(on_the_diagonal(at) | (weights == 0), 1, np.exp(at.largest - before))
+    return np.where(on_the_diagonal(at) | (at.copies == 0), weights, np.exp(at.logits - before))
 
 
 def no_delta_on_the_diagonal(ds, at):

@@ -140,9 +140,7 @@ def padded_with_zeros(scores):
         (lambda scores: scores.view(np.int32), "negative-bits-not-flipped"),
     ],
 )
-def test_masked_scores_that_outrank_negative_ones_do_not_mean_that_those_are_dropped(
-    ranked, cause_id
-):
+def test_negative_scores_that_masked_ones_outrank_are_not_said_to_be_dropped(ranked, cause_id):
     def chosen(indices, problem):
         ranks = ranked(np.where(problem.in_range(), problem.scores, -np.inf).astype(np.float32))
         order = (-ranks.astype(float)).argsort(kind="stable")[:, : problem.top_k]
