@@ -51,7 +51,7 @@ class Proof:
     def __init__(
         self, experiments: Experiments, failure: Evidence, tamed: Trial, larger: list[Recipe]
     ) -> None:
-        self._hidden: list[Observation] = []  # failures whose 0 or NaN hides their values
+        self._hidden: list[Observation] = []  # failures to explain, but for side effects
         finite = evidence_of(tamed) if _is_dead_nan(failure) else None
         if finite and finite.is_finite() and finite.in_backward == failure.in_backward:
             self._hidden, failure = [Observation.of_failure(failure)], finite
@@ -121,7 +121,8 @@ class Proof:
         rarer = list(other_suspects(0)) if suspects is common_suspects else []
         ranks = self._standing, own, rarer
         lineup = Lineup(self._failure, itertools.chain(*ranks), self._hidden)
-        tally = self._test(lineup, self._hear_all(lineup), ranks)
+        tally = self._hear_all(lineup)
+        self._test(lineup, tally, ranks)
         self._cross_examine(lineup, tally)
         self._standing = _plainest(lineup.suspects, ranks)
         proven = (suspect for suspect in lineup.suspects if tally.proves(suspect, self._failure))
@@ -156,7 +157,7 @@ class Proof:
                 self._seen.append(seen)
                 yield seen
 
-    def _test(self, lineup: Lineup, tally: Tally, ranks: Ranks) -> Tally:
+    def _test(self, lineup: Lineup, tally: Tally, ranks: Ranks) -> None:
         """Launch the cases on which the suspects differ, fail or pass."""
         self._experiments.begin_stage()
         launches, self._set_aside = 0, []
@@ -171,7 +172,6 @@ class Proof:
             if splits or tally.wants(worth, is_far):
                 launches += 1
                 self._hear_fresh(recipe, is_far, lineup, tally)
-        return tally
 
     def _cross_examine(self, lineup: Lineup, tally: Tally) -> None:
         """A fault that no suspect models may differ from them all on cases where they agree."""

@@ -73,7 +73,6 @@ _DIVIDING = [
 OWN_SPLITS = range(1, 33)
 _SPLITS_OF_A_SMALL_CASE = range(2, 9)
 OTHER_KINDS, _IN_PARTS = range(len(KINDS)), 2
-_LOST_PARTS = "merged-parts-left-out"
 _TILE_SIZE = re.compile(r"(tiles? of|multiple of|queries and|wraps at|not at) (\d+|a block of)")
 
 
@@ -178,7 +177,8 @@ def suspects_for(cause: Cause) -> list[Suspect]:
 
 def with_own_splits() -> Iterator[Suspect]:
     """For a kernel that is not told how many splits to make."""
-    in_merges = (s for s in other_suspects(_IN_PARTS) if s.fault.name in (*RARER, _LOST_PARTS))
+    named = {*RARER, "merged-parts-left-out"}
+    in_merges = (s for s in other_suspects(_IN_PARTS) if s.fault.name in named)
     for suspect in itertools.chain(plainer_suspects(), in_merges):
         if "split" in suspect.cause.text:
             yield from (suspect._replace(splits=n) for n in _SPLITS_OF_A_SMALL_CASE)

@@ -9,6 +9,7 @@ import numpy as np
 from sparsecheck.properties.faults.caches import key_slots, split_of_keys
 from sparsecheck.properties.faults.model import HeadModel
 from sparsecheck.properties.faults.registry import Fault, variant
+from sparsecheck.properties.faults.shared_tiles import shared
 from sparsecheck.properties.faults.slips import KEY_TILES, TILES, Axis, regions
 from sparsecheck.properties.faults.tile_bounds import query_tilings
 from sparsecheck.spec.masks import Chunks, Lines
@@ -55,8 +56,7 @@ def of_one_sided_pairs() -> Iterator[Fault]:
 
 
 def _before_the_last_window(places: Callable[[HeadModel], Any], at: HeadModel) -> Any:
-    is_first = places(at) == 0
-    last = np.maximum.reduceat(at.position, np.flatnonzero(is_first))[is_first.cumsum() - 1]
+    last = shared(np.maximum.reduceat, places, at.position, at)
     return at.keys <= last[:, None] - (at.problem.band.behind or np.inf)
 
 

@@ -37,7 +37,7 @@ def of_shared_tiles() -> Iterator[Fault]:
             _OF_A_QUERY, query_tilings(rows)
         ):
             text = f"all in a tile of {rows} queries take {words.format(noun)}"
-            change = partial(_shared, share, places)
+            change = partial(shared, share, places)
             yield variant(f"{name}-shared", text, stage, change, (trait,))
     for tile in KEY_TILES:
         words = f"a block is read up to a whole tile of {tile} keys, and so into the next"
@@ -46,7 +46,7 @@ def of_shared_tiles() -> Iterator[Fault]:
         yield variant("block-rounds-up", words, "pool1d", change, ("pooling",))
 
 
-def _shared(share: Any, places: Callable[[HeadModel], Integers], rows: Any, at: HeadModel) -> Any:
+def shared(share: Any, places: Callable[[HeadModel], Integers], rows: Any, at: HeadModel) -> Any:
     is_first = places(at) == 0
     return share(rows, np.flatnonzero(is_first))[is_first.cumsum() - 1]
 
