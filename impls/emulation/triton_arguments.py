@@ -49,7 +49,7 @@ class Arguments:
     def __init__(self, arguments: Mapping[str, Any], is_input: Callable[[Tensor], bool]) -> None:
         storages: dict[int, _Storage] = {}
         for name, argument in arguments.items():
-            for tensor in _tensors_in(argument):
+            for tensor in tensors_in(argument):
                 start = tensor.untyped_storage().data_ptr()
                 storages[start] = storages.get(start) or _Storage(tensor, is_input(tensor))
                 storages[start].add(name, tensor)
@@ -78,11 +78,11 @@ class Arguments:
         return f"into the input {meant.name}"
 
 
-def _tensors_in(argument: Any) -> Iterator[Tensor]:
+def tensors_in(argument: Any) -> Iterator[Tensor]:
     if isinstance(argument, Tensor):
         yield from [argument] if argument.numel() else ()
     elif isinstance(argument, tuple):
         for each in argument:
-            yield from _tensors_in(each)
+            yield from tensors_in(each)
     elif hasattr(argument, "base"):  # a descriptor, or a reinterpreted tensor
-        yield from _tensors_in(argument.base)
+        yield from tensors_in(argument.base)

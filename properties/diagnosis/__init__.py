@@ -23,6 +23,7 @@ from sparsecheck.properties.faults import Cause
 from sparsecheck.properties.search.shrinking import shrink
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.kernel import Runner
+from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.spec.verdict import Status
 
 __all__ = ["Diagnosis", "diagnose", "find_causes", "investigate"]
@@ -36,14 +37,20 @@ class Diagnosis:
     keys: str = ""
     causes: Causes = ()  # each has predicted fresh cases; several mean that they tie
     needs: tuple[str, ...] = ()  # without any one of these, the case passes
-    inferred: Cause | None = None  # by a controlled experiment, where nothing matches
+    inferred: Cause | None = None  # by a controlled experiment, where no model matches
     refuted: Causes = ()  # they reproduce the smallest case but are not proven, and not shown
     mask: Picture | None = None
-    measured: tuple[str, ...] = ()  # what experiments showed, where nothing matches
+    measured: tuple[str, ...] = ()  # what experiments showed, where no model matches
+    edits: Causes = ()  # each makes the kernel pass, where no model matches
+    neighbours: tuple[Recipe, ...] = ()  # that passed in shrinking, the nearest last
+
+    @property
+    def matches(self) -> Causes:
+        return self.causes or self.edits
 
     @property
     def explanations(self) -> Causes:
-        return (*self.causes, self.inferred) if self.inferred else self.causes
+        return (*self.matches, self.inferred) if self.inferred else self.matches
 
 
 def investigate(
@@ -62,7 +69,8 @@ def investigate(
         return True
 
     smallest = shrink(runner, found, seconds, keeps_its_cause, passed.append)
-    return smallest, diagnose(runner, steps, passed)
+    neighbours = tuple(trial.recipe for trial in passed)
+    return smallest, replace(diagnose(runner, steps, passed), neighbours=neighbours)
 
 
 def diagnose(runner: Runner, steps: Sequence[Trial], passed: Sequence[Trial] = ()) -> Diagnosis:

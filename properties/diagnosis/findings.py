@@ -25,6 +25,7 @@ class Finding:
     cases: Counter[str] = field(default_factory=Counter)  # by symptom
     others: dict[str, Trial] = field(default_factory=dict)  # of other symptoms, until placed
     where_else: list[str] = field(default_factory=list)  # for those
+    twin: "Finding | None" = None  # an earlier one, if one edit of the kernel cures both
 
     @property
     def symptoms(self) -> list[str]:
@@ -35,7 +36,8 @@ class Finding:
         """Another with a proven cause in common. Many faults leave memory unwritten."""
         own = set(self.diagnosis.causes) - {UNWRITTEN}
         others = (each for each in findings if each is not self)
-        return next((each for each in others if own.intersection(each.diagnosis.causes)), None)
+        alike = (each for each in others if own.intersection(each.diagnosis.causes))
+        return self.twin or next(alike, None)
 
     @property
     def excuse(self) -> str:
@@ -60,6 +62,9 @@ class Excuses:
 
     def entry_for(self, finding: Finding, symptom: str) -> KnownFailure | None:
         return _first_fitting(self.unused, finding, [symptom])
+
+    def lists(self, finding: Finding) -> bool:
+        return bool(self.entry_for(finding, finding.trial.symptom))
 
     def apply(self, finding: Finding) -> None:
         """An entry for any of its symptoms excuses it, unless it competes for another."""

@@ -87,7 +87,7 @@ class Hunt:
 
     def _search(self, folder: OutputFolder) -> Observation:
         summary = Summary(self.ref)
-        check_kernel(summary, self.settings, folder)
+        check_kernel(summary, replace(self.settings, tries_edits=False), folder)
         found, doubts = [], []
         for finding in summary.findings:
             if doubt := doubt_about(finding.trial, self.ref, self.settings):

@@ -59,7 +59,7 @@ def print_diagnosis(console: Console, diagnosis: Diagnosis) -> None:
     for label, text in (("pattern", diagnosis.pattern), ("probe", diagnosis.keys)):
         if text:
             _field(console, label, text)
-    for position, cause in enumerate(diagnosis.causes):
+    for position, cause in enumerate(diagnosis.matches):
         _field(console, "or" if position else "matches:", str(cause))
     suggested = str(diagnosis.inferred or "")
     needs, measured = "; ".join(diagnosis.needs), "; ".join(diagnosis.measured)

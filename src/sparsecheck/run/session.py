@@ -25,6 +25,7 @@ from sparsecheck.properties.search.timed import Search
 from sparsecheck.properties.search.trial import Trial, run_saved, run_trial
 from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.run.lines import point_at
+from sparsecheck.run.repairs import Repairs
 from sparsecheck.run.reproducer import replaying_script, standalone_script
 from sparsecheck.run.results import OutputFolder
 from sparsecheck.run.stopping import TimeLimit
@@ -40,6 +41,7 @@ from sparsecheck.spec.verdict import Status, Verdict
 
 OUT_OF_TIME = "--max-time ended the run"
 _UNFINISHED = "the check did not finish"
+_EDITS_FOR_BUDGET = 2  # a search for an edit gets that many times --budget
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Settings:
     jobs: int | None = 1  # None is as many as the machine has room for
     sandbox: Sandbox | None = None  # one that outlives this check
     searches_until: float = math.inf  # on the monotonic clock; later kernels need their plans
+    tries_edits: bool = True
 
     @contextmanager
     def open(self, ref: KernelRef) -> Iterator[IsolatedRunner]:
@@ -117,7 +120,9 @@ class _Check:
         self._seconds_after_finding = 0.0
         self._excuses = Excuses(k for k in settings.known if k.kernel == self.summary.ref.label)
         self._triage = Triage(self.runner, self.summary.findings, self._investigate, self._excuses)
-        self._recorded: dict[Finding, tuple[list[str], KnownFailure | None]] = {}
+        seconds = _EDITS_FOR_BUDGET * settings.budget * settings.tries_edits
+        self._repairs = Repairs(self.isolated, self.summary.findings, seconds, self.lanes.jobs)
+        self._recorded: dict[Finding, tuple[list[str], KnownFailure | None, int]] = {}
 
     def run(self) -> None:
         self._cover(cut_short := _UNFINISHED)  # in case the process is killed
@@ -264,6 +269,9 @@ class _Check:
             seconds = min(SHRINK_SECONDS, max(5.0, self.settings.budget))
             earlier = [each.diagnosis for each in self.summary.findings]
             finding.trial, finding.diagnosis = investigate(self.runner, found, seconds, earlier)
+            if not finding.twin_among(self.summary.findings):
+                self._show(f"trying edits: {found.symptom}")
+                self._repairs.explain(finding, is_listed=self._excuses.lists(finding))
             unshrunk, twin = finding.case_file, finding.twin_among(self.summary.findings)
             finding.case_file = twin.case_file if twin else folder.save_case(ref, finding.trial)
             if unshrunk not in [other.case_file for other in self.summary.findings]:
@@ -288,10 +296,10 @@ class _Check:
                 finding.where_else += [f"as {symptom}: {line}" for line in lines]
 
     def _record(self, finding: Finding, found: Trial | None = None) -> None:
-        """When it is new, and when it has gained a symptom."""
+        """When it is new, and when it has gained a symptom or a line."""
         ref = self.summary.ref
         self._excuses.apply(finding)
-        state = finding.symptoms, finding.expected
+        state = finding.symptoms, finding.expected, len(finding.where_else)
         earlier, self._recorded[finding] = self._recorded.get(finding), state
         if earlier is None:
             if not finding.case_file.name:

@@ -41,7 +41,7 @@ def stopping_at(deadline: float | None) -> Iterator[None]:
     if deadline is None:
         yield
         return
-    earlier = signal.signal(signal.SIGALRM, _raise_time_limit)
+    earlier = signal.signal(signal.SIGALRM, raise_time_limit)
     try:
         signal.setitimer(signal.ITIMER_REAL, max(1e-3, deadline - time.monotonic()), _AGAIN)
         yield
@@ -50,5 +50,5 @@ def stopping_at(deadline: float | None) -> Iterator[None]:
         signal.signal(signal.SIGALRM, earlier)
 
 
-def _raise_time_limit(*_: Any) -> NoReturn:
+def raise_time_limit(*_: Any) -> NoReturn:
     raise TimeLimit

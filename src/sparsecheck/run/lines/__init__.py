@@ -24,7 +24,7 @@ def point_at(runner: IsolatedRunner, trial: Trial) -> tuple[str, ...]:
     lines: list[str] = []
     # A kernel for a GPU may not even load without one.
     with suppress(TimeoutError, InputError, UnavailableError):
-        if _may_be_triton(runner, trial):
+        if may_be_triton(runner, trial):
             with _on_the_cpu(runner) as sandbox:
                 for line in Tracing(sandbox, runner.ref).lines(failure):
                     lines.append(line)  # each stands, even if the time runs out
@@ -35,7 +35,7 @@ def point_at(runner: IsolatedRunner, trial: Trial) -> tuple[str, ...]:
     return (*lines, region) if region else tuple(lines)
 
 
-def _may_be_triton(runner: IsolatedRunner, trial: Trial) -> bool:
+def may_be_triton(runner: IsolatedRunner, trial: Trial) -> bool:
     if runner.device == "cpu" and trial.verdict.status is not Status.CRASH:
         return trial.verdict.backend.emulator == INTERPRETER
     return runner.sandbox.has_imported(runner.ref, "triton")

@@ -1,12 +1,16 @@
 """Find a Triton kernel's guilty lines, by undoing what they do and launching it again."""
 
+import functools
 import time
 from collections.abc import Iterator
 
-from sparsecheck.recipes.kernel import KernelRef, Launch
+from sparsecheck.recipes.kernel import KernelRef, Launch, Runner
 from sparsecheck.run.lines.failure import BadAccess, Failure, WrongValues
 from sparsecheck.run.workers.isolation import Sandbox
+from sparsecheck.run.workers.process import WorkerLostError
+from sparsecheck.spec.case import Case
 from sparsecheck.spec.sites import Event, Site, Undoing
+from sparsecheck.spec.verdict import Backend
 
 SECONDS = 20.0
 _LEAST_LEFT = 0.5  # seconds; a launch that is cut short costs the worker
@@ -64,4 +68,17 @@ class Tracing:
     def _trace(self, failure: Failure, undoing: Undoing) -> tuple[Launch, dict[Site, str]]:
         if (seconds := self._deadline - time.monotonic()) < _LEAST_LEFT:
             raise TimeoutError
-        return self._sandbox.trace(self._ref, failure.case, undoing, seconds)
+        errand = functools.partial(_traced, failure.case, undoing)
+        try:
+            return self._sandbox.run(self._ref, errand, seconds)
+        except WorkerLostError as lost:
+            return Launch(lost.status, Backend("cpu"), lost.detail), {}
+
+
+def _traced(case: Case, undoing: Undoing, runner: Runner) -> tuple[Launch, dict[Site, str]]:
+    """In the worker: one launch, and what each of the kernel's suspect lines did."""
+    from sparsecheck.impls.adapter.guards import is_input
+    from sparsecheck.impls.emulation.triton_tracing import tracing
+
+    with tracing(undoing, is_input) as sites:
+        return runner.launch(case), sites

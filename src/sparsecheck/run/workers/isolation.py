@@ -1,20 +1,20 @@
 """Run kernels in a long-lived process of their own, so that a segfault or a hang is a verdict."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
-from sparsecheck.recipes.kernel import ONCE, Capabilities, KernelRef, Launch, Repeats
+from sparsecheck.recipes.kernel import ONCE, Capabilities, KernelRef, Launch, Repeats, Runner
 from sparsecheck.run.workers.compile_lock import compile_lock
 from sparsecheck.run.workers.process import WorkerLostError, WorkerProcess
 from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import UnavailableError
-from sparsecheck.spec.sites import Site, Undoing
 from sparsecheck.spec.verdict import Backend
 
+Answer = TypeVar("Answer")
 LAUNCH_TIMEOUT = {"cuda": 60.0, "cpu": 300.0}  # an interpreter is slow without being stuck
 _FIRST_LAUNCH_TIMEOUT = 120.0
 _PATIENCE_WITH_COMPILERS = 1800.0  # nvcc and autotuners take minutes
@@ -117,21 +117,16 @@ class Sandbox:
         self._load(ref)
         return bool(self._prepare((ref, None, IsImported(module))))
 
-    def trace(
-        self, ref: KernelRef, case: Case, undoing: Undoing, seconds: float
-    ) -> tuple[Launch, dict[Site, str]]:
-        """One launch in Triton's interpreter, and what each of its suspect lines did."""
+    def run(self, ref: KernelRef, errand: Callable[[Runner], Answer], seconds: float) -> Answer:
+        """Has the worker call `errand`, which must pickle. Raises WorkerLostError."""
         self._load(ref)
         assert self._worker is not None
         try:
-            traced: tuple[Launch, dict[Site, str]] = self._worker.ask((ref, case, undoing), seconds)
-        except WorkerLostError as lost:
-            self.close()
-            return Launch(lost.status, self._backend, lost.detail), {}
-        except KeyboardInterrupt:
+            answer: Answer = self._worker.ask((ref, None, errand), seconds)
+        except (WorkerLostError, KeyboardInterrupt):
             self.close()
             raise
-        return traced
+        return answer
 
     def _load(self, ref: KernelRef) -> Capabilities:
         if self._worker is None:

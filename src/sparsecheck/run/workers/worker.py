@@ -4,10 +4,11 @@ import contextlib
 import faulthandler
 import os
 import sys
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from sparsecheck.recipes.kernel import KernelRef, Launch, Repeats, Runner
+from sparsecheck.recipes.kernel import KernelRef, Repeats, Runner
 from sparsecheck.run.workers import wire
 from sparsecheck.run.workers.heartbeat import mark_while_at_work
 from sparsecheck.run.workers.isolation import IsImported, ScriptOrder
@@ -15,7 +16,6 @@ from sparsecheck.run.workers.process import WHERE_ARE_YOU
 from sparsecheck.spec.case import Case
 from sparsecheck.spec.errors import InputError, UnavailableError
 from sparsecheck.spec.importing import import_file
-from sparsecheck.spec.sites import Site, Undoing
 from sparsecheck.spec.verdict import OUR_FAULT, Status
 
 _KEPT_BYTES = 2**29
@@ -43,18 +43,18 @@ def _answer(
     device: str,
     ref: KernelRef,
     case: Case | None,
-    order: Repeats | ScriptOrder | Undoing | IsImported,
+    order: Repeats | ScriptOrder | IsImported | Callable[[Runner], object],
 ) -> object:
     try:
         runner = runners[repr(ref)] = runners.get(repr(ref)) or _load(ref, device)
         if isinstance(order, IsImported):
             return order.module in sys.modules
+        if callable(order):
+            return order(runner)
         if case is None:
             return runner.capabilities
         if isinstance(order, ScriptOrder):
             return _script(ref, device, case, order)
-        if isinstance(order, Undoing):
-            return _traced(runner, case, order)
         launch = runner.launch(case, repeats=order)
         _release_spare_memory(device)
         return launch, not isinstance(launch.outcome, Status) or _device_works(device)
@@ -105,14 +105,6 @@ def _script(ref: KernelRef, device: str, case: Case, order: ScriptOrder) -> str 
         return None  # a script would run the file outside its package
     kernel, _ = load_kernel(ref)
     return write_script(ref, kernel, device, case, order) if isinstance(kernel, Adapter) else None
-
-
-def _traced(runner: Runner, case: Case, undoing: Undoing) -> tuple[Launch, dict[Site, str]]:
-    from sparsecheck.impls.adapter.guards import is_input
-    from sparsecheck.impls.emulation.triton_tracing import tracing
-
-    with tracing(undoing, is_input) as sites:
-        return runner.launch(case), sites
 
 
 def _release_spare_memory(device: str) -> None:
