@@ -180,7 +180,8 @@ def _over_steps(domain: Domain) -> Iterator[Goal]:
     plain: dict[str, Any] = dict.fromkeys(("softcap", "sinks", "chunk", "window"), ("none",))
     plain |= {"length": range(2 * TILE + 1, 3 * TILE + 1), "queries": ["same"]}
     plain |= {"width": range(3, 9), "pattern": ["earliest"]}
-    yield from _together(domain, plain, values=["stepped"], dtype=["float16"])
+    for family in ("stepped", "v-large", "spikes"):  # so do a sum of V and a later spike
+        yield from _together(domain, plain, values=[family], dtype=["float16"])
 
 
 def inference_goals(domain: Domain) -> list[Goal]:

@@ -15,7 +15,7 @@ from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.encoding import Encoding
 from sparsecheck.recipes.kernel import Launch
 from sparsecheck.recipes.recipe import Recipe
-from sparsecheck.recipes.value_families import GRADIENT_FAMILIES, VALUE_FAMILIES
+from sparsecheck.recipes.value_families import GRADIENT_FAMILIES, OF_ATTENTION
 from sparsecheck.spec.styles import Rounding
 from sparsecheck.spec.tensors import MAPS
 from sparsecheck.spec.verdict import Backend, Result
@@ -35,6 +35,7 @@ LONG = Recipe(
     encoding=Encoding(width=5),
 )
 TF32 = Conventions(float32_matmul="tf32")
+BEYOND_FLOAT16 = "bottomless", "spikes"  # in q · k
 
 
 def judged(case, result):
@@ -46,7 +47,7 @@ def failing(case, result):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "tf32"])
-@pytest.mark.parametrize("values", VALUE_FAMILIES)
+@pytest.mark.parametrize("values", OF_ATTENTION)
 def test_right_kernels_pass_however_they_round(values, dtype):
     for grad_values, causal in zip(GRADIENT_FAMILIES, (True, False, True), strict=True):
         recipe = replace(LONG, values=values, grad_values=grad_values, causal=causal)
@@ -56,7 +57,7 @@ def test_right_kernels_pass_however_they_round(values, dtype):
             if dtype == "tf32" and model.logits != "float32":
                 continue  # tensor cores round only their operands
             result = simulate(case, model)
-            if model is EAGER and (dtype, values) == ("float16", "bottomless"):
+            if model is EAGER and dtype == "float16" and values in BEYOND_FLOAT16:
                 assert "out" in failing(case, result)  # its q · k overflows
             else:
                 assert judged(case, result).detail == "", f"{name}, dO {grad_values}"
@@ -171,11 +172,11 @@ def pooled_as_kernels_round(case, style):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("values", VALUE_FAMILIES)
+@pytest.mark.parametrize("values", OF_ATTENTION)
 def test_right_pooling_kernels_pass_however_they_round(values, dtype):
     case = build_case(replace(LONG, op="pooling", grad_values=None, values=values, dtype=dtype))
     for name, model in MODELS.items():
-        if model is not EAGER or (dtype, values) != ("float16", "bottomless"):  # q · k overflows
+        if model is not EAGER or dtype != "float16" or values not in BEYOND_FLOAT16:
             styled = replace(case, rounding=Rounding(model.logits))
             assert failing(styled, pooled_as_kernels_round(case, model)) == [], name
 

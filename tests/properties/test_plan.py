@@ -51,7 +51,7 @@ def test_the_plan_has_every_named_value_in_few_cases_and_compiles(op):
         named -= set() if capabilities.backward else {"grad"}
         if key != "grad_values" or capabilities.backward:
             assert named <= {recipe.value_of(key) for recipe in recipes}, key
-    assert len(recipes) <= (300 if op == "attention" else 82)
+    assert len(recipes) <= (300 if op == "attention" else 90)
     assert len({compile_key(domain, recipe) for recipe in recipes}) <= 7
     met = {owed for planned in whole_plan(capabilities, "cpu") for owed in planned.owed}
     left = [str(owed) for owed in owed_by(capabilities) if owed not in met]

@@ -19,7 +19,7 @@ from sparsecheck.recipes.build import build_case, bytes_to_judge
 from sparsecheck.recipes.encoding import Encoding
 from sparsecheck.recipes.kernel import Capabilities, Launch
 from sparsecheck.recipes.recipe import Recipe
-from sparsecheck.recipes.value_families import VALUE_FAMILIES
+from sparsecheck.recipes.value_families import OF_ATTENTION
 from sparsecheck.spec import sample
 from sparsecheck.spec.result_copy import read_result
 from sparsecheck.spec.verdict import Backend, Result, Status
@@ -109,12 +109,16 @@ def test_some_keys_are_judged_even_where_every_query_reads_them_all():
 
 
 @BOTH
-@pytest.mark.parametrize("values", VALUE_FAMILIES)
+@pytest.mark.parametrize("values", OF_ATTENTION)
 def test_right_kernels_raise_no_alarm(recipe, values):
     for dtype in ("float16", "bfloat16"):
         case = sampled(replace(recipe, values=values, dtype=dtype, empty_rows=True))
         for style in ("flash", "base 2", "eager"):
-            if (style, dtype, values) != ("eager", "float16", "bottomless"):  # its q · k overflows
+            overflows = (style, dtype) == ("eager", "float16") and values in (
+                "bottomless",
+                "spikes",
+            )
+            if not overflows:  # in q · k
                 result = read_result(case, simulate(case, MODELS[style]).tensors)
                 verdict = judge_by_its_own_style(case, Launch(result, Backend("cpu")), threads=1)
                 assert verdict.detail == "", style

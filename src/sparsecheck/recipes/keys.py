@@ -4,7 +4,12 @@ from sparsecheck.recipes.encoding import COUNTS, DEAD_MEMORY, ORDERS, PADS, STRI
 from sparsecheck.recipes.key import by_name, counts, sizes, words
 from sparsecheck.recipes.operator_domains import OPTIONS
 from sparsecheck.recipes.selection_patterns import PATTERNS
-from sparsecheck.recipes.value_families import EXTREME_FAMILIES, GRADIENT_FAMILIES, VALUE_FAMILIES
+from sparsecheck.recipes.value_families import (
+    EXTREME_FAMILIES,
+    GRADIENT_FAMILIES,
+    OF_ATTENTION,
+    VALUE_FAMILIES,
+)
 from sparsecheck.spec.cache import BLOCKS_AS, CACHES, PAGE_ORDERS
 from sparsecheck.spec.layout import LAYOUTS
 from sparsecheck.spec.precision import HALF_TYPES, PRECISIONS
@@ -58,7 +63,7 @@ _MEANING = by_name(
         static=True,
     ),
     words(
-        *("values", "family of q, k and v", VALUE_FAMILIES),
+        *("values", "family of q, k and v", VALUE_FAMILIES, OF_ATTENTION),
         kind="family",
         extremes=EXTREME_FAMILIES,
         weight=6,

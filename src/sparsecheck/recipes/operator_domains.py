@@ -177,7 +177,8 @@ DOMAINS = {
             "head_dim": "32,64,128",
             "group": "1..32,64",
             "queries": "same,fewer,one",
-            "values": "normal,flat,zero-q,peaked,sharp,k-offset,outliers,repeated,rising,negative",
+            "values": "normal,flat,zero-q,peaked,sharp,k-offset,outliers,repeated,rising,negative,"
+            "full-scale",
             "static": "head_dim,group",
         },
         ours=_BLOCK_SIZES | {"static": "head_dim"},

@@ -27,6 +27,7 @@ class Draft:
     block_size: int
     scale: float
     noise: Noise
+    grad_scale: float = 1.0  # of grad_out, whatever its own family
 
     def add_to_logits(self, shifts: Floats) -> None:
         """Give channel 0 over to adding `shifts` [key tokens] to every query's logits."""
@@ -125,6 +126,27 @@ def _bottomless(draft: Draft) -> None:
     draft.k[draft.key_positions // draft.block_size % 3 == 1, :, 0] /= 2
 
 
+def _spikes(draft: Draft) -> None:
+    """A block's last key outweighs all before it by 100,000, more than a mask may subtract."""
+    draft.lower_products(min(1e5 / abs(draft.scale), 2.0**26))
+    blocks, place = np.divmod(draft.key_positions, draft.block_size)
+    levels = (place == draft.block_size - 1) * (1 + np.minimum(blocks, 3))
+    draft.k[..., 0] *= -levels[:, None]
+
+
+def _v_large(draft: Draft) -> None:
+    """The sum of 16 values overflows float16, although their mean and the gradients do not."""
+    draft.q *= 0.002  # a latent is its own key
+    draft.v[:] = 4400.0 + 128.0 * draft.v
+    draft.grad_scale = 1 / 64
+
+
+def _full_scale(draft: Draft) -> None:
+    """As after quantising to fp8. q · k then passes float16's range, so only an indexer has it."""
+    for tensor in (draft.q, draft.k):
+        tensor *= 448.0 / np.abs(tensor).max(axis=-1, keepdims=True)
+
+
 def _one_hot(draft: Draft) -> None:
     """Equal weights and one-hot values: the output reveals the attended keys."""
     draft.q[:] = 0.0
@@ -166,11 +188,15 @@ VALUE_FAMILIES: dict[str, Family] = {
     "very-negative": _very_negative,
     "bottomless": _bottomless,
     "stepped": _stepped,
+    "spikes": _spikes,
+    "v-large": _v_large,
+    "full-scale": _full_scale,
 }
+OF_ATTENTION = tuple(name for name in VALUE_FAMILIES if name != "full-scale")
 _MILD = "normal", "peaked", "v-offset", "k-offset", "outliers", "tied"
 EXTREME_FAMILIES = tuple(name for name in VALUE_FAMILIES if name not in _MILD)
 MIXING_FAMILIES = ("repeated", "clustered")  # the others treat each token by itself
-OF_VALUES = ("v-offset", "one-hot")  # they shape v, and leave k alone
+OF_VALUES = ("v-offset", "one-hot", "v-large")  # they shape v, and leave k alone
 GRADIENT_FAMILIES: dict[str, Family] = {
     "normal": _unchanged,
     "ones": _ones,

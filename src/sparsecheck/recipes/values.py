@@ -88,6 +88,7 @@ def _shape(draft: Draft, recipe: Recipe, dead: Flags) -> None:
         source, target = (draft.v, latent) if recipe.values in OF_VALUES else (latent, draft.v)
         target[:] = source
     GRADIENT_FAMILIES[recipe.grad_values or "normal"](draft)
+    draft.grad_out *= draft.grad_scale
     fill = DEAD_FILL[recipe.encoding.dead_memory]
     if recipe.encoding.dead_memory != "plain":
         for tensor in (draft.k, draft.v):
