@@ -34,6 +34,7 @@ def answer_for_torch() -> None:
     cuda: Any = torch.cuda
     cuda.device.__init__ = select_nothing
     vars(torch.cpu).setdefault("device", cuda.device)  # for those that go by Triton's target
+    cuda.current_device = lambda: 0
     cuda.synchronize = lambda device=None: None
     cuda.get_device_properties = lambda device=None: properties  # the name and capability too
 
