@@ -8,6 +8,7 @@ KERNELS is the folder that ci/packages/install.py filled. A subject's name check
 import argparse
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -36,10 +37,18 @@ class Seed(NamedTuple):
     new: str
     causes: list[str]  # model-labelled: the ids of those that compute what it does, if any
     in_words: Sequence[str] = ()  # and of those that state its mistake, but miss a side effect
+    lines: Sequence[int] = ()  # others of its file, at which that mistake can be mended as well
 
     @property
     def labels(self) -> list[str]:
-        return [*self.causes, *self.in_words]
+        return [*self.causes, *self.in_words, *map(self.place, (self.line, *self.lines))]
+
+    @property
+    def strict_labels(self) -> list[str]:
+        return [*self.causes, self.place(self.line)]
+
+    def place(self, line: int) -> str:
+        return f"{Path(self.file).name}:{line}"
 
 
 class Outcome(NamedTuple):
@@ -48,7 +57,15 @@ class Outcome(NamedTuple):
 
     @property
     def ties(self) -> list[list[str]]:
-        return [finding["cause_ids"] for finding in self.findings]
+        ids = (finding["cause_ids"] for finding in self.findings)
+        return [[one for each in tie for one in by_line(each)] for tie in ids]
+
+
+def by_line(cause_id: str) -> list[str]:
+    """The id of an edit that spans several lines, such as "a.py:3-4", stands for each."""
+    if not (span := re.fullmatch(r"(.+:)(\d+)-(\d+)", cause_id)):
+        return [cause_id]
+    return [f"{span[1]}{line}" for line in range(int(span[2]), int(span[3]) + 1)]
 
 
 def seeded_source(seed: Seed, kernels: Path) -> str:
@@ -90,7 +107,7 @@ def judge(name: str, seed: Seed | None, kernels: Path, out: Path) -> Outcome:
 
 def print_score(scored: list[tuple[Seed, Outcome]]) -> None:
     """A fault that was missed is silent, and has not given one finding."""
-    for title, field in ((f"Of {len(scored)} faults", "labels"), ("By `causes` alone", "causes")):
+    for title, field in ((f"Of {len(scored)} faults", "labels"), ("Strictly", "strict_labels")):
         answers = Counter(answer(outcome.ties, getattr(seed, field)) for seed, outcome in scored)
         print(f"{title}:", ", ".join(f"{answers[each]} {each}" for each in Answer))
     findings = Counter(len(outcome.findings) for _, outcome in scored)

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.run.lines import interpreted, point_at
 from sparsecheck.run.lines.failure import WrongValues, failure_of
+from sparsecheck.run.lines.interpreted import trace
 from sparsecheck.run.lines.sanitized import sanitized_lines
 from sparsecheck.run.lines.unwritten import unwritten_region
 from sparsecheck.run.workers.isolation import Sandbox
@@ -93,8 +95,8 @@ def test_tracing_changes_no_bit_and_sees_what_is_harmless():
         runner = sandbox.runner(ref)
         assert run_trial(runner, EMPTY_ROWS).verdict.status == "pass"
         before = runner.launch(case)
-        traced, sites = sandbox.trace(ref, case, Undoing(), 60)
-        undone, _ = sandbox.trace(ref, case, Undoing(frozenset(Event)), 60)
+        traced, sites = sandbox.run(ref, partial(trace, case, Undoing()), 60)
+        undone, _ = sandbox.run(ref, partial(trace, case, Undoing(frozenset(Event))), 60)
         launches = before, traced, undone, runner.launch(case)
     assert len({launch.outcome.tensors["out"].tobytes() for launch in launches}) == 1
     assert {site.event for site in sites} == {Event.STRAY_READ, Event.NAN}

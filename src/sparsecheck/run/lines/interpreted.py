@@ -68,14 +68,14 @@ class Tracing:
     def _trace(self, failure: Failure, undoing: Undoing) -> tuple[Launch, dict[Site, str]]:
         if (seconds := self._deadline - time.monotonic()) < _LEAST_LEFT:
             raise TimeoutError
-        errand = functools.partial(_traced, failure.case, undoing)
+        errand = functools.partial(trace, failure.case, undoing)
         try:
             return self._sandbox.run(self._ref, errand, seconds)
         except WorkerLostError as lost:
             return Launch(lost.status, Backend("cpu"), lost.detail), {}
 
 
-def _traced(case: Case, undoing: Undoing, runner: Runner) -> tuple[Launch, dict[Site, str]]:
+def trace(case: Case, undoing: Undoing, runner: Runner) -> tuple[Launch, dict[Site, str]]:
     """In the worker: one launch, and what each of the kernel's suspect lines did."""
     from sparsecheck.impls.adapter.guards import is_input
     from sparsecheck.impls.emulation.triton_tracing import tracing

@@ -3,8 +3,9 @@
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from sparsecheck.impls.emulation.provenance import INTERPRETER
 from sparsecheck.oracle import Truth
 from sparsecheck.properties.judge.pass_rule import judge
 from sparsecheck.properties.search.posing import Posed
@@ -13,7 +14,6 @@ from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.run.repairs import errands
 from sparsecheck.run.repairs.edit import Edit
 from sparsecheck.run.repairs.errands import Attempt
-from sparsecheck.run.repairs.footprint import Footprint
 from sparsecheck.run.repairs.ranking import Candidate
 from sparsecheck.run.workers.isolation import Sandbox
 from sparsecheck.run.workers.process import WorkerLostError
@@ -66,9 +66,11 @@ class Bench:
             return Attempt(Launch(lost.status, Backend("cpu"), lost.detail), math.inf)
 
     def witness(self, recipe: Recipe, rounding: str) -> Witness | None:
-        """None if the kernel neither passes nor is wrong, as when it refuses the case."""
+        """None if the kernel is not in Triton, or if it neither passes nor is wrong."""
         posed = Posed(recipe)
         launch, seconds, _ = self.attempt(posed.case, None)
+        if launch.backend.emulator != INTERPRETER:
+            return None
         results = frozenset(launch.outcome.tensors if isinstance(launch.outcome, Result) else ())
         truth = posed.truth(Rounding.parse(rounding), results or posed.case.results)
         if (status := judge(posed.case, launch, truth).status) not in (Status.PASS, Status.WRONG):
@@ -96,7 +98,6 @@ class EditedRunner:
 
     bench: Bench
     edit: Edit | None
-    footprint: Footprint = field(default_factory=Footprint)  # of all its launches
     device = "cpu"
 
     def __post_init__(self) -> None:
@@ -105,6 +106,4 @@ class EditedRunner:
     def launch(
         self, case: Case, specialisation: Hashable = None, repeats: Repeats = ONCE
     ) -> Launch:
-        attempt = self.bench.attempt(case, self.edit, repeats=repeats, is_traced=True)
-        self.footprint.add(attempt.footprint or Footprint())
-        return attempt.launch
+        return self.bench.attempt(case, self.edit, repeats=repeats).launch

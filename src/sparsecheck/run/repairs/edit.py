@@ -34,7 +34,7 @@ class Routine(NamedTuple):
     def parse(self, edit: "Edit | None" = None) -> ast.FunctionDef:
         """Every node keeps its line."""
         lines = [line.encode() for line in linecache.getlines(self.file)[: self.span.end_line]]
-        if edit:
+        if edit and not edit.is_everywhere:
             first, column, last, end_column = edit.span
             new = f"({edit.new}{chr(10) * (last - first)})".encode()
             lines[first - 1 : last] = [lines[first - 1][:column], new, lines[last - 1][end_column:]]
@@ -42,6 +42,8 @@ class Routine(NamedTuple):
         tree = ast.parse(
             b"".join([opening, b"\n" * (self.span.line - 1), *lines[self.span.line - 1 :]])
         )
+        if edit and edit.is_everywhere:
+            _Replacing(edit).visit(tree)
         return next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
 
 
@@ -49,6 +51,8 @@ class Edit(NamedTuple):
     routine: Routine
     span: Span
     new: str
+    variable: str = ""  # that it does away with, if the span is one
+    is_everywhere: bool = False  # at every read of that variable
 
     @property
     def place(self) -> str:
@@ -59,6 +63,15 @@ class Edit(NamedTuple):
     def cause(self) -> Cause:
         old, new = _shown(self.routine.parse(), self.routine.parse(self))
         return Cause(self.place, f"{self.place} has `{old}`, and passes with `{new}`")
+
+
+class _Replacing(ast.NodeTransformer):
+    def __init__(self, edit: Edit) -> None:
+        self._edit = edit
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        is_read = node.id == self._edit.variable and isinstance(node.ctx, ast.Load)
+        return ast.parse(self._edit.new, mode="eval").body if is_read else node
 
 
 def _shown(old: ast.AST, new: ast.AST) -> tuple[str, str]:

@@ -1,21 +1,23 @@
 """What a worker on the CPU does for the search. Each takes its runner last."""
 
+import sys
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
 
 from threadpoolctl import threadpool_limits
 
 from sparsecheck.recipes.kernel import Launch, Repeats, Runner
 from sparsecheck.run.repairs.containment import contained, limited_to
 from sparsecheck.run.repairs.edit import Edit
-from sparsecheck.run.repairs.footprint import Footprint, footprint_in
 from sparsecheck.run.repairs.ranking import Candidate, rank
 from sparsecheck.run.repairs.recording import Record, Recorder
 from sparsecheck.run.repairs.swapping import functions_of, kernel_files, swapped
 from sparsecheck.run.stopping import TimeLimit
 from sparsecheck.spec.case import Case
+from sparsecheck.spec.sites import Line
 from sparsecheck.spec.verdict import Backend, Status
 
 _warm: list[Runner] = []
@@ -24,7 +26,7 @@ _warm: list[Runner] = []
 class Attempt(NamedTuple):
     launch: Launch
     seconds: float  # of the processor
-    footprint: Footprint | None = None
+    lines: frozenset[Line] = frozenset()  # of the kernel that ran, if it was traced
 
 
 def attempt(
@@ -38,7 +40,7 @@ def attempt(
     _warm_up(runner, case)
     started = time.process_time()
     with ExitStack() as stack:
-        footprint = stack.enter_context(footprint_in(kernel_files() if is_traced else ()))
+        lines = stack.enter_context(_lines_run()) if is_traced else ()
         if edit:
             stack.enter_context(swapped(edit.routine, edit.routine.parse(edit)))
         try:
@@ -46,7 +48,7 @@ def attempt(
                 launch = runner.launch(case, repeats=repeats)
         except TimeLimit:
             launch = Launch(Status.HANG, Backend("cpu"))
-    return Attempt(launch, time.process_time() - started, footprint)
+    return Attempt(launch, time.process_time() - started, frozenset(lines))
 
 
 def candidates(failing: Sequence[Case], passing: Sequence[Case], runner: Runner) -> list[Candidate]:
@@ -72,3 +74,21 @@ def _warm_up(runner: Runner, case: Case) -> None:
         torch.set_num_threads(1)
         with contained(is_edited=False):
             runner.launch(case)
+
+
+@contextmanager
+def _lines_run() -> Iterator[set[Line]]:
+    files, lines = kernel_files(), set[Line]()
+
+    def note(frame: FrameType, event: str, _: Any) -> Any:
+        if frame.f_code.co_filename not in files:
+            return None
+        lines.add((frame.f_code.co_filename, frame.f_lineno))
+        return note
+
+    earlier = sys.gettrace()
+    sys.settrace(note)
+    try:
+        yield lines
+    finally:
+        sys.settrace(earlier)

@@ -9,8 +9,8 @@ from sparsecheck.properties.search.trial import Trial, run_trial
 from sparsecheck.recipes.recipe import Recipe
 from sparsecheck.run.repairs.bench import Bench, EditedRunner, Witness
 from sparsecheck.run.repairs.edit import Edit
-from sparsecheck.run.repairs.footprint import Footprint
 from sparsecheck.run.repairs.ranking import Candidate
+from sparsecheck.spec.sites import Line
 from sparsecheck.spec.verdict import Status
 
 _CURED, _CASES = 4, 16  # fresh cases that must have failed, and that are run in all
@@ -68,10 +68,11 @@ class Examination:
                 cured += before.verdict.status is not Status.PASS
             elif not (is_far and self._is_another_fault(before, after)):
                 return False
-        # An edit may also leave a bound or a flag with one value, so that it skips nothing.
-        return cured > _LEAST_CURED and edited.footprint.keeps_the_variety_of(
-            self._unedited.footprint
-        )
+        return cured > _LEAST_CURED
+
+    def is_placed(self, edit: Edit) -> bool:
+        """If its variable can go altogether, the mistake may lie where that gets its value."""
+        return not (edit.variable and self._cures_the_witnesses(edit._replace(is_everywhere=True)))
 
     def _is_another_fault(self, before: Trial, after: Trial) -> bool:
         """Far cases have other features and extreme values, on which few real kernels are right."""
@@ -79,23 +80,24 @@ class Examination:
         return before.symptom == after.symptom != self._failure.symptom and is_untouched
 
     def _is_pinned(self, edit: Edit) -> bool:
-        """One split, or a loop that skips nothing, hides a fault. Next to it lie others that do."""
-        neighbours = (edit._replace(new=f"({edit.new}) {step}") for step in ("+ 1", "- 1"))
-        return not any(
-            all(self._bench.passes(neighbour, witness) for witness in self._witnesses)
-            for neighbour in neighbours
+        """One split, or a loop that skips nothing, hides a fault. So does more of the same."""
+        neighbours = (
+            edit._replace(new=f.format(edit.new)) for f in ("2 * ({}) + 1", "(({}) - 1) // 2")
         )
+        return not any(map(self._cures_the_witnesses, neighbours))
+
+    def _cures_the_witnesses(self, edit: Edit) -> bool:
+        return all(self._bench.passes(edit, witness) for witness in self._witnesses)
 
     def _keeps_every_path(self, edit: Edit) -> bool:
         """Or it has only turned off the one that holds the fault."""
-        return self._on_witnesses(edit).keeps_the_lines_of(self._unedited_on_witnesses, edit)
+        own = {(edit.routine.file, line) for line in range(edit.span.line, edit.span.end_line + 1)}
+        return self._unedited_lines - own <= self._lines_run(edit)
 
     @functools.cached_property
-    def _unedited_on_witnesses(self) -> Footprint:
-        return self._on_witnesses(None)
+    def _unedited_lines(self) -> set[Line]:
+        return self._lines_run(None)
 
-    def _on_witnesses(self, edit: Edit | None) -> Footprint:
-        runner = EditedRunner(self._bench, edit)
-        for witness in self._witnesses:
-            runner.launch(witness.case)
-        return runner.footprint
+    def _lines_run(self, edit: Edit | None) -> set[Line]:
+        attempts = (self._bench.attempt(w.case, edit, is_traced=True) for w in self._witnesses)
+        return {line for attempt in attempts for line in attempt.lines}

@@ -40,7 +40,9 @@ def rank(
         total = prior ** (1 - _SUBTLETY) * sum(weights) ** _SUBTLETY
         for (site, proposal), weight in zip(proposed, weights, strict=True):
             if weight:
-                edit = Edit(site.body.routine, Span.of(site.node), proposal.new)
+                edit = Edit(
+                    site.body.routine, Span.of(site.node), proposal.new, _lost(site, proposal)
+                )
                 leaps = rule.leaps and visits[site].value.kind is Kind.INTEGER
                 effect = hash((site.node, *_effect(site, proposal, failed[0])))
                 best.setdefault(edit, Candidate(edit, rule.share * weight / total, effect, leaps))
@@ -73,6 +75,11 @@ def _changes(site: Site, proposal: Proposal, record: Record) -> bool:
         return site.node in record
     one, other = (_contents(term, site, record) for term in proposal.same_if)
     return any(a != b for a, b in zip(one, other, strict=False))
+
+
+def _lost(site: Site, proposal: Proposal) -> str:
+    is_lost = isinstance(site.node, ast.Name) and site.name not in words_in(proposal.new)
+    return site.name if is_lost else ""
 
 
 def _orphans_a_variable(site: Site, proposal: Proposal) -> bool:

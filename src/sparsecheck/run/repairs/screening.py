@@ -1,6 +1,5 @@
 """Try edits on the witnesses, the likeliest first, in several workers at once."""
 
-import queue
 import threading
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -21,7 +20,7 @@ class Screening:
         self.deadline, self.least_chance, self.tried = deadline, 0.0, 0
         self._waiting, self._witnesses = iter(candidates), witnesses
         self._useless: set[int] = set()  # effects that leave the first witness wrong
-        self._found: queue.SimpleQueue[Candidate] = queue.SimpleQueue()
+        self._found: list[Candidate] = []
 
     def survivors(
         self, bench: Bench, ref: KernelRef, helpers: int
@@ -40,8 +39,9 @@ class Screening:
         yield from self._taken()
 
     def _taken(self) -> Iterator[Candidate]:
-        while not self._found.empty():
-            yield self._found.get()
+        while self._found:
+            self._found.remove(best := max(self._found, key=lambda candidate: candidate.chance))
+            yield best
 
     def _help(self, ref: KernelRef) -> None:
         with suppress(InputError, UnavailableError), closing(Bench(ref)) as bench:
@@ -62,5 +62,5 @@ class Screening:
             if not bench.passes(candidate.edit, first):
                 self._useless.add(candidate.effect)
             elif all(bench.passes(candidate.edit, witness) for witness in others):
-                self._found.put(candidate)
+                self._found.append(candidate)
         return True

@@ -15,6 +15,7 @@ from sparsecheck.run.lines import may_be_triton
 from sparsecheck.run.repairs.bench import Bench, EditedRunner, Witness
 from sparsecheck.run.repairs.edit import Edit
 from sparsecheck.run.repairs.examination import Examination, NoProofError
+from sparsecheck.run.repairs.ranking import Candidate
 from sparsecheck.run.repairs.screening import Screening
 from sparsecheck.run.timeline import note
 from sparsecheck.run.workers.isolation import IsolatedRunner
@@ -25,7 +26,8 @@ from sparsecheck.spec.verdict import Status
 _NEIGHBOURS, _FRESH = 4, 6  # witnesses
 _SLOWEST_WITNESS = 0.6  # seconds
 _RIVALS = 30  # an edit that is less likely than a proven one by this factor is no rival
-_MOST_EDITS, _MOST_REFUTED = 3, 3
+_MOST_EDITS = 3
+_MOST_EXAMINED = 3  # on one line
 _CANNOT_RUN = InputError, UnavailableError, WorkerLostError  # a GPU's kernel may not even load
 
 
@@ -37,7 +39,7 @@ def find_edits(
         own = bench.witness(failure.recipe, failure.recipe.rounding)
         if own is None or own.passes:
             return ()
-        deadline = time.monotonic() + seconds
+        started = time.monotonic()
         fresh = FreshCases(Experiments(runner, failure), failure.recipe, [])
         fresh.stay_below(failure.recipe)
         recipes = iter(fresh)
@@ -46,24 +48,35 @@ def find_edits(
             passed[-_NEIGHBOURS:],
             (recipe for recipe, _ in itertools.islice(recipes, _FRESH)),
         )
-        witnesses = [own, *_witnesses(bench, own, near, time.monotonic() + seconds / 8)]
+        witnesses = [own, *_witnesses(bench, own, near, started + seconds / 8)]
         unseen = itertools.chain(itertools.islice(recipes, 4), fresh.assorted(), recipes)
         examination = Examination(bench, failure, witnesses, unseen)
-        screening = Screening(bench.candidates(witnesses), witnesses, deadline)
-        edits, refuted, latest = dict[str, Edit](), Counter[str](), deadline + seconds / 2
+        screening = Screening(bench.candidates(witnesses), witnesses, started + seconds)
         with closing(screening.survivors(bench, runner.ref, jobs - 1)) as survivors:
-            for candidate in survivors:
-                edit, paused = candidate.edit, time.monotonic()
-                is_new = edit.place not in edits and refuted[edit.place] < _MOST_REFUTED
-                if is_new and len(edits) < _MOST_EDITS and examination.bears_out(candidate):
-                    edits[edit.place] = edit
-                    screening.least_chance = max(screening.least_chance, candidate.chance / _RIVALS)
-                    screening.deadline = min(screening.deadline, paused + seconds / 4)
-                refuted[edit.place] += 1
-                screening.deadline = min(screening.deadline + time.monotonic() - paused, latest)
+            edits = _proven(survivors, screening, examination, seconds)
         note(f"{screening.tried:,} edits were tried")
-        return tuple(edits.values())
+        return edits if any(map(examination.is_placed, edits)) else ()
     return ()
+
+
+def _proven(
+    survivors: Iterator[Candidate], screening: Screening, examination: Examination, seconds: float
+) -> tuple[Edit, ...]:
+    """The screening gets back the time that an examination takes, up to half of `seconds`."""
+    edits, examined, latest = dict[str, Edit](), Counter[str](), screening.deadline + seconds / 2
+    for candidate in survivors:
+        place, paused = candidate.edit.place, time.monotonic()
+        if len(edits) == _MOST_EDITS or paused > latest + seconds / 4:
+            break
+        examined[place] += 1
+        is_due = place not in edits and examined[place] <= _MOST_EXAMINED
+        if is_due and examination.bears_out(candidate):
+            if not edits:  # its rivals always get their time
+                screening.least_chance = candidate.chance / _RIVALS
+                screening.deadline, latest = paused + seconds / 4, time.monotonic() + seconds / 2
+            edits[place] = candidate.edit
+        screening.deadline = min(screening.deadline + time.monotonic() - paused, latest)
+    return tuple(edits.values())
 
 
 def cures(runner: IsolatedRunner, edit: Edit, failure: Trial) -> bool:
