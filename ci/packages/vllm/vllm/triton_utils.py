@@ -4,8 +4,9 @@ import math
 
 import triton
 import triton.language as tl
+import triton.language.extra.libdevice as tldevice
 
-__all__ = ["LOG2E", "LOGE2", "tl", "triton"]
+__all__ = ["LOG2E", "LOGE2", "tl", "tldevice", "triton"]
 
 LOG2E, LOGE2 = math.log2(math.e), math.log(2)
 

@@ -1,0 +1,3 @@
+"""Stands in for FlagGems' settings."""
+
+use_c_extension = False

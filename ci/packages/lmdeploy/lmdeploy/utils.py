@@ -1,0 +1,5 @@
+"""Stands in for LMDeploy's logging."""
+
+import logging
+
+get_logger = logging.getLogger
