@@ -80,6 +80,7 @@ def asks_the_driver(q, k, v, block_indices, block_size, scale):
     driver = triton.runtime.driver.active
     properties = driver.utils.get_device_properties(driver.get_current_device())
     assert properties["multiprocessor_count"] > 0
+    assert torch.cuda.current_device() == driver.get_current_device()
     return right(q, k, v, block_indices, block_size, scale)
 
 

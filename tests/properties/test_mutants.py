@@ -35,7 +35,7 @@ from sparsecheck.recipes.kernel import KernelRef
 from sparsecheck.recipes.operator_domains import varies
 from sparsecheck.run.session import Settings
 from sparsecheck.spec.verdict import Result, Status
-from support import python
+from support import ROOT, python
 from support.tally import is_installed
 
 
@@ -149,6 +149,24 @@ def test_the_plan_has_a_rise_that_a_lazy_maximum_must_follow(sandbox):
     recipes = (planned.recipe for planned in whole_plan(runners[0].capabilities, "cpu"))
     recipe = next(r for r in recipes if r.values == "stepped" and max(r.k_lens) > 256)
     assert [run_trial(runner, recipe).symptom for runner in runners] == ["non-finite out", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right", "family"),
+    [
+        ("subtracts_the_largest_half", "dense", "spikes"),
+        ("sums_v_in_half", "dense", "v-large"),
+        ("indexes_in_half", "indexer", "full-scale"),
+    ],
+)
+def test_the_plan_leaves_the_range_of_a_mask_and_of_a_half_sum(sandbox, wrong, right, family):
+    file = ROOT / "tests" / "kernels" / "out_of_range.py"
+    runners = [sandbox.runner(KernelRef(f"{file}:{name}")) for name in (wrong, right)]
+    plan = whole_plan(runners[0].capabilities, "cpu")
+    recipes = [planned.recipe for planned in plan if planned.recipe.values == family]
+    of_wrong, of_right = ({run_trial(one, r).verdict.status for r in recipes} for one in runners)
+    assert "wrong" in of_wrong
+    assert of_right == {"pass"}
 
 
 def test_the_command_scores_us_beside_the_common_rules():
