@@ -173,6 +173,11 @@ def _behind_windows(domain: Domain) -> Iterator[Goal]:
     windows = [size for size in _sizes(domain, "window") if size <= TILE // 2]
     windows.sort(key=lambda size: (size % 16 != 1, size))
     yield from _together(domain, plain, window=windows[-1:], values=["very-negative"])
+    # The oldest key ends a tile of any size, so a loop that starts one key late skips it.
+    plain = dict.fromkeys(("softcap", "sinks", "chunk"), ("none",))
+    plain |= {"values": ["normal"], "causal": [True]}
+    for size in windows[-1:]:
+        yield from _together(domain, plain, window=[size], queries=["one"], length=[size + 127])
 
 
 def _over_steps(domain: Domain) -> Iterator[Goal]:

@@ -134,6 +134,12 @@ def test_low_logits_meet_a_window_alone_and_the_least_cap(device):
     assert any((r.values, r.option("softcap")) == ("bottomless", 30) for r in recipes)
 
 
+def test_a_window_begins_at_the_last_key_of_a_tile():
+    domain = Domain(op="dense", window="none,7,100", queries="same,fewer,one", length="1..300")
+    recipes = recipes_of(Capabilities(domain, None))
+    assert ((1,), (227,), 100) in {(r.q_lens, r.k_lens, r.option("window")) for r in recipes}
+
+
 def test_only_a_gpu_owes_a_race():
     launches = {
         d: max(p.launches for p in whole_plan(OUR_CAPABILITIES, d)) for d in ("cpu", "cuda")
