@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sparsecheck.impls.emulation.provenance import CPU_TARGET, note_emulator
+from sparsecheck.impls.emulation.tilelang_rounding import tensor_ir
 from sparsecheck.impls.emulation.tilelang_widening import Widened
 from sparsecheck.spec.errors import UnavailableError
 
@@ -39,7 +40,7 @@ def compile_for_cpu(program: Any, out_idx: Any = None, *, add_guards: bool = Tru
                 target_host="c",
                 execution_backend="cython",
                 pass_configs=passes,
-                compile_flags=["-O2"],
+                compile_flags=["-O2", "-fno-strict-aliasing"],  # `reinterpret` casts a pointer
             )
     except Exception as error:
         # The kernel was written for a GPU, so this is no refusal of its own.
@@ -111,9 +112,7 @@ def _with_first_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _overrun_tile(program: Any) -> str:
     """A fragment that is declared too short can work on a GPU, where each thread holds its part."""
-    from tilelang import tvm
-
-    tir = getattr(tvm, "tirx", None) or tvm.tir  # its older name
+    tir = tensor_ir()
 
     def within(statement: Any, kind: str) -> list[Any]:
         nodes: list[Any] = []

@@ -7,27 +7,30 @@ import torch
 from torch import Tensor
 
 from sparsecheck.impls.emulation.provenance import CPU_TARGET, note_fallback
+from sparsecheck.impls.emulation.tilelang_rounding import NARROW, with_explicit_rounding
 from sparsecheck.spec.errors import UnavailableError
 
-_NARROW = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
-_NARROW_IN_JSON = re.compile(r'"(bfloat16|float8_e4m3(?:fn)?|float8_e5m2)"')
+_NARROW_IN_JSON = re.compile(f'"({"|".join(NARROW)})"')
 _READS_BITS = re.compile(r"\breinterpret\b")
 
 
 class Widened:
-    """`program` has float32 in their place. Its caller still passes and gets the narrow types."""
+    """`program` has float32 in their place, and rounds as they do. Its caller still uses them."""
 
     def __init__(self, program: Any) -> None:
         from tilelang import tvm
 
-        text, self._count = _NARROW_IN_JSON.subn('"float32"', tvm.ir.save_json(program))
-        if self._count and _READS_BITS.search(text):
-            raise UnavailableError(f"the {CPU_TARGET} has no bfloat16 or fp8 to reinterpret")
-        self.program = tvm.ir.load_json(text) if self._count else program
         self._declared = [program.buffer_map.get(parameter) for parameter in program.params]
+        self.program, text = program, tvm.ir.save_json(program)
+        self._is_widened = bool(_NARROW_IN_JSON.search(text))
+        if self._is_widened:
+            if _READS_BITS.search(text):
+                raise UnavailableError(f"the {CPU_TARGET} has no bfloat16 or fp8 to reinterpret")
+            text = tvm.ir.save_json(with_explicit_rounding(program))
+            self.program = tvm.ir.load_json(_NARROW_IN_JSON.sub('"float32"', text))
 
     def launch(self, kernel: Any, *arguments: Any) -> Any:
-        if not self._count:
+        if not self._is_widened:
             return kernel(*arguments)
         note_fallback(CPU_TARGET)
         returned = [index % len(self._declared) for index in kernel.adapter.result_idx]
@@ -46,7 +49,7 @@ class Widened:
 
 def _wide(given: Any, declared: Any, storages: dict[int, tuple[Tensor, Tensor]]) -> Any:
     """The whole storage is copied, so that strides, aliases and guard bands stay as they are."""
-    if not isinstance(given, Tensor) or declared not in _NARROW:
+    if not isinstance(given, Tensor) or declared not in NARROW.values():
         return given
     if given.dtype is not declared:
         raise UnavailableError(f"the kernel is declared for {declared}, and got {given.dtype}")
