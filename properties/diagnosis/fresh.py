@@ -2,9 +2,10 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sparsecheck.properties.diagnosis.conditions import cramped, without
@@ -25,6 +26,7 @@ _PAIRS, _PAIRS_IF_SLOW = 200_000, 20_000  # one head of the longest fresh sequen
 _KEPT = "dtype", "dead_memory", "strided", "reused", "values", "grad_values"
 _FAMILIES = "values", "scores", "lses"
 _ROOM = "kv_heads", "group", "width", "length"
+_TILED = "group", "head_dim", "block_size"  # beside the lengths and the lists
 _MOST = {"kv_heads": 3, "group": 6, "width": 8, "block_size": 32, "parts": 12, "top_k": 8}
 _TRIES, _ASSORTED = 6, 12
 _WHOLE, _TILE = 0.15, 64  # the share of lengths that are whole tiles
@@ -97,6 +99,21 @@ class FreshCases:
             if self._is_allowed(recipe):
                 yield recipe, is_far
 
+    def enlarged(self) -> Iterator[Recipe]:
+        """The failure with one size at a time past any usual tile, as far as is allowed."""
+        failure, domain = self._failure, self._domain
+        growths = [
+            partial(_longer, failure, domain=domain),
+            partial(_longer, failure, domain=domain, keeps_queries=True),
+            *(
+                partial(_with_up_to, failure, key, domain)
+                for key in _TILED
+                if varies(failure.op, key)
+            ),
+        ]
+        largest = (self._first_allowed(grown, (128, 64, 32, 16, 8, 4)) for grown in growths)
+        return (recipe for recipe in dict.fromkeys(largest) if recipe and recipe != failure)
+
     def report(self, recipe: Recipe, was_taken: bool) -> None:
         """Under a preset a kernel may refuse much of the domain. Its keys are then varied less."""
         for key in self._moved:
@@ -129,12 +146,17 @@ class FreshCases:
 
     def _stretched(self, otherwise: Recipe) -> Recipe:
         """A model that holds within the failure's few tiles may not hold over several more."""
-        for times in (4, 3, 2):
+        longer = self._first_allowed(
+            partial(_longer, self._failure, domain=self._domain), (4, 3, 2)
+        )
+        return replace(longer, seed=otherwise.seed) if longer else otherwise
+
+    def _first_allowed(self, grown: Callable[[int], Recipe], sizes: Iterable[int]) -> Recipe | None:
+        for size in sizes:
             with suppress(InputError):
-                recipe = replace(_longer(self._failure, times, self._domain), seed=otherwise.seed)
-                if self._is_allowed(recipe):
+                if self._is_allowed(recipe := grown(size)):
                     return recipe
-        return otherwise
+        return None
 
     def _move(self, recipe: Recipe, key: str, is_far: bool) -> Recipe:
         for _ in range(_TRIES):
@@ -226,13 +248,21 @@ class FreshCases:
         return q_len if q_len == k_len else -(-q_len // multiple) * multiple, k_len
 
 
-def _longer(recipe: Recipe, times: int, domain: Domain) -> Recipe:
+def _with_up_to(recipe: Recipe, key: str, domain: Domain, most: int) -> Recipe:
+    value = at_most(sorted(domain[key]), most)[-1]
+    if key == "head_dim" and recipe.value_dim == recipe.head_dim:
+        recipe = replace(recipe, value_dim=value)
+    return recipe.having(key, value)
+
+
+def _longer(recipe: Recipe, times: int, domain: Domain, *, keeps_queries: bool = False) -> Recipe:
     """Its longest sequence and its lists grow that many times, as far as the domain allows."""
     size, k_old = recipe.block_size, max(recipe.k_lens)
     # A short case ends late in a block, so that several rows see that block's first key.
     wish = max(times * k_old + 1, (2 * times + 1) * size - 1)
     k_len = at_most(allowed_lengths(domain, size) or (k_old,), wish)[-1]
-    growth = 0 if recipe.has_cache or max(recipe.q_lens) == 1 < k_old else k_len - k_old
+    keeps_queries |= recipe.has_cache or max(recipe.q_lens) == 1 < k_old
+    growth = 0 if keeps_queries else k_len - k_old
     q_lens, k_lens = zip(
         *(
             (q + growth, k_len) if k == k_old else (q, k)

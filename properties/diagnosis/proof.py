@@ -29,6 +29,7 @@ from sparsecheck.properties.diagnosis.suspects import (
 from sparsecheck.properties.diagnosis.tally import FAILURES, PASSES, Tally
 from sparsecheck.properties.diagnosis.ties import MOST_TIED, thinned
 from sparsecheck.properties.diagnosis.worth import Worth, forecast, worth_of
+from sparsecheck.properties.faults.tensor_variants import RESULT_ZERO
 from sparsecheck.properties.search.trial import Trial
 from sparsecheck.recipes.build import build_case
 from sparsecheck.recipes.recipe import Recipe
@@ -122,6 +123,7 @@ class Proof:
         ranks = self._standing, own, rarer
         lineup = Lineup(self._failure, itertools.chain(*ranks), self._hidden)
         tally = self._hear_all(lineup)
+        self._seek_more_than_zeros(lineup, tally)
         self._test(lineup, tally, ranks)
         self._cross_examine(lineup, tally)
         self._standing = _plainest(lineup.suspects, ranks)
@@ -156,6 +158,13 @@ class Proof:
             if seen := Observation.of(self._earlier.pop(0), self._in_backward):
                 self._seen.append(seen)
                 yield seen
+
+    def _seek_more_than_zeros(self, lineup: Lineup, tally: Tally) -> None:
+        """A kernel that drops a partial tile gives only zeros in every case that is smaller."""
+        if any(suspect.cause.id == RESULT_ZERO for suspect in lineup.suspects):
+            self._experiments.begin_stage()
+            for recipe in self._fresh.enlarged():
+                self._hear_fresh(recipe, False, lineup, tally)
 
     def _test(self, lineup: Lineup, tally: Tally, ranks: Ranks) -> None:
         """Launch the cases on which the suspects differ, fail or pass."""

@@ -82,3 +82,22 @@ class _PadsKeys(torch.autograd.Function):
 
 def backward_pads_keys(query, key, value, is_causal, scale):
     return _PadsKeys.apply(query.float(), key.float(), value.float(), scale).to(query.dtype)
+
+
+def _whole_tiles(q, k, v, block_indices, block_size, scale, tiled):
+    """The last partial tile of one axis is never computed."""
+    axis, tile = {"queries": (1, 256), "heads": (2, 32), "channels": (3, 128)}[tiled]
+    out = right(q, k, v, block_indices, block_size, scale)
+    return out.index_fill(axis, torch.arange(out.shape[axis])[out.shape[axis] // tile * tile :], 0)
+
+
+def whole_tiles_of_queries(q, k, v, block_indices, block_size, scale):
+    return _whole_tiles(q, k, v, block_indices, block_size, scale, "queries")
+
+
+def whole_tiles_of_heads(q, k, v, block_indices, block_size, scale):
+    return _whole_tiles(q, k, v, block_indices, block_size, scale, "heads")
+
+
+def whole_tiles_of_channels(q, k, v, block_indices, block_size, scale):
+    return _whole_tiles(q, k, v, block_indices, block_size, scale, "channels")

@@ -151,3 +151,18 @@ def test_negative_scores_that_masked_ones_outrank_are_not_said_to_be_dropped(ran
     recipe = replace(fixed_recipe("topk"), q_lens=(1,) * 3, k_lens=(1,) * 3).opting(top_k=2)
     causes = diagnosis.diagnosed(changed("chosen", chosen), recipe, top_k="1..3").causes
     assert [cause.id for cause in causes] == [cause_id]
+
+
+@pytest.mark.parametrize(
+    ("axis", "reach"),
+    [
+        ("queries", {"length": "1..600"}),
+        ("heads", {"group": "1..32"}),
+        ("channels", {"head_dim": "16,32,128"}),
+    ],
+)
+def test_zeros_in_a_case_under_one_tile_are_not_a_result_that_is_always_0(axis, reach):
+    domain, sizes = {"group": "1,2", "backward": "false"} | reach, {"q_lens": (2,), "k_lens": (2,)}
+    trial, _, found = diagnosed(f"whole_tiles_of_{axis}", "nsa", domain, **sizes)
+    assert trial.symptom == "wrong out"
+    assert "the result is 0" not in map(str, found.explanations)
