@@ -1,17 +1,14 @@
 """Adapters for a fifth public kernel of the attention operators, and a sixth of some.
 
-    python ci/packages/install.py KERNELS flag-gems lmdeploy minference
-    python ci/packages/install.py KERNELS sglang tilelang-examples vllm
     PYTHONPATH=KERNELS sparsecheck check ci/seeded/fourth_adapters.py:dense
 
-Each imports its kernel from PYTHONPATH. The sizes are small, for a CPU.
+docs/measurements.md says how to fill KERNELS. The sizes are small, for a CPU.
 """
 
 # mypy: disable-error-code="import-not-found"
 
 import math
 from itertools import product
-from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -48,14 +45,6 @@ def _unpacked(x: Tensor, cu_seqlens: Tensor, capacity: int) -> Tensor:
     rows = x.new_zeros(len(cu_seqlens) - 1, capacity, *x.shape[1:])
     rows[_rows(cu_seqlens)] = x
     return rows
-
-
-def _lmdeploy_device(device: torch.device) -> Any:
-    """What LMDeploy knows of a device. It asks once, and for a CPU tensor wants a current GPU."""
-    from lmdeploy.pytorch.kernels.cuda.utils import get_device_props
-
-    with patch("torch.cuda.current_device", return_value=device.index or 0):
-        return get_device_props(device.index)
 
 
 NSA = Domain(
@@ -300,7 +289,6 @@ def attention(case: CaseView) -> Tensor:
     from lmdeploy.pytorch.kernels.cuda.flashattention import flash_attn_varlen_func
 
     t = case.tensors("thd")
-    _lmdeploy_device(t.q.device)
     out: Tensor = flash_attn_varlen_func(
         *(t.q, t.k, t.v, t.cu_seqlens, t.cu_seqlens_k, case.q_len, case.k_len, case.scale),
         causal=case.causal,
@@ -338,7 +326,6 @@ def attention_6(case: CaseView) -> Tensor:
     from lmdeploy.pytorch.kernels.cuda import pagedattention
 
     t = case.tensors("thd")
-    _lmdeploy_device(t.q.device)
     with patch.object(pagedattention, "_get_split_k", return_value=case.splits):
         out: Tensor = pagedattention.flash_attn_with_kvcache(
             *(t.q, t.k, t.v, t.cache_seqlens, t.block_table),

@@ -1,10 +1,8 @@
 """Adapters for a fifth public kernel of MLA and of the operators that score, choose or merge.
 
-    python ci/packages/install.py KERNELS aiter lightllm lmdeploy nsa-triton
-    python ci/packages/install.py KERNELS sglang tilelang-examples
     PYTHONPATH=KERNELS sparsecheck check ci/seeded/fourth_stage_adapters.py:topk
 
-Each imports its kernel from PYTHONPATH. The sizes are small, for a CPU.
+docs/measurements.md says how to fill KERNELS. The sizes are small, for a CPU.
 """
 
 # mypy: disable-error-code="import-not-found"
@@ -12,7 +10,7 @@ Each imports its kernel from PYTHONPATH. The sizes are small, for a CPU.
 from unittest.mock import patch
 
 import torch
-from fourth_adapters import _lmdeploy_device, _packed_slots, _paged_slots, _unpacked
+from fourth_adapters import _packed_slots, _paged_slots, _unpacked
 from third_adapters import _power_of_two, _ranges, _rows
 from torch import Tensor
 from torch.nn.functional import pad
@@ -362,6 +360,7 @@ def dsa(case: CaseView) -> dict[str, Tensor]:
     from examples.cast.example_triton_cast_to_fp8 import per_token_group_quant_fp8 as quantise
     from lmdeploy.pytorch.kernels.cuda import ds_index
     from lmdeploy.pytorch.kernels.cuda.tilelang_sparse_mla import sparse_mla_fwd
+    from lmdeploy.pytorch.kernels.cuda.utils import get_device_props
 
     t, page = case.tensors("thd"), 16
     assert t.cu_seqlens is not None
@@ -377,7 +376,7 @@ def dsa(case: CaseView) -> dict[str, Tensor]:
         for x in (results["k_fp8"].view(torch.uint8), results["k_scales"])
     )
     # The indexer launches enough programs to fill a GPU, so it is told of a tiny one.
-    with patch.dict(_lmdeploy_device(t.q.device), multi_processor_count=1):
+    with patch.dict(get_device_props(t.q.device.index), multi_processor_count=1):
         own, ends = ds_index.fp8_index(
             *(results["q_fp8"], t.index_weights * results["q_scales"]),
             *(k_fp8.view(torch.float8_e4m3fn), k_scales, t.cu_seqlens, lengths),

@@ -4,10 +4,9 @@ import inspect
 import itertools
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import ml_dtypes
 import numpy as np
@@ -16,12 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.runtime import interpreter
 
+from sparsecheck.impls.emulation.hooking import Method, hooked
 from sparsecheck.impls.emulation.triton_arguments import Arguments
 from sparsecheck.spec.arrays import Flags
 from sparsecheck.spec.poison import is_poison
 from sparsecheck.spec.sites import Event, Line, Site, Undoing, place_of_call, sentence
 
-Method = Callable[..., Any]
 Handle = Any  # the interpreter's: `data` is an array, and `dtype` is Triton's
 _ELEMENTWISE = (
     *("binary_op", "unary_op", "cast_impl", "create_fp_to_fp", "create_fma", "create_rsqrt"),
@@ -35,7 +34,7 @@ _NOT_THE_KERNEL = tuple(f"{Path(file).parent}/" for file in (triton.__file__, __
 def tracing(undoing: Undoing, is_input: Callable[[Tensor], bool]) -> Iterator[dict[Site, str]]:
     """Gives a sentence for each site, in the order in which they are first met."""
     tracer, builder = _Tracer(undoing, is_input), interpreter.InterpreterBuilder
-    hooks: list[tuple[type, str, Method]] = [
+    with hooked(
         (interpreter.GridExecutor, "__call__", tracer.launch),
         (builder, "create_masked_load", tracer.load),
         (builder, "create_masked_store", tracer.store),
@@ -43,16 +42,8 @@ def tracing(undoing: Undoing, is_input: Callable[[Tensor], bool]) -> Iterator[di
         (builder, "create_dot", tracer.dot),
         (interpreter.ReduceOps, "sum", tracer.sum),
         *((builder, name, tracer.elementwise) for name in _ELEMENTWISE),
-    ]
-    with ExitStack() as stack:
-        for owner, name, hook in hooks:
-            stack.enter_context(patch.object(owner, name, _around(getattr(owner, name), hook)))
+    ):
         yield tracer.sites
-
-
-def _around(method: Method, hook: Method) -> Method:
-    """The hook gets the bound method, and then its arguments."""
-    return lambda self, /, *args, **kwargs: hook(method.__get__(self), *args, **kwargs)
 
 
 class _Tracer:

@@ -5,12 +5,12 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
+from sparsecheck.impls.emulation.hooking import Method, hooked
 from sparsecheck.run.stopping import raise_time_limit
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -39,17 +39,18 @@ def limited_to(seconds: float) -> Iterator[None]:
 
 @contextmanager
 def contained(*, is_edited: bool) -> Iterator[None]:
+    from triton.language import int1
     from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
     from sparsecheck.impls.emulation.triton_arguments import tensors_in
 
     edges = [np.zeros(0, np.uint64)]
 
-    def launch(method: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def launch(method: Method, /, *args: Any, **kwargs: Any) -> Any:
         storages = (tensor.untyped_storage() for tensor in tensors_in((*args, *kwargs.values())))
         extents = {(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages}
         edges[0] = np.array(sorted(extents), np.uint64).ravel()
-        return method(self, *args, **kwargs)
+        return method(*args, **kwargs)
 
     def wild(pointers: Any, mask: Any) -> Any:
         if not (addresses := pointers.data[lanes := np.asarray(mask.data, bool)]).size:
@@ -59,37 +60,32 @@ def contained(*, is_edited: bool) -> Iterator[None]:
             return None
         return lanes & (edges[0].searchsorted(pointers.data, "right") % 2 == 0)
 
-    def load(method: Any, self: Any, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
+    def load(method: Method, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
         """Right kernels also read past an allocation, and discard it."""
         if (lanes := wild(pointers, mask)) is not None:
-            mask = TensorHandle(np.asarray(mask.data, bool) & ~lanes, self.get_int1_ty())
-        return method(self, pointers, mask, *rest, **named)
+            mask = TensorHandle(np.asarray(mask.data, bool) & ~lanes, int1)
+        return method(pointers, mask, *rest, **named)
 
-    def store(method: Any, self: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+    def store(method: Method, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
         if np.any(wild(pointers, mask)):
             raise ContainedError("it writes outside its tensors")
-        return method(self, pointers, values, mask, *rest)
+        return method(pointers, values, mask, *rest)
 
-    def atomic(method: Any, self: Any, kind: Any, *rest: Any) -> Any:
-        return store(lambda self, *rest: method(self, kind, *rest), self, *rest)
+    def atomic(method: Method, kind: Any, *rest: Any) -> Any:
+        return store(functools.partial(method, kind), *rest)
 
-    hooks = (
+    with hooked(
         (GridExecutor, "__call__", launch),
         (InterpreterBuilder, "create_masked_load", load),
         (InterpreterBuilder, "create_masked_store", store),
         (InterpreterBuilder, "create_atomic_rmw", atomic),
-    )
-    _refuse_side_effects()
-    with ExitStack() as stack:
-        for owner, name, hook in hooks:
-            stack.enter_context(patch.object(owner, name, _around(getattr(owner, name), hook)))
+    ):
+        _refuse_side_effects()
         _contained.append(is_edited)
-        stack.callback(_contained.pop)
-        yield
-
-
-def _around(method: Any, hook: Any) -> Any:
-    return lambda *args, **kwargs: hook(method, *args, **kwargs)
+        try:
+            yield
+        finally:
+            _contained.pop()
 
 
 @functools.cache

@@ -28,7 +28,6 @@ class Routine(NamedTuple):
 
     file: str
     span: Span  # from its `def`
-    top: int  # the line of its first decorator, by which its code is known
     is_kernel: bool
 
     def parse(self, edit: "Edit | None" = None) -> ast.FunctionDef:

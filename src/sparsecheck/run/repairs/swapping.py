@@ -47,9 +47,10 @@ def functions_of(file: str) -> dict[Routine, FunctionType]:
     }
     functions = {}
     for node in _definitions(ast.parse("".join(linecache.getlines(file)))):
+        # Its code is known by the line of its first decorator.
         top = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
         if function := kernels.get(top) or plain.get(top):
-            functions[Routine(file, Span.of(node), top, top in kernels)] = function
+            functions[Routine(file, Span.of(node), top in kernels)] = function
     return functions
 
 
