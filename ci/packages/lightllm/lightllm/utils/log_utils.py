@@ -1,0 +1,5 @@
+"""Stands in for LightLLM's logging."""
+
+import logging
+
+init_logger = logging.getLogger
