@@ -33,9 +33,10 @@ def evaluate_dsa(problem: IndexedMla, rounding: Rounding, threads: int, given: T
 
     for name, vectors in (("q", problem.index_q), ("k", problem.index_k)):
         scales, stored = f"{name}_scales", f"{name}_fp8"
-        values[scales] = _scales(problem, vectors, given.get(scales))
+        largest = np.abs(vectors).max(axis=2).astype(np.float64)
+        values[scales] = _scales(problem, largest, given.get(scales))
         sigmas[scales] = FLOAT32_ERROR / 4 * values[scales]
-        divisors = np.where(handed_on(scales) > 0, handed_on(scales), values[scales])
+        divisors = np.where(handed_on(scales) > 0, handed_on(scales), _scales(problem, largest))
         values[stored] = _in_fp8(vectors / divisors[..., None], given.get(stored))
         sigmas[stored] = np.zeros(vectors.shape)
 
@@ -76,18 +77,20 @@ def evaluate_dsa(problem: IndexedMla, rounding: Rounding, threads: int, given: T
     )
 
 
-def _scales(problem: IndexedMla, vectors: Floats, got: Floats | None) -> Floats:
-    largest = np.abs(vectors).max(axis=2).astype(np.float64)
-    exact: Floats = np.maximum(largest, LEAST_QUANTIZED) / PRECISIONS[FP8].largest
-    if not problem.rounds_scales:
-        return exact
-    return _either(got, *(2 ** np.ceil(np.log2(exact * side)) for side in _SIDES))
+def _scales(problem: IndexedMla, largest: Floats, got: Floats | None = None) -> Floats:
+    """A lower floor costs no precision, and any scale gives a vector of zeros back."""
+    own, floored = (np.maximum(largest, n) / PRECISIONS[FP8].largest for n in (0, LEAST_QUANTIZED))
+    least, most, scales = own * _SIDES[0], floored, floored
+    if problem.rounds_scales:
+        scales, most = (2 ** np.ceil(np.log2(floored * side)) for side in _SIDES)
+    if got is None:
+        return np.asarray(scales)
+    is_free = np.frexp(got)[0] == 0.5 if problem.rounds_scales else own < floored
+    is_allowed = np.where(own == 0, np.isfinite(got), is_free & (got <= most)) & (got >= least)
+    return np.where(is_allowed, got, scales).astype(np.float64)
 
 
 def _in_fp8(quotients: Floats, got: Floats | None) -> Floats:
-    return _either(got, *(PRECISIONS[FP8].round(quotients * side) for side in _SIDES))
-
-
-def _either(got: Floats | None, low: Floats, high: Floats) -> Floats:
     """On a boundary, to within float32's error, both neighbours are right."""
+    low, high = (PRECISIONS[FP8].round(quotients * side) for side in _SIDES)
     return np.where(False if got is None else got == high, high, low).astype(np.float64)

@@ -9,9 +9,7 @@ from sparsecheck.spec.arrays import Floats
 from sparsecheck.spec.precision import PRECISIONS, canonical_dtype
 
 FP8 = "float8_e4m3fn"
-LEAST_QUANTIZED = (
-    1e-4  # a quantiser scales a smaller vector as if it reached this, as DeepSeek's does
-)
+LEAST_QUANTIZED = 1e-4  # DeepSeek's quantiser scales a smaller vector as if it reached this
 
 
 def read_kv_dtype(name: str, given: Any) -> str:
