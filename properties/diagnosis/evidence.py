@@ -94,14 +94,15 @@ class Evidence:
         got, other = self.got[name], predicted[name].astype(np.float64)
         if name == "indices":
             return self._is_same_choice(other)
-        if self._misses_the_errors(name, other):
+        if self._misses_the_errors(name, other) or self._shrinks_otherwise(name, other):
             return False
         with np.errstate(all="ignore"):
             effect = np.nan_to_num(np.abs(other - self.expected[name]), nan=0.0, posinf=0.0)
             # A row that should be empty has an LSE of -inf, and no tolerance for another.
             is_filled = np.isinf(self.expected[name]) & np.isfinite(other)
             effect = np.where(is_filled, 1 + np.abs(other), effect)
-            # A prediction's own rounding errors grow with how far it has moved.
+            # A prediction's own rounding errors grow with how far it has moved, but 0 has none.
+            effect = np.where(other == 0, 0, effect)
             slack = 8 * min(self.case.problem.precision.roundoff, _COARSEST) * effect
             rounding = self.tolerance[name] + slack
             if slack.ndim == 3:
@@ -126,6 +127,19 @@ class Evidence:
         left, whole = (abs(x[is_clear] - got[is_clear]) for x in (other, self.expected[name]))
         return bool(2 * (left > whole / 2).sum() > is_clear.sum())
 
+    def _shrinks_otherwise(self, name: str, other: Floats) -> bool:
+        """The truth's tolerance covers all that is far smaller, so such rows set their own."""
+        got, expected = self.got[name], self.expected[name]
+        with np.errstate(all="ignore"):
+            own, left = _row_size(got), got - other
+            is_small = 8 * np.maximum(own, _row_size(other)) < _row_size(expected)
+            allowed = own / 32 + 4 * self.case.problem.precision.underflow
+            votes = np.ones(got.shape) * (_row_size(left) > allowed)
+            if name != "out":  # where terms cancel, noise is left, which has no common sign
+                votes *= np.sign(left) * np.sign(expected)
+        votes = votes[is_small & self.wrong[name] & ~is_blank(got)]
+        return bool(len(votes) >= _MANY and abs(votes.mean()) > 3 / 4)
+
     def leaves_at_most(self, share: float, predicted: Mapping[str, Floats]) -> bool:
         """Of the squared error in the rows that are wrong."""
         whole = left = 0.0
@@ -147,6 +161,10 @@ class Evidence:
         is_alike = np.isclose(got, other, rtol=0, atol=_TINY, equal_nan=True).all(axis=2)
         differing = (wrong != also) | (wrong > 0) & ~is_alike
         return bool(differing.sum() <= _MISMATCHES * np.count_nonzero(wrong))
+
+
+def _row_size(values: Floats) -> Floats:
+    return np.asarray(abs(values).max(axis=2, keepdims=True) if values.ndim == 3 else abs(values))
 
 
 def _finite_sum(values: Floats) -> float:

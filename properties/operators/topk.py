@@ -85,7 +85,7 @@ def drops_ties(indices: Any, problem: TopK) -> Any:
     return np.where((scores == scores[:, -1:]).cumsum(axis=1) > 1, -1, indices)
 
 
-@fault(CHOICE, "chosen", "equal scores all give the first of their columns", needs=_NEEDS)
+@fault(CHOICE, "chosen", "equal scores all give the same column", needs=_NEEDS)
 def ties_repeat_a_column(indices: Any, problem: TopK) -> Any:
     scores, slots = _scores_of(indices, problem), np.arange(problem.top_k)
     leader = np.maximum.accumulate(slots * (scores != np.roll(scores, 1, axis=1)), axis=1)

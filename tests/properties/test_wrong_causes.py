@@ -166,3 +166,19 @@ def test_zeros_in_a_case_under_one_tile_are_not_a_result_that_is_always_0(axis, 
     trial, _, found = diagnosed(f"whole_tiles_of_{axis}", "nsa", domain, **sizes)
     assert trial.symptom == "wrong out"
     assert "the result is 0" not in map(str, found.explanations)
+
+
+@pytest.mark.parametrize("name", ["out", "lse"])
+@pytest.mark.parametrize(("factor", "other"), [(1e-2, 0), (1e-5, 0), (1 / 30, 1 / 32)])
+def test_a_result_that_is_far_too_small_is_no_other_small_one(name, factor, other):
+    runner = ModelRunner(changed(name, lambda x, at: x * factor), "nsa")
+    evidence = evidence_of(run_trial(runner, replace(fixed_recipe("nsa"), dtype="bfloat16")))
+    truth = evidence.expected[name]
+    assert evidence.is_reproduced_by({name: truth * factor})
+    assert not evidence.is_reproduced_by({name: np.nan_to_num(truth, neginf=0) * other})
+
+
+def test_a_hundredth_of_the_truth_gets_its_factor():
+    recipe = replace(diagnosis.RECIPE, dtype="bfloat16", grad_values=None)
+    found = diagnosis.diagnosed(changed("out", lambda x, at: x / 100), recipe, backward="false")
+    assert [*map(str, found.explanations)] == ["in out, the result is 0.01 times the truth"]
