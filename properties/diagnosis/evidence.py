@@ -133,12 +133,12 @@ class Evidence:
         with np.errstate(all="ignore"):
             own, left = _row_size(got), got - other
             is_small = 8 * np.maximum(own, _row_size(other)) < _row_size(expected)
-            allowed = own / 32 + 4 * self.case.problem.precision.underflow
-            votes = np.ones(got.shape) * (_row_size(left) > allowed)
-            if name != "out":  # where terms cancel, noise is left, which has no common sign
-                votes *= np.sign(left) * np.sign(expected)
-        votes = votes[is_small & self.wrong[name] & ~is_blank(got)]
-        return bool(len(votes) >= _MANY and abs(votes.mean()) > 3 / 4)
+            is_far = _row_size(left) > own / 32 + 4 * self.case.problem.precision.underflow
+        at = is_small & self.wrong[name] & ~is_blank(got)
+        votes, signs = np.broadcast_to(is_far, at.shape)[at], np.sign(expected[at])
+        # Where terms cancel, noise is left, which does not follow the truth's signs.
+        is_signal = name == "out" or (name in GRADIENTS and _mostly(np.sign(got[at]) * signs))
+        return _mostly(votes if is_signal else votes * np.sign(left[at]) * signs)
 
     def leaves_at_most(self, share: float, predicted: Mapping[str, Floats]) -> bool:
         """Of the squared error in the rows that are wrong."""
@@ -161,6 +161,10 @@ class Evidence:
         is_alike = np.isclose(got, other, rtol=0, atol=_TINY, equal_nan=True).all(axis=2)
         differing = (wrong != also) | (wrong > 0) & ~is_alike
         return bool(differing.sum() <= _MISMATCHES * np.count_nonzero(wrong))
+
+
+def _mostly(votes: Floats | Flags) -> bool:
+    return bool(len(votes) >= _MANY and abs(votes.mean()) > 3 / 4)
 
 
 def _row_size(values: Floats) -> Floats:

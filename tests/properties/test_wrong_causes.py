@@ -182,3 +182,12 @@ def test_a_hundredth_of_the_truth_gets_its_factor():
     recipe = replace(diagnosis.RECIPE, dtype="bfloat16", grad_values=None)
     found = diagnosis.diagnosed(changed("out", lambda x, at: x / 100), recipe, backward="false")
     assert [*map(str, found.explanations)] == ["in out, the result is 0.01 times the truth"]
+
+
+def test_a_tiny_gradient_is_not_that_of_a_smaller_scale():
+    def shrunk(tensors, at):
+        return {name: x / 1e4 if name == "dq" else x for name, x in tensors.items()}
+
+    recipe = replace(diagnosis.RECIPE, dtype="bfloat16")
+    found = diagnosis.diagnosed(changed("results", shrunk), recipe)
+    assert {cause.id for cause in found.causes} <= {"constant-factor"}
